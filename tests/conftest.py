@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before torch loads, and inherited by every process that a test starts.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Each test has a cache folder of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("UNILOADER_CACHE", str(folder))
+    monkeypatch.setattr("uniloader.io.settings._cache_dir", None)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("UNILOADER_REAL_DATA")
+    if not folder:
+        pytest.skip("needs the real sample files: set UNILOADER_REAL_DATA to their folder")
+    return Path(folder).resolve()

@@ -1,0 +1,39 @@
+"""The config tree, the registries, and building components from both."""
+
+from uniloader.config.components import DataPath, DataPaths, plain_arguments
+from uniloader.config.configurable import configurable
+from uniloader.config.defaults import get_cfg
+from uniloader.config.node import CfgNode
+from uniloader.config.registry import (
+    CACHES,
+    DATASETS,
+    EVALUATORS,
+    HEADS,
+    MIXERS,
+    MODELS,
+    SAMPLERS,
+    TASKS,
+    TOKENIZERS,
+    TRANSFORMS,
+    Registry,
+)
+
+__all__ = [
+    "CACHES",
+    "DATASETS",
+    "EVALUATORS",
+    "HEADS",
+    "MIXERS",
+    "MODELS",
+    "SAMPLERS",
+    "TASKS",
+    "TOKENIZERS",
+    "TRANSFORMS",
+    "CfgNode",
+    "DataPath",
+    "DataPaths",
+    "Registry",
+    "configurable",
+    "get_cfg",
+    "plain_arguments",
+]

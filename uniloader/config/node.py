@@ -1,0 +1,250 @@
+"""`CfgNode`: fvcore's config tree, with strict merging and a memory of where each key was written."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fvcore.common.config import CfgNode as FvcoreCfgNode
+
+from uniloader.config import yaml_io
+from uniloader.config.conversion import convert_like
+from uniloader.config.yaml_io import Located
+from uniloader.utils import paths
+from uniloader.utils.errors import ConfigError, suggest
+
+CONFIG_VERSION = 1
+
+
+def default_data_root() -> str:
+    return os.environ.get("UNILOADER_DATASETS") or "datasets"
+
+
+class CfgNode(FvcoreCfgNode):
+    """A tree of UPPER_CASE options.
+
+    A node is closed, and then a merge may only change the keys that it has, keeping their types; or it is
+    open (`new_allowed`), as are tasks and components, whose keys are checked when they are built.
+    """
+
+    def __init__(
+        self,
+        init_dict: Mapping[str, Any] | None = None,
+        key_list: list[str] | None = None,
+        new_allowed: bool = False,
+    ) -> None:
+        super().__init__(new_allowed=new_allowed)
+        self.__dict__.update(_origins=dict(getattr(init_dict, "_origins", {})), _defaults={})
+        self.__dict__["_prefix"] = ".".join(key_list or [])
+        for key, value in (init_dict or {}).items():
+            self[key] = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._refuse_if_frozen(key)
+        value = self._adopt(value, key)
+        if key not in self and not self.is_new_allowed():
+            self._defaults[key] = None if isinstance(value, CfgNode) else copy.deepcopy(value)
+        dict.__setitem__(self, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        self._refuse_if_frozen(key)
+        dict.__delitem__(self, key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default refills a copy through __setitem__, which a frozen node refuses.
+        return type(self), (), (dict(self), self.__dict__)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        dict.update(self, state[0])
+        self.__dict__.update(state[1])
+
+    def place(self, key: str) -> str:
+        """Where `key` was written, for messages: `file:line: DOTTED.KEY`, or as much as is known."""
+        return self._origins.get(key) or self._dotted(key)
+
+    def path(self, key: str, *default: Any) -> Any:
+        """The path, or list of paths, under `key`, resolved against `DATA_ROOT`."""
+        return self.resolve(self.get(key, *default) if default else self[key])
+
+    def resolve(self, location: Any) -> Any:
+        """A path, or list of paths, resolved against `DATA_ROOT`. None stays None."""
+        if isinstance(location, list | tuple):
+            return [self.resolve(item) for item in location]
+        if location is None:
+            return None
+        return paths.absolute(paths.join(self._data_root(), os.path.expanduser(str(location))))
+
+    def component(self, key: str) -> "CfgNode":
+        """The component under `key` as a mapping of its own, also where it is written as a bare name."""
+        return self._as_component(self[key], key)
+
+    def components(self, key: str) -> list["CfgNode"]:
+        """Like `component`, for a key that holds a list of components, or just one."""
+        if not isinstance(self[key], list | tuple):
+            return [self.component(key)]
+        return [self._as_component(item, f"{key}.{i}") for i, item in enumerate(self[key])]
+
+    def merge_from_file(self, cfg_filename: str | os.PathLike[str], allow_unsafe: bool = False) -> None:
+        """Merge a YAML file, after its `_BASE_` files. Python tags are never executed."""
+        if allow_unsafe:
+            raise ConfigError("Configs are always loaded safely. Name your Python files in IMPORTS instead.")
+        for layer in yaml_io.load_with_bases(os.fspath(cfg_filename)):
+            version = layer.get("VERSION")
+            if isinstance(version, int) and version > CONFIG_VERSION:
+                raise ConfigError(f"{layer.place('VERSION')}: this config is newer. Upgrade uniloader.")
+            self.merge(layer)
+        self._drop_spent_nulls()
+
+    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+        """Merge another node, or a plain mapping."""
+        self.merge(cfg_other)
+        self._drop_spent_nulls()
+
+    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+        """Merge overrides, given as `["A.B", "1"]` or as `["A.B=1"]`. Values are read as in a YAML file."""
+        for dotted, value in yaml_io.override_pairs(cfg_list):
+            if isinstance(value, str) and not self._takes_text(dotted, value):
+                value = yaml_io.parse_override(value, dotted)
+            self.merge(yaml_io.nest(dotted, value))
+        self._drop_spent_nulls()
+
+    def merge(self, other: Mapping[str, Any]) -> None:
+        """One step of merging. Nulls in open nodes stay behind as marks; `without_nulls` drops them."""
+        for key, new in other.items():
+            self._refuse_if_frozen(key)
+            origins = getattr(other, "_origins", {})
+            place = origins.get(key) or self._dotted(key)
+            if self.is_new_allowed():
+                self[key] = self._merged(self.get(key), new, key, place)
+            else:
+                self[key] = self._merged_declared(key, new, place)
+            self._origins.update({k: v for k, v in origins.items() if k.partition(".")[0] == key})
+
+    def without_nulls(self) -> "CfgNode":
+        """An open, unfrozen copy with no null in any mapping."""
+        clone = CfgNode(self, [self._prefix], new_allowed=True)
+        clone._drop_nulls()
+        return clone
+
+    def to_dict(self) -> dict[str, Any]:
+        """The tree as plain dicts and lists."""
+        return {key: _plain(value) for key, value in self.items()}
+
+    def dump(self, **kwargs: Any) -> str:
+        """YAML text that merges back to an equal config."""
+        return yaml_io.dump(self.to_dict(), **kwargs)
+
+    def _immutable(self, is_immutable: bool) -> None:
+        self.__dict__[self.IMMUTABLE] = is_immutable
+        for child in _child_nodes(list(self.values())):
+            child._immutable(is_immutable)
+
+    def _data_root(self) -> str:
+        return paths.absolute(dict.get(self, "DATA_ROOT") or default_data_root())
+
+    def _dotted(self, key: str) -> str:
+        return f"{self._prefix}.{key}" if self._prefix else str(key)
+
+    def _refuse_if_frozen(self, key: str) -> None:
+        if self.is_frozen():
+            raise AttributeError(f"Cannot change {self._dotted(key)}: the config is frozen. Call defrost().")
+
+    def _adopt(self, value: Any, key: str) -> Any:
+        if isinstance(value, CfgNode) and not self.is_new_allowed():
+            value.__dict__["_prefix"] = self._dotted(key)
+            return value
+        if isinstance(value, Mapping):
+            return CfgNode(value, [self._dotted(key)], new_allowed=True)
+        if isinstance(value, list | tuple):
+            items = [self._adopt(item, f"{key}.{i}") for i, item in enumerate(value)]
+            return tuple(items) if isinstance(value, tuple) else items
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    def _as_component(self, value: Any, key: str) -> "CfgNode":
+        if isinstance(value, str):
+            value = Located({"NAME": value}, {"NAME": self.place(key)})
+        if not isinstance(value, Mapping) or not isinstance(value.get("NAME"), str):
+            raise ConfigError(
+                f"{self.place(key)}: expected a component, got {_plain(value)!r}. "
+                "Write its name, or a mapping such as {NAME: its name, OPTION: value}."
+            )
+        return CfgNode(value, [self._dotted(key)], new_allowed=True).without_nulls()
+
+    def _takes_text(self, dotted: str, text: str) -> bool:
+        """Whether an override is for a declared string, which `007` or `1e3` must reach unchanged."""
+        *parents, last = dotted.split(".")
+        node: Any = self
+        for parent in parents:
+            node = node.get(parent) if isinstance(node, CfgNode) else None
+        declared = isinstance(node, CfgNode) and isinstance(node._defaults.get(last), str)
+        return declared and text != "null" and not text.startswith(("'", '"'))
+
+    def _merged_declared(self, key: str, new: Any, place: str) -> Any:
+        if key not in self:
+            raise ConfigError(f"{place}: unknown key. {suggest(str(key), self)}")
+        old, default = self[key], self._defaults.get(key)
+        if isinstance(old, CfgNode):
+            if new is None:
+                return old if "NAME" in old or not old.is_new_allowed() else {}
+            if not isinstance(new, Mapping) and not (isinstance(new, str) and "NAME" in old):
+                raise ConfigError(f"{place}: expected a mapping of keys, got {new!r}.")
+        elif new is None:
+            return copy.deepcopy(default)
+        merged = self._merged(old, new, key, place)
+        return merged if isinstance(old, CfgNode) else convert_like(merged, default, place)
+
+    def _merged(self, old: Any, new: Any, key: str, place: str) -> Any:
+        if isinstance(old, list | tuple) and isinstance(new, yaml_io.OverridePath):
+            return self._merged_into_list(list(old), new, key, place)
+        if isinstance(new, str) and isinstance(old, Mapping) and "NAME" in old:
+            new = Located({"NAME": new}, {"NAME": place})
+        if isinstance(old, str) and isinstance(new, Mapping) and self.is_new_allowed():
+            old = self._as_component(old, key)
+        if not isinstance(old, CfgNode) or not isinstance(new, Mapping):
+            return new
+        if old.is_new_allowed() and "NAME" in old and new.get("NAME", old["NAME"]) != old["NAME"]:
+            return new
+        old.merge(new)
+        return old
+
+    def _merged_into_list(self, items: list[Any], new: Mapping[str, Any], key: str, place: str) -> list[Any]:
+        ((index, value),) = new.items()
+        if not index.isdecimal() or int(index) >= len(items):
+            raise ConfigError(
+                f"{place}: {key} is a list of {len(items)}, so {index} is not in it. Give an index from 0."
+            )
+        if value is None:
+            del items[int(index)]
+        else:
+            items[int(index)] = self._merged(items[int(index)], value, f"{key}.{index}", place)
+        return items
+
+    def _drop_nulls(self, inherited: Any = None) -> None:
+        """Drop nulls, but for those that still have to remove something from `inherited`."""
+        inherited = inherited if isinstance(inherited, Mapping) else {}
+        for key, value in list(self.items()):
+            if value is None and self.is_new_allowed() and key not in inherited:
+                del self[key]
+            for child in _child_nodes(value):
+                child._drop_nulls(inherited.get(key))
+
+    def _drop_spent_nulls(self) -> None:
+        # A null in a task outlives its merge where TASK_DEFAULTS would otherwise bring the option back.
+        defaults = self.get("TASK_DEFAULTS")
+        tasks = {name: defaults for name, task in self.get("TASKS", {}).items() if task is not None}
+        self._drop_nulls({"TASKS": tasks} if defaults else None)
+
+
+def _child_nodes(value: Any) -> list[CfgNode]:
+    if isinstance(value, list | tuple):
+        return [node for item in value for node in _child_nodes(item)]
+    return [value] if isinstance(value, CfgNode) else []
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in dict(value).items()}
+    return type(value)(_plain(item) for item in value) if isinstance(value, list | tuple) else value

@@ -1,0 +1,90 @@
+"""The registries through which a config names its components."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fvcore.common.registry import Registry as FvcoreRegistry
+
+from uniloader.utils.errors import ConfigError, suggest
+
+
+class Registry(FvcoreRegistry):
+    """Names to components. The built-in ones load on first use, and a user's may shadow them."""
+
+    def __init__(self, name: str, package: str | None = None) -> None:
+        super().__init__(name)
+        self.name = name
+        self._package = package
+        self._built_in: dict[str, Any] = {}
+        self._families: dict[str, Callable[[str], Any]] = {}
+
+    def register(self, obj: Any = None, *, name: str | None = None) -> Any:
+        """Use as `@R.register()`, `@R.register` or `R.register(obj)`. The name defaults to `__name__`."""
+        if obj is None:
+            return lambda decorated: self.register(decorated, name=name)
+        name = name or obj.__name__
+        table = self._built_in if obj.__module__.startswith("uniloader.") else self._obj_map
+        if table.setdefault(name, obj) is not obj:
+            raise ConfigError(
+                f"{name} is registered twice in {self.name}, by {table[name].__module__} and by "
+                f"{obj.__module__}. Rename one, or use register(name=...)."
+            )
+        return obj
+
+    def register_family(self, prefix: str, lookup: Callable[[str], Any]) -> None:
+        """Let `lookup("Name")` answer for every `prefix.Name`."""
+        self._families[prefix] = lookup
+
+    def get(self, name: str) -> Any:
+        """The component called `name`."""
+        if name in self._obj_map:
+            return self._obj_map[name]
+        known = dict(iter(self))
+        prefix, _, member = name.partition(".")
+        if name in known:
+            return known[name]
+        if prefix in self._families:
+            return self._families[prefix](member)
+        raise _UnknownNameError(
+            f"{self.name} has no {name}. {suggest(name, known)} "
+            "For a component of your own, name its file in IMPORTS."
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return name in dict(iter(self))
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        self._load_built_in()
+        return iter({**self._built_in, **self._obj_map}.items())
+
+    def __repr__(self) -> str:
+        return f"Registry of {self.name}: {', '.join(sorted(name for name, _ in self))}"
+
+    __str__ = __repr__
+
+    def _load_built_in(self) -> None:
+        if self._package is not None:
+            package = importlib.import_module(self._package)
+            for module in pkgutil.walk_packages(package.__path__, f"{self._package}."):
+                importlib.import_module(module.name)
+            self._package = None
+
+
+class _UnknownNameError(ConfigError, KeyError):
+    """Also a KeyError, which is what code written for fvcore's registry catches."""
+
+    __str__ = Exception.__str__
+
+
+DATASETS = Registry("DATASETS", "uniloader.datasets")
+SAMPLERS = Registry("SAMPLERS", "uniloader.samplers")
+TRANSFORMS = Registry("TRANSFORMS", "uniloader.transforms")
+TOKENIZERS = Registry("TOKENIZERS", "uniloader.text")
+TASKS = Registry("TASKS", "uniloader.tasks")
+MIXERS = Registry("MIXERS", "uniloader.loader.mixers")
+CACHES = Registry("CACHES")
+MODELS = Registry("MODELS", "uniloader.modeling")
+HEADS = Registry("HEADS", "uniloader.modeling")
+EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation")

@@ -1,0 +1,74 @@
+"""A task's entry in the config: its keys, and `TASK_DEFAULTS` merged under it."""
+
+import math
+from typing import Any
+
+from uniloader.config.conversion import convert_like
+from uniloader.config.node import CfgNode
+from uniloader.utils.errors import ConfigError, suggest
+
+TASK_KEYS: dict[str, Any] = {
+    "TYPE": None,
+    "WEIGHT": 1.0,  # share of steps; 0: evaluate only
+    "LOSS_WEIGHT": 1.0,
+    "TRAIN": None,  # a name from DATASETS, a dataset, or a list of these read as one
+    "TEST": {},  # {split: the same}
+    "BATCH_SIZE": 32,  # over all ranks
+    "TEST_BATCH_SIZE": 0,  # per rank; 0: the rank's share of BATCH_SIZE
+    "SAMPLER": None,  # by default the dataset's own, else ShuffleSampler
+    "TRANSFORMS": [],
+    "TEST_TRANSFORMS": None,  # by default the deterministic twins of TRANSFORMS
+    "TOKENIZER": None,  # by default the config's
+    "CACHE": None,
+    "HEAD": None,  # by default the TYPE's
+    "EVALUATOR": None,  # by default the TYPE's
+}
+
+
+def task_config(cfg: CfgNode, name: str) -> CfgNode:
+    """The task `name` with every key of `TASK_KEYS` present and checked."""
+    if name not in cfg.TASKS:
+        raise ConfigError(f"TASKS has no {name}. {suggest(name, cfg.TASKS)}")
+    if not isinstance(cfg.TASKS[name], CfgNode):
+        raise ConfigError(
+            f"{cfg.TASKS.place(name)}: a task is a mapping, such as {{TYPE: Caption, TRAIN: ...}}."
+        )
+    task = CfgNode({"TOKENIZER": cfg.TOKENIZER}, ["TASKS", name], new_allowed=True)
+    task.merge(cfg.TASK_DEFAULTS)
+    task.merge(cfg.TASKS[name])
+    task = task.without_nulls()
+    for key in task:
+        if key not in TASK_KEYS:
+            raise ConfigError(f"{task.place(key)}: unknown key. {suggest(key, TASK_KEYS)}")
+    if not isinstance(task.get("TEST", {}), dict) or "NAME" in task.get("TEST", {}):
+        raise ConfigError(f"{task.place('TEST')}: give each test set a name, as in {{val: my_dataset}}.")
+    for key, default in {**TASK_KEYS, "TOKENIZER": cfg.TOKENIZER}.items():
+        if key not in task:
+            task[key] = default
+        elif isinstance(default, int | float | list):
+            task[key] = convert_like(task[key], default, task.place(key))
+    _check_values(task, cfg.TASKS.place(name))
+    return task
+
+
+def require_at_least(node: CfgNode, key: str, least: float) -> Any:
+    """The number under `key`, which must be finite and no less than `least`."""
+    if not math.isfinite(node[key]) or node[key] < least:
+        raise ConfigError(f"{node.place(key)}: {node[key]} is out of range. Give {least} or more.")
+    return node[key]
+
+
+def require_choice(node: CfgNode, key: str, choices: Any) -> Any:
+    """The name under `key`, which must be among `choices`."""
+    if node[key] not in choices:
+        raise ConfigError(f"{node.place(key)}: unknown value {node[key]!r}. {suggest(node[key], choices)}")
+    return node[key]
+
+
+def _check_values(task: CfgNode, place: str) -> None:
+    if task.TYPE is None:
+        raise ConfigError(f"{place}: the task has no TYPE. Add one, such as `TYPE: Caption`.")
+    if not task.TRAIN and not task.TEST:
+        raise ConfigError(f"{place}: the task has no data. Add TRAIN, or TEST.")
+    for key, least in {"WEIGHT": 0, "LOSS_WEIGHT": 0, "BATCH_SIZE": 1, "TEST_BATCH_SIZE": 0}.items():
+        require_at_least(task, key, least)

@@ -1,0 +1,182 @@
+"""Reading and writing the YAML of configs and overrides, with each key's file and line."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from uniloader.utils.errors import ConfigError
+
+_BASE_KEY = "_BASE_"
+_TAG = "tag:yaml.org,2002:"
+_TUPLE_TAG = "!tuple"
+
+
+class Located(dict[str, Any]):
+    """A mapping that knows where each key, and each list item `KEY.0`, was written."""
+
+    def __init__(self, values: Mapping[str, Any], origins: Mapping[str, str]) -> None:
+        super().__init__(values)
+        self._origins = dict(origins)
+
+    def place(self, key: str) -> str:
+        return self._origins[key]
+
+
+class OverridePath(Located):
+    """One level of a dotted override. Unlike a mapping in a file, it may index into a list."""
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+def _construct_tuple(loader: Any, node: Any) -> Any:
+    try:
+        return ast.literal_eval(node.value)
+    except (ValueError, SyntaxError):
+        return node.value  # ordinary text in brackets
+
+
+for _dialect in (_Loader, _Dumper):
+    _dialect.add_implicit_resolver(
+        _TAG + "float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    )
+    _dialect.add_implicit_resolver(_TUPLE_TAG, re.compile(r"^\((.*,.*|)\)$"), ["("])
+_Loader.add_constructor(_TUPLE_TAG, _construct_tuple)
+_Loader.add_constructor(_TAG + "timestamp", lambda loader, node: node.value)  # a folder may be named by date
+_Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar(_TUPLE_TAG, repr(value)))
+
+
+def dump(tree: Mapping[str, Any], **kwargs: Any) -> str:
+    options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, **kwargs}
+    return yaml.dump(tree, Dumper=_Dumper, **options)
+
+
+def load_with_bases(path: str) -> list[Located]:
+    """The file after all its bases, depth first and left to right. A shared base comes only once."""
+    layers: dict[str, Located] = {}
+
+    def visit(file: str, chain: tuple[str, ...], named_at: str) -> None:
+        identity = os.path.realpath(file)
+        if identity in map(os.path.realpath, chain):
+            raise ConfigError(f"{named_at}the bases form a cycle: {' -> '.join((*chain, file))}. Break it.")
+        if identity in layers:
+            return
+        layer = _load_file(file, named_at)
+        for base in _as_names(layer, _BASE_KEY):
+            visit(_beside(file, base), (*chain, file), f"{layer.place(_BASE_KEY)}: ")
+        layer.pop(_BASE_KEY, None)
+        if layer.get("IMPORTS"):
+            names = _as_names(layer, "IMPORTS")
+            layer["IMPORTS"] = [os.path.abspath(_beside(file, n)) if n.endswith(".py") else n for n in names]
+        layers[identity] = layer
+
+    visit(path, (), "")
+    return list(layers.values())
+
+
+def override_pairs(arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    remaining = list(arguments)
+    while remaining:
+        key, equals, value = str(remaining.pop(0)).partition("=")
+        if not equals and not remaining:
+            raise ConfigError(f"The override {key} has no value. Write `{key} VALUE` or `{key}=VALUE`.")
+        yield key, value if equals else remaining.pop(0)
+
+
+def parse_override(text: str, dotted: str) -> Any:
+    """The value that `text` would have in a file. Free text, such as `a: b` or `{0..9}.tar`, stays text."""
+    structured = re.fullmatch(r"""\[.*\]|\{.*\}|\(.*\)|".*"|'.*'""", text.strip(), re.DOTALL)
+    if structured or re.fullmatch(r"[\w.+~-]*[\w~]", text):
+        return _parse(text, None, dotted)
+    return text
+
+
+def nest(dotted: str, value: Any) -> OverridePath:
+    for key in reversed(dotted.split(".")):
+        value = OverridePath({key: value}, {key: f"override {dotted}"})
+    return value
+
+
+def _beside(file: str, name: str) -> str:
+    return os.path.normpath(os.path.join(os.path.dirname(file), os.path.expanduser(name)))
+
+
+def _as_names(layer: Located, key: str) -> list[str]:
+    value = layer.get(key) or []
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"{layer.place(key)}: expected a name or a list of names, got {value!r}.")
+    return names
+
+
+def _load_file(path: str, named_at: str) -> Located:
+    try:
+        with open(path, "rb") as file:  # as bytes, so that YAML's own rules find the encoding and the BOM
+            content = file.read()
+    except OSError as error:
+        raise ConfigError(
+            f"{named_at}cannot read the config {path}: {error.strerror}. Check the path."
+        ) from None
+    tree = _parse(content, path, "")
+    if tree is not None and not isinstance(tree, Located):
+        raise ConfigError(f"{path}: a config is a mapping of keys, such as `SEED: 0`.")
+    return tree or Located({}, {})
+
+
+def _parse(content: str | bytes, file: str | None, dotted: str) -> Any:
+    def place(node: yaml.Node, name: str) -> str:
+        return f"{file}:{node.start_mark.line + 1}: {name}" if file else f"override {name}"
+
+    def build(node: yaml.Node, name: str) -> Any:
+        if isinstance(node, yaml.SequenceNode) and node.tag == _TAG + "seq":
+            return [build(item, f"{name}.{i}") for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode) and node.tag == _TAG + "map":
+            return build_mapping(node, f"{name}." if name else "")
+        return loader.construct_object(node, deep=True)
+
+    def build_mapping(node: yaml.MappingNode, prefix: str) -> Located:
+        mapping = Located({}, {})
+        for key_node, value_node in node.value:
+            key = str(key_node.value)
+            if key == "<<":
+                continue
+            here = place(key_node, prefix + key)
+            if key in mapping:
+                raise ConfigError(f"{here}: written twice, first at {mapping.place(key)}. Join the two.")
+            mapping[key], mapping._origins[key] = build(value_node, prefix + key), here
+            if isinstance(value_node, yaml.SequenceNode):
+                for i, item in enumerate(value_node.value):
+                    mapping._origins[f"{key}.{i}"] = place(item, f"{prefix}{key}.{i}")
+        for anchored in _merged_anchors(node):
+            inherited = build_mapping(anchored, prefix)
+            mapping = Located({**inherited, **mapping}, {**inherited._origins, **mapping._origins})
+        return mapping
+
+    try:
+        loader = _Loader(content)
+        root = loader.get_single_node()
+        return None if root is None else build(root, dotted)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"override {dotted}" if not file else f"{file}:{mark.line + 1}" if mark else file
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise ConfigError(f"{where}: not valid YAML: {problem}. Mend it, and save it as UTF-8.") from None
+
+
+def _merged_anchors(node: yaml.MappingNode) -> list[yaml.MappingNode]:
+    """The mappings that `<<: *anchor` entries bring in."""
+    values = [value for key, value in node.value if key.value == "<<"]
+    anchored = [item for v in values for item in (v.value if isinstance(v, yaml.SequenceNode) else [v])]
+    for item in anchored:
+        if not isinstance(item, yaml.MappingNode):
+            raise yaml.MarkedYAMLError(problem="<< needs a mapping", problem_mark=item.start_mark)
+    return anchored

@@ -1,0 +1,1 @@
+"""One on-disk format per file; each registers itself in `DATASETS`."""

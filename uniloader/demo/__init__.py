@@ -1,0 +1,1 @@
+"""Drawn data, and a first run on it."""

@@ -1,0 +1,1 @@
+"""Files, archives, object stores, the annotation index and the decoders."""

@@ -1,0 +1,1 @@
+"""The reference model, and one head per file."""

@@ -1,0 +1,75 @@
+"""What a dataset yields, and what it says about itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+
+@runtime_checkable
+class MediaRef(Protocol):
+    """The encoded bytes of a picture or video inside some container, read only when needed."""
+
+    @property
+    def location(self) -> str:
+        """A stable name for the bytes, such as `shard.tar@/7.jpg`."""
+
+    def read(self) -> bytes: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One sample as a dataset describes it, with no pixels decoded yet."""
+
+    key: str
+    """Unique in its dataset."""
+    source: str | None = None
+    """File and row, for messages."""
+    media_id: str | None = None
+    """Equal for records of one picture, across datasets. By default, its location."""
+    image: Any = None
+    """A path, URL, bytes, PIL image, RGB array or `MediaRef`."""
+    video: Any = None
+    """A video file, or a list of frames."""
+    start: float | None = None
+    end: float | None = None
+    """The clip's bounds, in seconds."""
+    captions: Sequence[str] = field(default_factory=list)
+    """Alternatives: training draws one per visit."""
+    size: tuple[int, int] | None = None
+    """(height, width), where the annotations give it."""
+    boxes: Any = None
+    """(N, 4): x1, y1, x2, y2 in continuous pixels."""
+    labels: Any = None
+    """(N,) class ids; 0 is the background."""
+    attributes: Any = None
+    """(N, A) attribute ids, padded with 0."""
+    relations: Any = None
+    """(R, 3): the subject's box, the object's box, the predicate id."""
+    question: str | None = None
+    choices: Sequence[str] | None = None
+    answer: int | str | None = None
+    referent: int | None = None
+    """The box that the caption refers to."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", str(self.key))
+        if self.captions is None or isinstance(self.captions, str):
+            object.__setattr__(self, "captions", [] if self.captions is None else [self.captions])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """Facts about a whole dataset, which reach transforms, heads and evaluators."""
+
+    class_names: Sequence[str] = ()
+    predicate_names: Sequence[str] = ()
+    attribute_names: Sequence[str] = ()
+    """Each is indexed by id, so entry 0 is the background."""
+    flip_map: Mapping[int, int] = field(default_factory=dict)
+    """The predicate id that each directional one becomes in a mirror."""
+    box_frame: Literal["upright", "stored"] = "upright"
+    """Whether boxes refer to a picture as it is shown, or as it is stored before its EXIF rotation."""
+    reference_file: str | None = None
+    """COCO-style reference captions, for scoring in place of the records' own."""
+    extra: Mapping[str, Any] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""One training objective per file; each registers itself in `TASKS`."""

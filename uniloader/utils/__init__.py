@@ -1,0 +1,1 @@
+"""Ranks, keyed random numbers and errors."""

@@ -1,0 +1,48 @@
+"""Where this process stands among the ranks, as its launcher describes it."""
+
+import os
+from dataclasses import dataclass
+
+from uniloader.utils.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Ranks are numbered node by node, with `local_size` on each (0: all on one node)."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_size: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise ConfigError(
+                f"rank {self.rank} does not exist among {self.world_size} ranks. "
+                "Give a rank from 0 to world_size - 1."
+            )
+        if not 0 < self.local_size <= self.world_size:
+            object.__setattr__(self, "local_size", self.world_size)
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.local_size
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.local_size
+
+    @property
+    def num_nodes(self) -> int:
+        return -(-self.world_size // self.local_size)
+
+
+def launcher_topology() -> Topology | None:
+    """What the variables of `torchrun`, `srun` or `launch` say, or None under no launcher."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        return Topology(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_WORLD_SIZE", 0)))
+    # An sbatch script has SLURM_NTASKS too, but only srun's tasks have the variables of a step.
+    if "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env:
+        tasks, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env.get("SLURM_STEP_NUM_NODES", 1))
+        return Topology(int(env["SLURM_PROCID"]), tasks, -(-tasks // nodes))
+    return None
