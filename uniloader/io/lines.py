@@ -1,0 +1,77 @@
+"""Text files, read line by line in bounded memory, however an editor or a spreadsheet saved them."""
+
+import codecs
+import io
+from collections.abc import Iterator
+
+from uniloader.io import storage
+from uniloader.utils.errors import DataError
+
+MAX_LINE_LENGTH = 1 << 24  # characters
+
+_HEAD_BYTES = 8
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKED_ENCODINGS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_PACKED_FORMATS = {
+    b"\x1f\x8b": "a gzip file. Unpack it",
+    b"\x28\xb5\x2f\xfd": "a zstd file. Unpack it",
+    b"\xfd7zXZ": "an xz file. Unpack it",
+    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or export it as CSV",
+}
+
+
+class EncodingError(DataError):
+    """A file's bytes are not text in the encoding that was tried."""
+
+
+def read_lines(location: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, trimmed, after its number in the file (from 1)."""
+    for number, line in enumerate(raw_lines(location), 1):
+        if line := line.strip():
+            yield number, line
+
+
+def raw_lines(location: str, encoding: str = "utf-8") -> Iterator[str]:
+    """Every line, with its LF, CRLF or CR turned into LF. A byte order mark overrules `encoding`."""
+    with storage.open_binary(location) as file:
+        encoding = _encoding_of(file.read(_HEAD_BYTES), location) or encoding
+        file.seek(0)
+        # Bad bytes become surrogates, and so are found on their own line rather than when a block is read.
+        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        number = 1
+        try:
+            while line := text.readline(MAX_LINE_LENGTH + 1):
+                if len(line) > MAX_LINE_LENGTH or "\0" in line:
+                    raise _not_a_line(line, f"{location}, line {number}")
+                if not line.isascii():
+                    line.encode()
+                    line = line.lstrip("\ufeff")  # on any line, as joined files keep their marks
+                yield line
+                number += 1
+        except UnicodeError:
+            raise EncodingError(
+                f"{location}, line {number}: the text is not valid {encoding.upper()}. "
+                "Save the file with the encoding UTF-8."
+            ) from None
+
+
+def _encoding_of(head: bytes, location: str) -> str | None:
+    for magic, advice in _PACKED_FORMATS.items():
+        if head.startswith(magic):
+            raise DataError(f"{location}: this is not text, but {advice}.")
+    return next((name for name, marks in _MARKED_ENCODINGS.items() if head.startswith(marks)), None)
+
+
+def _not_a_line(line: str, where: str) -> DataError:
+    if "\0" in line:
+        return DataError(
+            f"{where}: there are NUL bytes, so this is a binary file, or UTF-16 with no byte order mark. "
+            "Save it as text with the encoding UTF-8."
+        )
+    return DataError(
+        f"{where}: the line is longer than the limit of {MAX_LINE_LENGTH:,} characters. "
+        "Put each record on a line of its own, or check that this is the right format."
+    )
