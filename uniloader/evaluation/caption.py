@@ -1,0 +1,83 @@
+"""Scoring generated captions."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from uniloader.config import EVALUATORS
+from uniloader.datasets.coco_captions import read_captions
+from uniloader.evaluation.caption_metrics import caption_scores
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_picture
+from uniloader.io.json_files import read_json
+from uniloader.structures import Batch, Metadata
+from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+
+class _Captioned(NamedTuple):
+    image_id: str
+    caption: str
+    references: list[str]
+
+
+@EVALUATORS.register()
+class CaptionEvaluator(DatasetEvaluator):
+    """BLEU-1 to 4, ROUGE-L and CIDEr of one caption per picture. Writes `captions.json`, as COCO results.
+
+    The references are the records' own, or those in the dataset's `metadata.reference_file`.
+    """
+
+    def __init__(self, output_dir: str | Path | None = None, metadata: Metadata | None = None) -> None:
+        super().__init__(output_dir)
+        self.reference_file = getattr(metadata, "reference_file", None)
+
+    def per_sample(self, batch: Batch, outputs: Any) -> list[_Captioned]:
+        rows = len(batch["keys"])
+        captions = self.output(
+            {"captions": outputs} if isinstance(outputs, list) else outputs, "captions", rows
+        )
+        image_ids = batch.get("media_keys", batch["keys"])
+        references = batch.get("references", [[]] * rows)
+        return [
+            _Captioned(str(image_id), caption, list(texts))
+            for image_id, caption, texts in zip(image_ids, captions, references, strict=True)
+        ]
+
+    def summarize(self, samples: list[Scored]) -> dict[str, float]:
+        pictures: list[_Captioned] = [
+            group[0].result._replace(references=[text for s in group for text in s.result.references])
+            for group in by_picture(samples)
+        ]
+        self.write_json(
+            "captions.json", [{"image_id": _coco_id(p.image_id), "caption": p.caption} for p in pictures]
+        )
+        if self.reference_file:
+            pictures = _with_references_from(self.reference_file, pictures)
+        scorable = [picture for picture in pictures if picture.references]
+        if not scorable:
+            return {}
+        if unscored := len(pictures) - len(scorable):
+            logger.warning(
+                "%d of %d pictures have no references and are not scored.", unscored, len(pictures)
+            )
+        # By position, as datasets that are read as one may use the same id for different pictures.
+        return caption_scores(
+            dict(enumerate(p.caption for p in scorable)), dict(enumerate(p.references for p in scorable))
+        )
+
+
+def _with_references_from(location: str, pictures: list[_Captioned]) -> list[_Captioned]:
+    references = read_captions(read_json(location), location)
+    if missing := [picture.image_id for picture in pictures if picture.image_id not in references]:
+        raise DataError(
+            f"{location} has no captions for {len(missing)} of the {len(pictures)} pictures, such as the "
+            f"image_id {missing[0]!r}. Check that it is the reference file of this split."
+        )
+    return [picture._replace(references=references[picture.image_id]) for picture in pictures]
+
+
+def _coco_id(key: str) -> int | str:
+    """COCO's tools want numbers as numbers. A name such as `007` must stay as it is."""
+    return int(key) if re.fullmatch(r"0|[1-9][0-9]*", key) else key

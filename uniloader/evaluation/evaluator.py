@@ -1,0 +1,133 @@
+"""What all evaluators share, and the loop that runs one."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from uniloader.structures import Batch, Evaluator
+from uniloader.utils import atomic, comm
+from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+
+class Scored(NamedTuple):
+    """One record's result. `position` is its index in the dataset, and `group` identifies its picture."""
+
+    position: int
+    key: str
+    group: int
+    result: Any
+
+
+class DatasetEvaluator:
+    """Scores every record exactly once, in dataset order, on any number of ranks.
+
+    A subclass gives `per_sample` and `summarize`. Files go to `output_dir`; with None, none are written.
+    """
+
+    def __init__(self, output_dir: str | Path | None = None) -> None:
+        self.output_dir = output_dir
+        self._samples: list[Scored] = []
+
+    def per_sample(self, batch: Batch, outputs: Any) -> Sequence[Any]:
+        """One small, picklable result for each row of the batch, filler included."""
+        raise NotImplementedError
+
+    def summarize(self, samples: list[Scored]) -> dict[str, float]:
+        """The metrics of at least one sample. It runs on rank 0 alone."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Forget the batches seen so far."""
+        self._samples = []
+
+    def process(self, batch: Batch, outputs: Any) -> None:
+        """Take in a batch and what `predict` returned for it."""
+        results = self.per_sample(batch, outputs)
+        self.require_rows("results", results, len(batch["keys"]))
+        indices, groups, filler = (
+            to_numpy(batch[k]).tolist() for k in ("indices", "group_ids", "is_padding")
+        )
+        for row, key in enumerate(batch["keys"]):
+            if not filler[row]:
+                self._samples.append(Scored(indices[row], key, groups[row], results[row]))
+
+    def evaluate(self) -> dict[str, float] | None:
+        """Call it on every rank. Rank 0 gets the metrics, and the others None."""
+        ranks = comm.gather(self._samples)
+        if not comm.is_main_process():
+            return None
+        by_position = {sample.position: sample for rank in ranks for sample in rank}
+        if not by_position:
+            logger.warning("%s was given no samples, so there are no scores.", type(self).__name__)
+            return {}
+        return self.summarize([by_position[position] for position in sorted(by_position)])
+
+    def output(self, outputs: Any, name: str, rows: int) -> Any:
+        """The entry `name` of what `predict` returned, which must have `rows` rows."""
+        if not isinstance(outputs, Mapping) or name not in outputs:
+            got = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
+            raise DataError(
+                f'{type(self).__name__} needs predict() to return a dict with "{name}", but got {got}. '
+                "Return that, or give the task another EVALUATOR."
+            )
+        self.require_rows(name, outputs[name], rows)
+        return outputs[name]
+
+    def require_rows(self, name: str, values: Any, rows: int) -> None:
+        if len(values) != rows:
+            raise DataError(
+                f"{type(self).__name__} got {len(values)} {name} for a batch that has {rows}. "
+                "Let predict() answer for every row, filler included."
+            )
+
+    def write_text(self, name: str, text: str) -> None:
+        """Write the file `name` in `output_dir`, atomically."""
+        if self.output_dir is not None:
+            atomic.write_text(Path(self.output_dir, name), text)
+
+    def write_json(self, name: str, document: Any, indent: int | None = None) -> None:
+        """Like `write_text`, for a JSON document, which may hold NumPy arrays."""
+        if self.output_dir is not None:
+            self.write_text(name, json.dumps(document, indent=indent, default=lambda a: a.tolist()) + "\n")
+
+
+def by_picture(samples: Iterable[Scored]) -> list[list[Scored]]:
+    """The samples of each picture, in the order in which the pictures first appear."""
+    groups: dict[int, list[Scored]] = {}
+    for sample in samples:
+        groups.setdefault(sample.group, []).append(sample)
+    return list(groups.values())
+
+
+def to_numpy(values: Any, dtype: Any = None) -> NDArray[Any]:
+    """A copy of a tensor on any device, an array or a list. Loaders and models may reuse their buffers."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.array(values, dtype=dtype)
+
+
+def inference_on_dataset(model: Any, loader: Any, evaluator: Evaluator) -> Mapping[str, float] | None:
+    """Score `model.predict` on a test loader, in eval mode and without gradients. Call it on every rank."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    # Each module's own flag, since a frozen part may be in eval mode while the rest trains.
+    modes = [(module, module.training) for module in model.modules()]
+    evaluator.reset()
+    model.eval()
+    try:
+        with torch.no_grad():
+            for batch in loader:
+                evaluator.process(batch, model.predict(loader.task_name, batch))
+    finally:
+        for module, training in modes:
+            module.training = training
+    return evaluator.evaluate()

@@ -1,0 +1,161 @@
+"""Scoring predicted scene graphs, in the original pictures' pixels."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.config import EVALUATORS, CfgNode, configurable, plain_arguments
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.scene_graph_matching import read_prediction, read_target, top_triples
+from uniloader.evaluation.scene_graph_metrics import (
+    CONSTRAINTS,
+    DEFAULT_KS,
+    Matches,
+    Triple,
+    by_predicate,
+    check_protocol,
+    recall_metrics,
+    recalls,
+)
+from uniloader.structures import Batch, Dataset, Metadata
+
+_FILES_VERSION = 1
+_ROUNDING_PIXELS = 0.01
+
+
+class _Judged(NamedTuple):
+    matches: Matches
+    num_predicates: int
+    written: dict[str, Any]
+
+
+@EVALUATORS.register()
+class SceneGraphEvaluator(DatasetEvaluator):
+    """R@K and mR@K in the task's mode, with and without the graph constraint, and zero-shot recall.
+
+    `ks` are the numbers of triples kept, and a box matches from an IoU of `iou_threshold`. `zero_shot`
+    reads the task's training annotations once, to learn which triples are new. Writes
+    `scene_graphs.json`, `per_predicate.csv` and `protocol.json`.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        output_dir: str | Path | None = None,
+        metadata: Metadata | None = None,
+        task: Any = None,
+        train_dataset: Dataset | None = None,
+        ks: Sequence[int] = DEFAULT_KS,
+        iou_threshold: float = 0.5,
+        zero_shot: bool = True,
+    ) -> None:
+        super().__init__(output_dir)
+        self.mode = getattr(task, "mode", "PredCls")
+        check_protocol(self.mode, ks, iou_threshold)
+        self.ks, self.iou_threshold = sorted(set(ks)), iou_threshold
+        self.predicate_names = list(getattr(metadata, "predicate_names", ()))
+        self._train_dataset = train_dataset if zero_shot else None
+        self._train_triples: set[Triple] | None = None
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        arguments = plain_arguments(cls, cfg)
+        # Given as an argument, the training set is not built, so its files need not be there.
+        return arguments if arguments.get("zero_shot", True) else {**arguments, "train_dataset": None}
+
+    def per_sample(self, batch: Batch, outputs: Any) -> list[_Judged]:
+        keys = batch["keys"]
+        graphs = self.output(outputs, "graphs", len(keys))
+        targets = batch.get("original_targets", [None] * len(keys))
+        mappings = to_numpy(batch["to_original"], np.float64)
+        return [self._judge(*row) for row in zip(keys, graphs, targets, mappings, strict=True)]
+
+    def summarize(self, samples: list[Scored]) -> dict[str, float]:
+        self.write_json("scene_graphs.json", [{"key": s.key, **s.result.written} for s in samples])
+        matches = [s.result.matches for s in samples if len(s.result.matches.triples)]
+        if not matches:
+            return {}
+        groups = by_predicate(matches)
+        named = len(self.predicate_names) - 1
+        count = max(named if named > 0 else max(s.result.num_predicates for s in samples), *groups)
+        if self._train_dataset is not None and self._train_triples is None:
+            self._train_triples = _class_triples(self._train_dataset)
+        self.write_text("per_predicate.csv", self._predicate_table(groups, count))
+        self.write_json("protocol.json", self._protocol(len(samples), len(matches), count), indent=2)
+        return recall_metrics(matches, self.mode, count, self.ks, self._train_triples)
+
+    def _judge(self, key: str, graph: Any, target: Any, to_original: NDArray[np.float64]) -> _Judged:
+        truth = read_target(target, f"image {key}")
+        prediction = read_prediction(graph, f"image {key}", self.mode != "PredCls")
+        corners = prediction.boxes.reshape(-1, 2, 2) * to_original[:2] + to_original[2:]
+        boxes = np.sort(corners, axis=1).reshape(-1, 4)  # a flip swaps the corners
+        if self.mode != "SGDet":
+            boxes = _snapped(boxes, truth.boxes)
+        rankings = top_triples(prediction._replace(boxes=boxes), max(self.ks))
+        constrained, triple_scores = rankings[0]
+        written = {
+            "bbox": boxes.round(2),
+            "bbox_labels": prediction.labels,
+            "bbox_scores": prediction.scores,
+            "rel_pairs": constrained.relations[:, :2],
+            "rel_labels": constrained.relations[:, 2],
+            "triple_scores": triple_scores,
+        }
+        matches = Matches.of(truth, rankings, self.iou_threshold)
+        return _Judged(matches, prediction.predicate_scores.shape[1] - 1, written)
+
+    def _predicate_table(self, groups: dict[int, list[Matches]], count: int) -> str:
+        columns = [f"{prefix}R@{k}" for prefix in CONSTRAINTS for k in self.ks]
+        names = dict(enumerate(self.predicate_names))
+        text = io.StringIO()
+        table = csv.writer(text, lineterminator="\n")
+        table.writerow(["id", "predicate", "images", "triples", *(f"{self.mode}_{c}" for c in columns)])
+        for predicate in range(1, count + 1):
+            group = groups.get(predicate, [])
+            own = recalls(group, self.ks)
+            counts = [len(group), sum(len(picture.triples) for picture in group)]
+            table.writerow(
+                [predicate, names.get(predicate), *counts, *(f"{own.get(c, 0):.4f}" for c in columns)]
+            )
+        return text.getvalue()
+
+    def _protocol(self, images: int, scored_images: int, num_predicates: int) -> dict[str, Any]:
+        return {
+            "version": _FILES_VERSION,
+            "mode": self.mode,
+            "ks": self.ks,
+            "constraint": "R, mR and zR: one predicate per ordered pair. ngR and ngmR: all predicates.",
+            "iou_threshold": self.iou_threshold,
+            "iou": "Of the subject and of the object, in inclusive pixels of the original picture.",
+            "averaging": {
+                "R": "Per image, then over the images that have a true relation.",
+                "mR": "Per image and predicate, then over the images with it, then over all predicates.",
+                "zR": "As R, on the true triples whose three classes never occur together in training.",
+            },
+            "images": images,
+            "scored_images": scored_images,
+            "predicates": num_predicates,
+            "training_triples": None if self._train_triples is None else len(self._train_triples),
+        }
+
+
+def _snapped(boxes: NDArray[np.float64], true_boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """True boxes that went to the model and back, rid of the rounding that could tip an IoU of exactly 0.5."""
+    if not len(true_boxes):
+        return boxes
+    distances = np.abs(boxes[:, None] - true_boxes).max(2)
+    return np.where(distances.min(1)[:, None] < _ROUNDING_PIXELS, true_boxes[distances.argmin(1)], boxes)
+
+
+def _class_triples(dataset: Dataset) -> set[Triple]:
+    triples: set[Triple] = set()
+    for index in range(len(dataset)):
+        record = dataset[index]
+        graph = read_target(vars(record), record.source or f"training record {record.key}")
+        triples.update(map(tuple, graph.class_triples().tolist()))
+    return triples
