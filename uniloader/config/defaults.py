@@ -24,6 +24,11 @@ def get_cfg() -> CfgNode:
     cfg.TASKS = {}  # name -> task
     cfg.MODEL = {"NAME": "MultiTaskModel", "WEIGHTS": ""}  # WEIGHTS: a checkpoint to start from
 
+    cfg.STORAGE = storage = CfgNode()
+    storage.PROFILES = {}  # name -> options of an fsspec file system, for locations like name:s3://bucket/key
+    storage.PATIENCE = 900.0  # seconds for which a store may be down before the run stops
+    storage.CONCURRENCY = 16  # remote reads in flight, per process
+
     cfg.DATALOADER = loader = CfgNode()
     loader.NUM_WORKERS = 2  # per rank, shared by all tasks; 0 loads in the training process
     loader.START_METHOD = ""  # fork, spawn or forkserver; by default fork on Linux, else spawn

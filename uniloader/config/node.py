@@ -11,6 +11,7 @@ from uniloader.config import yaml_io
 from uniloader.config.conversion import convert_like
 from uniloader.config.yaml_io import Located
 from uniloader.utils import paths
+from uniloader.utils.credentials import without_credentials
 from uniloader.utils.errors import ConfigError, suggest
 
 CONFIG_VERSION = 1
@@ -134,8 +135,17 @@ class CfgNode(FvcoreCfgNode):
         return {key: _plain(value) for key, value in self.items()}
 
     def dump(self, **kwargs: Any) -> str:
-        """YAML text that merges back to an equal config."""
-        return yaml_io.dump(self.to_dict(), **kwargs)
+        """YAML text that merges back to an equal config, except that credentials are left out."""
+        return yaml_io.dump(self._shown(), **kwargs)
+
+    def __str__(self) -> str:
+        return self.dump().rstrip()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shown()!r})"
+
+    def _shown(self) -> dict[str, Any]:
+        return without_credentials(_plain(self), in_storage=self._prefix.startswith("STORAGE"))
 
     def _immutable(self, is_immutable: bool) -> None:
         self.__dict__[self.IMMUTABLE] = is_immutable

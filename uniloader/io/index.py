@@ -13,8 +13,10 @@ import pyarrow as pa
 from filelock import FileLock
 
 from uniloader.io import storage
+from uniloader.io.concurrency import for_each_file, waiting
 from uniloader.io.settings import cache_dir
 from uniloader.utils.atomic import PARTIAL_SUFFIX, atomic_path
+from uniloader.utils.credentials import redact, redacted_errors
 from uniloader.utils.errors import DataError, ResourceError
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ class Index:
         return self._batches[batch].slice(row - self._starts[batch], 1).to_pylist()[0]
 
 
+@redacted_errors()
 def open_index(
     kind: str,
     schema: pa.Schema,
@@ -68,14 +71,15 @@ def open_index(
         containers: Files that hold media, and are too large for that: their size and first bytes go in.
         options: Whatever else the rows depend on, as JSON data.
     """
-    stamps = [(location, *storage.stamp(location)) for location in (*sources, *containers)]
+    files = [*sources, *containers]
+    stamps = list(zip(map(redact, files), for_each_file(storage.stamp, files), strict=True))
     identity = json.dumps([_INDEX_VERSION, str(schema), stamps, options], sort_keys=True)
     path = cache_dir() / "index" / f"{kind}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.arrow"
     if (index := _open_if_whole(path)) is not None:
         return index
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with waiting(), FileLock(path.with_suffix(".lock")):
             if (index := _open_if_whole(path)) is not None:
                 return index
             for left_by_a_killed_builder in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
@@ -86,8 +90,8 @@ def open_index(
             f"cannot write the index {path}: {error}. Set CACHE_DIR to a writable folder with free space."
         ) from error
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, UnicodeEncodeError) as error:
-        files = ", ".join((*sources, *containers)[:3])
-        raise DataError(f"{files}: a value has the wrong type or range ({error}). Mend the file.") from error
+        names = ", ".join(files[:3])
+        raise DataError(f"{names}: a value has the wrong type or range ({error}). Mend the file.") from error
     return Index(path)
 
 
@@ -123,7 +127,11 @@ def _digest(sources: Sequence[str], containers: Sequence[str]) -> str:
         with storage.open_binary(location) as file:
             while block := file.read(_DIGEST_BLOCK):
                 digest.update(block)
-    for location in containers:
-        size = storage.stamp(location).size
-        digest.update(b"%d;" % size + storage.read_bytes(location, 0, min(size, _CONTAINER_HEAD)))
+    for head in for_each_file(_size_and_head, containers):
+        digest.update(head)
     return digest.hexdigest()[:32]
+
+
+def _size_and_head(location: str) -> bytes:
+    size = storage.stamp(location).size
+    return b"%d;" % size + storage.read_bytes(location, 0, min(size, _CONTAINER_HEAD))

@@ -1,12 +1,42 @@
 """The forms in which a record may hold a picture or a video."""
 
+import binascii
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from uniloader.io import storage
+from uniloader.io.concurrency import thread_pool
+from uniloader.io.file_errors import bad_file
 from uniloader.utils import paths
+
+_reads_ahead: ContextVar[dict[str, Future[bytes]] | None] = ContextVar("reads_ahead", default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class ByteRange:
+    """A `MediaRef` to a stretch of `file`, which may be base64."""
+
+    location: str
+    file: str = field(repr=False)
+    offset: int
+    length: int
+    is_base64: bool = False
+
+    def read(self) -> bytes:
+        data = storage.read_bytes(self.file, self.offset, self.length)
+        if len(data) != self.length:
+            raise bad_file(self.location, "the file has shrunk since it was indexed. Start the run again.")
+        if not self.is_base64:
+            return data
+        try:
+            return binascii.a2b_base64(data, strict_mode=True)
+        except binascii.Error as error:
+            raise bad_file(self.location, f"the cell is not base64 ({error}). Write it again.") from None
 
 
 def location_of(media: Any) -> str | None:
@@ -18,12 +48,41 @@ def location_of(media: Any) -> str | None:
 
 def read_media(media: Any) -> bytes:
     """The encoded bytes of a path, a URL, bytes or a `MediaRef`."""
-    if isinstance(media, str | os.PathLike):
-        return storage.read_bytes(os.fspath(media))
-    return bytes(media) if isinstance(media, bytes | bytearray | memoryview) else media.read()
+    reads = _reads_ahead.get()
+    if reads and (url := _url_of(media)) in reads:
+        return reads[url].result()
+    return _read(media)
 
 
 @contextmanager
 def read_ahead(media: Sequence[Any]) -> Iterator[None]:
-    """Announce the pictures that the block will pass to `read_media`. Local files need no head start."""
-    yield
+    """Start fetching the remote ones among the pictures that the block will pass to `read_media`.
+
+    An item may also be a list of frames. A read that fails raises in `read_media`, for its own sample.
+    """
+    pictures = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
+    remote = {url: picture for picture in pictures if (url := _url_of(picture))}
+    if not remote:
+        yield
+        return
+    with thread_pool() as pool:
+        reads = dict(_reads_ahead.get() or {})
+        reads.update(
+            {url: pool.submit(_read, picture) for url, picture in remote.items() if url not in reads}
+        )
+        token = _reads_ahead.set(reads)
+        try:
+            yield
+        finally:
+            _reads_ahead.reset(token)
+
+
+def _url_of(media: Any) -> str:
+    location = media if isinstance(media, str) else getattr(media, "location", None)
+    return location if isinstance(location, str) and "://" in location and paths.is_url(location) else ""
+
+
+def _read(media: Any) -> bytes:
+    if isinstance(media, str | os.PathLike):
+        return storage.read_bytes(os.fspath(media))
+    return bytes(media) if isinstance(media, bytes | bytearray | memoryview) else media.read()

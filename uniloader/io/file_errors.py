@@ -1,0 +1,16 @@
+"""The errors that local files, archives and stores share."""
+
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import DataError
+
+
+class MissingFileError(DataError):
+    """Nothing is stored at a location."""
+
+    @classmethod
+    def at(cls, location: str, reason: str = "No such file or directory") -> "MissingFileError":
+        return cls(redact(f"cannot read {location}: {reason}. Check the path, and DATA_ROOT."))
+
+
+def bad_file(location: str, problem: str) -> DataError:
+    return DataError(f"{redact(location)}: {redact(problem)}")

@@ -1,0 +1,61 @@
+"""Keeping credentials out of whatever is shown or saved."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from uniloader.utils.errors import UserError
+
+_SECRET_WORDS = "key|secret|token|passw|passphrase|credential|auth|sig(?!nature_version)|sas|cookie|policy"
+_SECRET_OPTION = re.compile(f"{_SECRET_WORDS}|header|connection_string", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(
+    rf"([?&][\w.-]*(?:{_SECRET_WORDS})[\w.-]*=)[^&\s'\"]*[^&\s'\":,.]", re.IGNORECASE
+)
+# In Azure's URLs, the part before the @ names a container.
+_USER = re.compile(r"(?<!abfs)(?<!abfss)://[^/\s]+(?<!\.zip)(?<!\.tar)@")
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def redact(text: str) -> str:
+    """`text` without the `user:password@` of its URLs, and with the signatures in their queries starred."""
+    if "://" not in text:
+        return text
+    return _SECRET_PARAMETER.sub(r"\1***", _USER.sub("://", text))
+
+
+def is_secret_option(name: str) -> bool:
+    return _SECRET_OPTION.search(name) is not None
+
+
+def without_credentials(value: Any, in_storage: bool = False) -> Any:
+    """A plain config tree with its URLs redacted, and without the secret options of storage profiles.
+
+    An option that only names an environment variable, as `${NAME}`, is no secret.
+    """
+    if isinstance(value, Mapping):
+        return {
+            key: without_credentials(item, in_storage or key == "STORAGE")
+            for key, item in value.items()
+            if not (in_storage and is_secret_option(str(key)) and not _is_harmless(key, item))
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(without_credentials(item, in_storage) for item in value)
+    return redact(value) if isinstance(value, str) else value
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    if isinstance(value, Mapping):  # a profile may have any name, and its options are judged one by one
+        return str(key).lower() not in ("headers", "cookies", "token", "auth", "credential", "credentials")
+    return isinstance(value, str) and VARIABLE.fullmatch(value) is not None
+
+
+@contextmanager
+def redacted_errors() -> Iterator[None]:
+    """Take credentials out of the message of a `UserError` that leaves the block."""
+    try:
+        yield
+    except UserError as error:
+        if (message := redact(str(error))) == str(error):
+            raise
+        raise type(error)(message) from None
