@@ -3,50 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-import pyarrow as pa
-
-from uniloader.config import DATASETS, DataPath, configurable
-from uniloader.datasets.base import IndexedDataset, media_path, media_root
-from uniloader.io.index import open_index
+from uniloader.config import DATASETS
+from uniloader.datasets.captions import CaptionDataset
 from uniloader.io.json_files import field, read_json
-from uniloader.structures import Record
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 
-_SCHEMA = pa.schema(
-    {
-        "key": pa.string(),
-        "name": pa.string(),
-        "captions": pa.list_(pa.string()),
-        "height": pa.int32(),
-        "width": pa.int32(),
-    }
-)
-
 
 @DATASETS.register()
-class CocoCaptions(IndexedDataset):
-    """One record per captioned image, in the order of the annotation ids.
+class CocoCaptions(CaptionDataset):
+    """One record per captioned image, in the order of the annotation ids. Its key is the image's id."""
 
-    Without `image_root` the records are text only.
-    """
+    kind = "coco-captions-1"
 
-    @configurable
-    def __init__(self, annotations: DataPath, image_root: DataPath | None = None) -> None:
-        self.annotations = paths.absolute(annotations)
-        self.index = open_index("coco-captions-1", _SCHEMA, self._parse, sources=[self.annotations])
-        self.image_root = media_root(image_root)
-
-    def record(self, row: dict[str, Any]) -> Record:
-        return Record(
-            key=row["key"],
-            source=f"{self.annotations}, image {row['key']}",
-            image=media_path(self.image_root, row["name"]) if self.image_root else None,
-            captions=row["captions"],
-            size=(row["height"], row["width"]) if row["height"] and row["width"] else None,
-        )
-
-    def _parse(self) -> Iterator[dict[str, Any]]:
+    def parse(self) -> Iterator[dict[str, Any]]:
         document = read_json(self.annotations)
         images = {}
         for row, image in enumerate(field(document, "images", list, self.annotations)):
@@ -54,8 +24,8 @@ class CocoCaptions(IndexedDataset):
             folder = field(image, "file_path", str, where, "")
             images[str(field(image, "id", (int, str), where))] = {
                 "name": paths.join(folder, field(image, ("file_name", "filename"), str, where)),
-                "height": int(field(image, "height", (int, float), where, 0)),
-                "width": int(field(image, "width", (int, float), where, 0)),
+                "height": _side(image, "height", where),
+                "width": _side(image, "width", where),
             }
         for key, captions in read_captions(document, self.annotations).items():
             if key not in images:
@@ -80,3 +50,10 @@ def read_captions(document: Any, location: str) -> dict[str, list[str]]:
     for _, image_id, caption in sorted(entries, key=lambda entry: entry[0]):
         captions.setdefault(image_id, []).append(caption)
     return captions
+
+
+def _side(image: Any, name: str, where: str) -> int:
+    pixels = field(image, name, (int, float), where, 0)
+    if not 0 <= pixels < 2**31:
+        raise DataError(f'{where}: "{name}" is {pixels!r:.60}. Give a number of pixels, or leave it out.')
+    return int(pixels)

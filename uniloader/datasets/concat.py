@@ -5,8 +5,12 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from uniloader.datasets.base import fingerprint_of, metadata_of
 from uniloader.structures import Dataset, Metadata, Record
+from uniloader.structures.shards import shard_ids_of, shard_sizes_of
 from uniloader.utils.errors import ConfigError
 
 
@@ -17,6 +21,8 @@ class ConcatDataset:
         self.parts = list(parts)
         self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
         self.metadata = _common_metadata([metadata_of(part) for part in parts])
+        # A part that is slow to read at random stays so among others.
+        self.default_sampler = next(filter(None, (getattr(p, "default_sampler", None) for p in parts)), None)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -32,6 +38,37 @@ class ConcatDataset:
 
     def fingerprint(self) -> str:
         return "+".join(fingerprint_of(part) for part in self.parts)
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        known = [shard_sizes_of(part) for part in self.parts]
+        others = (part for part, sizes in zip(self.parts, known, strict=True) if sizes is None)
+        if all(sizes is None for sizes in known) or any(shard_ids_of(part) is not None for part in others):
+            return None
+        return np.concatenate(self._with_the_unsharded_cut_up(known))
+
+    def shard_ids(self) -> NDArray[np.int64] | None:
+        known = [shard_ids_of(part) for part in self.parts]
+        if all(ids is None for ids in known):
+            return None
+        counts = [None if ids is None else np.unique(ids, return_counts=True)[1] for ids in known]
+        joined, first = [], 0
+        for ids, sizes in zip(known, self._with_the_unsharded_cut_up(counts), strict=True):
+            if ids is None:
+                joined.append(first + np.repeat(np.arange(len(sizes)), sizes))
+            else:
+                joined.append(first + np.unique(ids, return_inverse=True)[1])
+            first += len(sizes)
+        return np.concatenate(joined)
+
+    def _with_the_unsharded_cut_up(
+        self, known: Sequence[NDArray[np.int64] | None]
+    ) -> list[NDArray[np.int64]]:
+        """A part with no shards gets runs like the others', or it would fill a shuffling window alone."""
+        run = max(int(sizes.max(initial=1)) for sizes in known if sizes is not None)
+        return [
+            np.diff([*range(0, len(part), run), len(part)]) if sizes is None else sizes
+            for part, sizes in zip(self.parts, known, strict=True)
+        ]
 
 
 def _common_metadata(parts: list[Metadata]) -> Metadata:

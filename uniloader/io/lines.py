@@ -12,6 +12,7 @@ MAX_LINE_LENGTH = 1 << 24  # characters
 _HEAD_BYTES = 8
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKED_ENCODINGS = {
+    "utf-8": (codecs.BOM_UTF8,),
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }

@@ -1,0 +1,89 @@
+from itertools import islice
+
+import pytest
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler
+
+from uniloader import ConfigError
+from uniloader.samplers import InfiniteConcatDistributedSampler, IterationBasedBatchSampler
+
+PARTS = ConcatDataset([range(9), range(100, 130)])
+
+
+def shuffled_batches(size=7):
+    return BatchSampler(DistributedSampler(range(size), num_replicas=1, rank=0), 2, drop_last=True)
+
+
+class Uneven:
+    """A batch sampler with no length, whose passes differ in size."""
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return ([self.epoch, i] for i in range(self.epoch % 3 + 1))
+
+
+@pytest.mark.parametrize("make", [shuffled_batches, Uneven])
+def test_iterations_resume_at_any_point(make):
+    whole = list(IterationBasedBatchSampler(make(), 10))
+    assert len(whole) == 10
+    assert whole[:3] != whole[3:6]
+    for start in range(12):
+        resumed = IterationBasedBatchSampler(make(), 10, start)
+        assert (list(resumed), len(resumed)) == (whole[start:], len(whole[start:]))
+
+
+def test_the_epoch_is_the_iteration_that_starts_a_pass():
+    assert list(IterationBasedBatchSampler(Uneven(), 4)) == [[0, 0], [1, 0], [1, 1], [3, 0]]
+
+
+def test_an_empty_batch_sampler_is_refused():
+    with pytest.raises(ConfigError, match="yields no batch"):
+        list(IterationBasedBatchSampler(shuffled_batches(1), 5))
+
+
+def concat_batches(steps, rank=0, world_size=1, start=0, **options):
+    sampler = InfiniteConcatDistributedSampler(PARTS, 4, rank=rank, world_size=world_size, **options)
+    sampler.set_epoch(start)
+    return [batch.tolist() for batch in islice(DataLoader(PARTS, 4 // world_size, sampler=sampler), steps)]
+
+
+def test_ranks_share_each_batch_of_one_dataset():
+    whole = concat_batches(40)
+    assert whole[:3] == [[111, 127, 105, 112], [103, 122, 104, 108], [102, 129, 125, 115]]
+    assert whole == [a + b for a, b in zip(concat_batches(40, 0, 2), concat_batches(40, 1, 2), strict=True)]
+    assert all(len(set(batch)) == 4 and len({value < 100 for value in batch}) == 1 for batch in whole)
+    small = [batch for batch in whole if batch[0] < 100]
+    assert all(len({*a, *b}) == 8 for a, b in zip(small[::2], small[1::2], strict=False))
+    assert whole != concat_batches(40, seed=1)
+
+
+@pytest.mark.parametrize(("ratios", "share"), [(None, 0.5), ([3, 1], 0.75), ([0, 1], 0)])
+def test_shares_follow_the_ratios_and_not_the_sizes(ratios, share):
+    batches = concat_batches(600, ratios=ratios)
+    assert sum(batch[0] < 100 for batch in batches) / 600 == pytest.approx(share, abs=0.06)
+
+
+@pytest.mark.parametrize("start", [0, 1_000_000])
+def test_set_epoch_resumes_at_an_iteration(start):
+    assert concat_batches(5, 1, 2, start=start + 7) == concat_batches(12, 1, 2, start=start)[7:]
+
+
+def test_the_endless_sampler_has_no_length():
+    with pytest.raises(TypeError):
+        len(InfiniteConcatDistributedSampler(PARTS, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"world_size": 3}, "multiple of the 3"),
+        ({"ratios": [1]}, "Give 2 numbers"),
+        ({"ratios": [1, -1]}, "negative"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        InfiniteConcatDistributedSampler(PARTS, 4, **options)
+    with pytest.raises(ConfigError, match="dataset 0 has 9 samples"):
+        InfiniteConcatDistributedSampler(PARTS, 10)

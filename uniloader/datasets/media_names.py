@@ -1,0 +1,32 @@
+"""What a file's name says about its content."""
+
+from typing import Any
+
+from uniloader.utils import paths
+
+_PICTURES = frozenset(
+    {"avif", "bmp", "gif", "jfif", "jpeg", "jpg", "mpo", "png", "ppm", "tif", "tiff", "webp"}
+)
+_VIDEOS = frozenset(
+    {"3gp", "avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "ts", "webm", "wmv"}
+)
+
+
+def is_media(name: str) -> bool:
+    extension = _extension(name)
+    return extension in _PICTURES or extension in _VIDEOS
+
+
+def media_field(location: str | None) -> dict[str, Any]:
+    """`location` as a record's `video` if its extension is a video's, and otherwise as its `image`."""
+    return {"video" if location and _extension(location) in _VIDEOS else "image": location}
+
+
+def stem(name: str) -> str:
+    """The name without its folders and its last extension."""
+    return name.replace("\\", "/").rpartition("/")[2].rsplit(".", 1)[0]
+
+
+def _extension(name: str) -> str:
+    path = name.partition("?")[0] if paths.is_url(name) else name
+    return path.rpartition(".")[2].lower() if "." in path else ""

@@ -1,0 +1,92 @@
+"""A torch sampler that fills each batch from one of several concatenated datasets."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Sampler
+
+from uniloader.samplers.orders import Indices
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import Permutation, hash_key, mix
+from uniloader.utils.topology import Topology
+
+_STEPS_AT_ONCE = 1 << 18
+
+
+class InfiniteConcatDistributedSampler(Sampler[int]):
+    """An endless stream of indices. At each step all ranks draw the same dataset, without communicating.
+
+    Give the `DataLoader` a `batch_size` of `global_batch_size // world_size`. Each dataset is reshuffled on
+    every pass, and its incomplete tail dropped, so no global batch repeats a sample.
+
+    Args:
+        dataset: A `torch.utils.data.ConcatDataset`.
+        ratios: The datasets' shares of the steps. By default they are equal, whatever the sizes.
+        rank, world_size: By default, those of the process group.
+    """
+
+    def __init__(
+        self,
+        dataset: ConcatDataset,
+        global_batch_size: int,
+        ratios: Sequence[float] | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        topology = Topology(
+            comm.get_rank() if rank is None else rank,
+            comm.get_world_size() if world_size is None else world_size,
+        )
+        self._starts = [0, *dataset.cumulative_sizes]
+        self._sizes = [end - start for start, end in itertools.pairwise(self._starts)]
+        ratios = [1.0] * len(self._sizes) if ratios is None else list(ratios)
+        _check(self._sizes, ratios, global_batch_size, topology.world_size)
+        totals = np.cumsum(ratios, dtype=np.float64)
+        self._thresholds = totals / totals[-1]
+        share = global_batch_size // topology.world_size
+        self._places = np.arange(topology.rank * share, (topology.rank + 1) * share)
+        self._batch_size = global_batch_size
+        self._seed = seed
+        self._first_step = 0
+
+    def set_epoch(self, iteration: int) -> None:
+        """Start the next iterator at this iteration of the stream."""
+        if iteration < 0:
+            raise ConfigError(
+                f"cannot resume at iteration {iteration}. Give the number of batches done, from 0."
+            )
+        self._first_step = iteration
+
+    def __iter__(self) -> Iterator[int]:
+        first_step = self._first_step
+        batches_done = np.zeros(len(self._sizes), np.int64)
+        for start in range(0, first_step, _STEPS_AT_ONCE):
+            steps = np.arange(start, min(start + _STEPS_AT_ONCE, first_step))
+            batches_done += np.bincount(self._datasets_at(steps), minlength=len(self._sizes))
+        for step in itertools.count(first_step):
+            part = int(self._datasets_at(np.array([step]))[0])
+            pass_index, batch = divmod(int(batches_done[part]), self._sizes[part] // self._batch_size)
+            order = Permutation(self._sizes[part], hash_key(self._seed, part, pass_index))
+            yield from (self._starts[part] + order.take(batch * self._batch_size + self._places)).tolist()
+            batches_done[part] += 1
+
+    def _datasets_at(self, steps: Indices) -> Indices:
+        uniform = (mix(steps, hash_key(self._seed, "dataset")) >> np.uint64(11)) / 2.0**53
+        return np.searchsorted(self._thresholds, uniform, side="right")
+
+
+def _check(sizes: list[int], ratios: list[float], batch_size: int, world_size: int) -> None:
+    if batch_size < 1 or batch_size % world_size:
+        raise ConfigError(f"global_batch_size is {batch_size}. Give a multiple of the {world_size} ranks.")
+    if len(ratios) != len(sizes) or not any(ratios) or not all(0 <= ratio < math.inf for ratio in ratios):
+        raise ConfigError(f"ratios is {ratios}. Give {len(sizes)} numbers, none negative and not all 0.")
+    for part, (size, ratio) in enumerate(zip(sizes, ratios, strict=True)):
+        if ratio and size < batch_size:
+            raise ConfigError(
+                f"dataset {part} has {size} samples, fewer than a global batch of {batch_size}. "
+                "Use a smaller batch, or give it the ratio 0."
+            )

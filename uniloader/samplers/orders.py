@@ -1,0 +1,69 @@
+"""The parts from which samplers build orders that cost no memory per record."""
+
+from collections.abc import Callable, Iterator, Sized
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.utils.keyed import LazyOrder, Permutation, hash_key
+
+Indices = NDArray[np.int64]
+
+
+class ComputedOrder(LazyOrder):
+    """`size` entries, which `compute` gives for an array of positions."""
+
+    def __init__(self, size: int, compute: Callable[[Indices], Indices]) -> None:
+        self._size = size
+        self._compute = compute
+
+    def __len__(self) -> int:
+        return self._size
+
+    def take(self, positions: Indices) -> Indices:
+        return self._compute(positions)
+
+
+def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct value, with the places that hold it."""
+    places = np.argsort(values, kind="stable")
+    distinct, starts = np.unique(values[places], return_index=True)
+    return zip(distinct.tolist(), np.split(places, starts[1:]), strict=False)
+
+
+class Shards:
+    """A dataset's records, grouped by shard. A dataset that names none is one shard."""
+
+    def __init__(self, dataset: Sized) -> None:
+        self._members = None  # the indices shard by shard, where shards are not runs already
+        sizes = shard_sizes_of(dataset)
+        if sizes is None and (ids := shard_ids_of(dataset)) is not None:
+            self._members = np.argsort(ids, kind="stable")
+            sizes = np.unique(ids, return_counts=True)[1]
+        self._sizes = np.array([len(dataset)]) if sizes is None else sizes[sizes > 0]
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        if self._sizes.sum() != len(dataset):
+            raise ValueError(
+                f"{type(dataset).__name__} has {len(dataset)} records, but {self._sizes.sum()} in its shards."
+            )
+
+    def shuffled(self, window: int, key: int) -> LazyOrder:
+        """The shards in a keyed order, with the records of each `window` of them shuffled together."""
+        count = len(self._sizes)
+        ranking = Permutation(count, hash_key(key, "shards")).take(np.arange(count))
+        bounds = np.concatenate([[0], np.cumsum(self._sizes[ranking])])
+        window_bounds = np.append(bounds[:-1:window], bounds[-1])
+
+        def compute(positions: Indices) -> Indices:
+            rows = np.empty_like(positions)
+            for number, places in by_value(np.searchsorted(window_bounds, positions, side="right") - 1):
+                start, end = window_bounds[number : number + 2].tolist()
+                rows[places] = start + Permutation(end - start, hash_key(key, number)).take(
+                    positions[places] - start
+                )
+            ranks = np.searchsorted(bounds, rows, side="right") - 1
+            grouped = self._starts[ranking[ranks]] + rows - bounds[ranks]
+            return grouped if self._members is None else self._members[grouped]
+
+        return ComputedOrder(int(bounds[-1]), compute)
