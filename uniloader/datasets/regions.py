@@ -11,12 +11,15 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from uniloader.datasets.base import IndexedDataset
+from uniloader.io.json_files import field
 from uniloader.utils.errors import DataError, printable
 
 logger = logging.getLogger(__name__)
 
 BoxFrame = Literal["upright", "stored"]
 Size = tuple[int, int]
+
+BACKGROUND = "__background__"
 
 COLUMNS = {
     "key": pa.string(),
@@ -58,7 +61,7 @@ def common_fields(row: dict[str, Any], **extra: Any) -> dict[str, Any]:
 
 
 def box_columns(boxes: ArrayLike, size: Size | None, ids: Sequence[Any], where: str) -> dict[str, Any]:
-    """The `COLUMNS` but for the key. The xyxy `boxes`, known to their file by `ids`, are clipped to `size`."""
+    """The `COLUMNS` but for the key. The xyxy `boxes`, which have these `ids`, are clipped to `size`."""
     given = np.asarray(boxes, np.float64).reshape(-1, 4)
     if not (finite := np.isfinite(given).all(axis=1)).all():
         raise DataError(f"{where}: box {ids[finite.argmin()]} has a value that is no number. Mend it.")
@@ -85,14 +88,36 @@ def _clip(boxes: NDArray[np.float64], size: Size | None) -> NDArray[np.float64]:
     return np.clip(boxes, 0, (size[1], size[0]) * 2 if size else np.inf)
 
 
-def small_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """`rows` in batches that take little memory, however many boxes and relations each row has."""
-    waiting, values = [], 0
-    for row in rows:
-        waiting.append(row)
-        values += sum(len(value) if isinstance(value, list) else 1 for value in row.values())
-        if values >= _VALUES_PER_BATCH:
-            yield pa.RecordBatch.from_pylist(waiting, schema=schema)
+def listed_size(entry: Any, where: str) -> Size | None:
+    """An entry's "height" and "width". Some tools write 0 for a size that they do not know."""
+    height, width = (field(entry, side, (int, float), where, 0) for side in ("height", "width"))
+    if not (0 <= height < 2**31 and 0 <= width < 2**31):
+        raise DataError(f"{where}: {width}x{height} is no picture's size. Mend the entry.")
+    return (int(height), int(width)) if min(height, width) >= 1 else None
+
+
+def four_numbers(box: Any, where: str) -> list[float]:
+    if not isinstance(box, list) or len(box) != 4 or not all(type(value) in (int, float) for value in box):
+        raise DataError(f"{where}: a box should be four numbers, not {box!r:.60}. Mend the entry.")
+    return box
+
+
+def small_batches(
+    rows: Iterable[dict[str, Any]], schema: pa.Schema, location: str
+) -> Iterator[pa.RecordBatch]:
+    """The `rows` of a file in batches that take little memory, however many boxes each row has."""
+    waiting, values, keys = [], 0, []
+    for row in itertools.chain(rows, [None]):
+        if row is not None:
+            waiting.append(row)
+            values += sum(len(value) if isinstance(value, list) else 1 for value in row.values())
+        if waiting and (row is None or values >= _VALUES_PER_BATCH):
+            batch = pa.RecordBatch.from_pylist(waiting, schema=schema)
+            keys.append(batch["key"])
+            yield batch
             waiting, values = [], 0
-    if waiting:
-        yield pa.RecordBatch.from_pylist(waiting, schema=schema)
+    if not keys:
+        raise DataError(f"{location}: it gives no record. Check the file, and the dataset's options.")
+    ordered = pa.concat_arrays(keys).sort()
+    if len(repeated := ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1]))):
+        raise DataError(f"{location}: two entries have the id {repeated[0]}. Merge them, or rename one.")

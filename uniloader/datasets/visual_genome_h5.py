@@ -79,7 +79,7 @@ class VisualGenomeH5(RegionDataset):
         self.pixels = paths.absolute(pixels) if pixels else None
         self._pixels_stamp = storage.stamp(self.pixels) if self.pixels else None
         self._bgr = channel_order == "BGR"
-        self._pictures = PictureFolders(image_root)
+        self._pictures = PictureFolders(image_root, box_frame)
         names = read_names(self.dicts)
         flip_map = build_flip_map(names["predicate_names"], flip_pairs)
         self.metadata = Metadata(**names, flip_map=flip_map, box_frame=box_frame)
@@ -92,7 +92,9 @@ class VisualGenomeH5(RegionDataset):
         self.index = open_index(
             "visual-genome-h5-1",
             _SCHEMA,
-            lambda: regions.small_batches(islice(self._parse(choice, overlap), max_images), _SCHEMA),
+            lambda: regions.small_batches(
+                islice(self._parse(choice, overlap), max_images), _SCHEMA, self.graphs
+            ),
             sources=[self.graphs, self.dicts, *filter(None, [self.image_data])],
             containers=[self.pixels] if self.pixels else [],
             options={**choice, "rest": [overlap, max_images, self._pictures.root, box_frame]},
@@ -126,10 +128,7 @@ class VisualGenomeH5(RegionDataset):
             if overlap and not len(relations := relations[_overlapping(boxes, relations)]):
                 continue
             if size and not self.pixels:
-                if regions.outside(
-                    boxes * (max(size) / LONG_SIDE), size
-                ).any():  # some listed sizes are wrong
-                    size = self._pictures.true_size(key, self.metadata.box_frame == "upright") or size
+                size = self._pictures.size_for(key, size, boxes * (max(size) / LONG_SIDE)) or size
                 boxes = boxes * (max(size) / LONG_SIDE)
             columns = regions.box_columns(boxes, size or (LONG_SIDE, LONG_SIDE), box_rows, where)
             yield {

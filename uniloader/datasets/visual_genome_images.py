@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from uniloader.datasets.base import media_path, media_root
-from uniloader.datasets.regions import Size
+from uniloader.datasets.regions import BoxFrame, Size, listed_size, outside
 from uniloader.io import storage
 from uniloader.io.json_files import field, read_json
 from uniloader.utils.errors import DataError
@@ -29,17 +29,17 @@ def read_image_data(location: str) -> list[tuple[str, Size]]:
     images = []
     for row, entry in enumerate(entries):
         where = f"{location}, entry {row}"
-        height, width = (field(entry, side, (int, float), where) for side in ("height", "width"))
-        if not (0 < height < 2**31 and 0 < width < 2**31):
-            raise DataError(f"{where}: {width}x{height} is no picture's size. Mend the entry.")
-        images.append((str(field(entry, ("image_id", "id"), (int, str), where)), (int(height), int(width))))
+        if (size := listed_size(entry, where)) is None:
+            raise DataError(f'{where}: "width" or "height" is missing. Is this image_data.json?')
+        images.append((str(field(entry, ("image_id", "id"), (int, str), where)), size))
     return images
 
 
 class PictureFolders:
     """Finds `<id>.jpg` in `image_root`, or in the two folders that Visual Genome unpacks to."""
 
-    def __init__(self, image_root: str | None) -> None:
+    def __init__(self, image_root: str | None, box_frame: BoxFrame) -> None:
+        self.box_frame = box_frame
         self.root = media_root(image_root)
         halves = [media_path(self.root, name) for name in ("VG_100K", "VG_100K_2")] if self.root else []
         self._halves = [folder for folder in halves if storage.is_folder(folder)]
@@ -50,18 +50,18 @@ class PictureFolders:
         candidates = (media_path(folder, f"{image_id}.jpg") for folder in self._halves)
         return next(filter(storage.exists, candidates), media_path(self.root, f"{image_id}.jpg"))
 
-    def true_size(self, image_id: str, upright: bool) -> Size | None:
-        """From the picture's header. None if it is unreadable, which the stream reports when it gets there."""
+    def size_for(self, image_id: str, listed: Size | None, boxes: ArrayLike) -> Size | None:
+        """The `listed` size. Some are wrong, so where `boxes` do not fit it the picture's header decides."""
         from PIL import Image
 
-        if (path := self.path(image_id)) is None:
-            return None
+        if listed is None or not outside(boxes, listed).any() or (path := self.path(image_id)) is None:
+            return listed
         try:
             with storage.open_binary(path) as file, Image.open(file) as image:
-                turned = upright and image.getexif().get(_EXIF_ORIENTATION) in _SWAPS_AXES
+                turned = self.box_frame == "upright" and image.getexif().get(_EXIF_ORIENTATION) in _SWAPS_AXES
                 return (image.width, image.height) if turned else (image.height, image.width)
         except (DataError, OSError, Image.DecompressionBombError):
-            return None
+            return listed  # the stream reports the picture when it gets there
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uniloader.datasets.regions import BACKGROUND
 from uniloader.datasets.visual_genome_images import read_arrays
 from uniloader.io.json_files import field, read_json
 from uniloader.structures import Metadata
@@ -31,7 +32,7 @@ def read_names(location: str) -> dict[str, Any]:
         by_id = {field(ids, name, int, location): name for name in ids if ids[name] != 0}
         if set(by_id) != set(range(1, sum(number != 0 for number in ids.values()) + 1)):
             raise DataError(f"{location}: the ids of the {kind} should count from 1, each once. Mend them.")
-        names[kind] = ("__background__", *(by_id[number] for number in sorted(by_id))) if ids else ()
+        names[kind] = (BACKGROUND, *(by_id[number] for number in sorted(by_id))) if ids else ()
     return names
 
 
@@ -74,8 +75,8 @@ class GraphTables:
         chosen = {"test": rows, "val": rows[:val_size], "train": rows[val_size:]}[split]
         if not chosen:
             raise ConfigError(
-                f"VAL_SIZE is {val_size} and {self._location} has {len(rows)} images for train and val, which "
-                f"leaves none for {split}. {'Lower' if split == 'train' else 'Raise'} VAL_SIZE."
+                f"VAL_SIZE is {val_size} and {self._location} has {len(rows)} images for train and val, "
+                f"which leaves none for {split}. {'Lower' if split == 'train' else 'Raise'} VAL_SIZE."
             )
         return chosen
 

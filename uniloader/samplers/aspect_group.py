@@ -1,0 +1,106 @@
+"""Batches of only wide or only tall pictures, which need little padding."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from uniloader.config import SAMPLERS
+from uniloader.structures import Dataset
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import LazyOrder, Permutation, draw_key
+
+logger = logging.getLogger(__name__)
+
+
+@SAMPLERS.register()
+class AspectGroupSampler:
+    """Fills each global batch with pictures that are wider than tall, or with ones that are not.
+
+    The sizes come from the records, so nothing is decoded. In each pass both groups drop their incomplete
+    last batch. Without `shuffle` the groups keep the dataset's order.
+    """
+
+    def __init__(self, dataset: Dataset, batch_size: int, shuffle: bool = True) -> None:
+        self._batch_size, self._shuffle = batch_size, shuffle
+        self._is_wide = _wide_records(dataset)
+        wide = int(self._is_wide.sum())
+        counts = (wide, len(self._is_wide) - wide)
+        self._length = sum(count - count % batch_size for count in counts)
+        if not self._length:
+            raise ConfigError(
+                f"the dataset has {counts[0]} wide and {counts[1]} other pictures, so neither group fills a "
+                f"batch of {batch_size}. Lower BATCH_SIZE, or use ShuffleSampler."
+            )
+        if small := [count for count in counts if 0 < count < batch_size]:
+            logger.warning(
+                "A group of %d pictures cannot fill a batch of %d, so they are never drawn. "
+                "Lower BATCH_SIZE, or use ShuffleSampler.",
+                small[0],
+                batch_size,
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
+        indices = np.arange(len(self._is_wide), dtype=np.int64)
+        if self._shuffle:
+            indices = Permutation(len(indices), draw_key(rng)).take(indices)
+        is_wide = self._is_wide[indices]
+        groups = (np.flatnonzero(is_wide), np.flatnonzero(~is_wide))
+        whole = [positions[: len(positions) - len(positions) % self._batch_size] for positions in groups]
+        batches = np.concatenate(whole).reshape(-1, self._batch_size)
+        return _ArrayOrder(indices[batches[np.argsort(batches[:, 0])].ravel()])
+
+
+class _ArrayOrder(LazyOrder):
+    def __init__(self, indices: NDArray[np.int64]) -> None:
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def take(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._indices[positions]
+
+
+def _wide_records(dataset: Any) -> NDArray[np.bool_]:
+    if hasattr(dataset, "locate"):  # a wrapper: ask the datasets that hold the records
+        inner: dict[int, NDArray[np.int32]] = {}
+        sizes = np.zeros((len(dataset), 2), np.int32)
+        for index in range(len(dataset)):
+            part, position = dataset, index
+            while hasattr(part, "locate"):
+                part, position = part.locate(position)
+            if id(part) not in inner:
+                inner[id(part)] = _indexed_sizes(part)
+            sizes[index] = inner[id(part)][position]
+    else:
+        sizes = _indexed_sizes(dataset)
+    for index in np.flatnonzero(~sizes.all(axis=1)).tolist():
+        record = dataset[index]
+        if record.size is None:
+            raise ConfigError(
+                f"AspectGroupSampler needs each picture's size, but the record {record.key} "
+                f"({record.source or f'index {index}'}) has none. Give the annotations widths and heights "
+                "(for Visual Genome, set IMAGE_DATA), or use ShuffleSampler."
+            )
+        sizes[index] = record.size
+    return np.asarray(sizes[:, 0] < sizes[:, 1])
+
+
+def _indexed_sizes(dataset: Any) -> NDArray[np.int32]:
+    """Each record's height and width, straight from the dataset's index. Zeros where that cannot tell."""
+    unknown = np.zeros((len(dataset), 2), np.int32)
+    table = getattr(getattr(dataset, "index", None), "table", None)
+    if table is None or len(table) != len(dataset) or not {"height", "width"} <= set(table.column_names):
+        return unknown
+    sizes = np.column_stack([table[side].fill_null(0).to_numpy() for side in ("height", "width")])
+    # A subclass may reorder or resize its records.
+    probes = {0, len(sizes) // 2, len(sizes) - 1} if len(sizes) else set()
+    agrees = all(tuple(dataset[index].size or (0, 0)) == tuple(sizes[index]) for index in probes)
+    return sizes.astype(np.int32) if agrees else unknown
