@@ -15,6 +15,8 @@ class Sample:
     """An (H, W, 3) `uint8` RGB array, or (T, H, W, 3); None for text-only data."""
     text: str | None = None
     """The caption drawn for this visit; in evaluation, the first."""
+    texts: list[str] = field(default_factory=list)
+    """All the captions, for evaluation to score."""
     boxes: Any = None
     """(N, 4) `float32`, in the pixels of `image`."""
     labels: Any = None
@@ -22,7 +24,13 @@ class Sample:
     relations: Any = None
     referent: int | None = None
     """These four are as in the record, renumbered where a crop has removed boxes."""
+    box_ids: Any = None
+    """For each box, its row in the record."""
     metadata: Metadata = field(default_factory=Metadata)
     original_size: tuple[int, int] | None = None
     """(height, width) of the upright picture before any transform."""
+    original_boxes: Any = None
+    """All the record's boxes, in the pixels of that picture."""
+    window: tuple[float, float, float, float] | None = None
+    """The x1, y1, x2, y2 in that picture of the corners of `image`. After a flip, x1 > x2."""
     extra: dict[str, Any] = field(default_factory=dict)

@@ -1,28 +1,45 @@
 """What this process is doing to which sample, kept where a parent can read it after a crash or a hang."""
 
+import ctypes
 import time
-from collections.abc import MutableSequence
 
-STAGES = ("idle", "sample", "read", "decode", "transform", "encode", "collate")
 NO_SAMPLE = -1
 
-_board: MutableSequence[int] = [NO_SAMPLE, 0, 0]
+_KEY_BYTES = 512
 
 
-def post_to(board: MutableSequence[int]) -> None:
-    """Keep (dataset index, stage, nanosecond of the last progress) in `board` from now on."""
+class Board(ctypes.Structure):
+    """Plain memory, so that it can be shared."""
+
+    _fields_ = (
+        ("index", ctypes.c_int64),
+        ("key", ctypes.c_char * _KEY_BYTES),
+        ("stage", ctypes.c_char * 16),
+        ("last_progress", ctypes.c_double),
+    )
+
+
+_board = Board()
+
+
+def post_to(board: Board) -> None:
+    """Keep this process's activity in `board` from now on."""
     global _board
     _board = board
 
 
-def enter(stage: str, index: int | None = None) -> None:
-    """Begin a stage, on the sample `index` or else on the same one as before."""
+def turn_to(index: int, key: str = "") -> None:
+    """Begin work on the sample at `index` of its dataset, or on `NO_SAMPLE`."""
     still_alive()
-    if index is not None:
-        _board[0] = index
-    _board[1] = STAGES.index(stage)
+    _board.index, _board.key = index, key.encode(errors="replace")[:_KEY_BYTES]
+
+
+def enter(stage: str) -> None:
+    """Begin a stage of the work, such as read or decode. The empty stage is idle."""
+    still_alive()
+    _board.stage = stage.encode()
 
 
 def still_alive() -> None:
     """Call this while waiting on purpose, as for a store that is down, so as not to be taken for hung."""
-    _board[2] = time.monotonic_ns()
+    _board.last_progress = time.monotonic()

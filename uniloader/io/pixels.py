@@ -1,0 +1,74 @@
+"""Pixels that are not decoded yet, and the kernel that resizes them."""
+
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+Pixels = NDArray[np.uint8]
+"""(H, W, 3) RGB, or (T, H, W, 3)."""
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Window = tuple[float, float, float, float]
+
+
+class PixelSource(Protocol):
+    """A picture or clip whose size is known before it is decoded."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width), upright."""
+
+    @property
+    def orientation(self) -> int:
+        """The EXIF orientation that decoding applies; 1 for none."""
+
+    def decode(self, scale: float = 1.0) -> tuple[Pixels, float, float]:
+        """Upright pixels at `scale` times the size or more, with their true scales in x and in y."""
+
+
+class Decoded:
+    """Pixels in memory, as a source."""
+
+    orientation = 1
+
+    def __init__(self, pixels: Pixels) -> None:
+        self.pixels = pixels
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[-3], self.pixels.shape[-2]
+
+    def decode(self, scale: float = 1.0) -> tuple[Pixels, float, float]:
+        return self.pixels, 1.0, 1.0
+
+
+def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolation: Interpolation) -> Pixels:
+    """The `window` of `pixels` at `size`, antialiased as Pillow does it."""
+    height, width = pixels.shape[-3:-1]
+    window = (max(window[0], 0), max(window[1], 0), min(window[2], width), min(window[3], height))
+    left, top, right, bottom = whole = [round(edge) for edge in window]
+    magnification = max(size[1] / (window[2] - window[0]), size[0] / (window[3] - window[1]))
+    drift = magnification * max(abs(a - b) for a, b in zip(whole, window, strict=True))
+    # torch's kernel is several times faster than Pillow's, but takes whole pixels and two filters only.
+    if drift > 0.5 or left == right or top == bottom or interpolation not in ("bilinear", "bicubic"):
+        return _resample_with_pillow(pixels, window, size, interpolation)
+    part = pixels[..., top:bottom, left:right, :]
+    if part.shape[-3:-1] == size:
+        return part
+    frames = torch.from_numpy(np.require(part, requirements="CW")).reshape(-1, *part.shape[-3:])
+    resized = torch.nn.functional.interpolate(
+        frames.permute(0, 3, 1, 2), size=size, mode=interpolation, antialias=True
+    )
+    return resized.permute(0, 2, 3, 1).numpy().reshape(*part.shape[:-3], *size, 3)
+
+
+def _resample_with_pillow(
+    pixels: Pixels, window: Window, size: tuple[int, int], interpolation: Interpolation
+) -> Pixels:
+    if pixels.ndim == 4:
+        return np.stack([_resample_with_pillow(frame, window, size, interpolation) for frame in pixels])
+    method = Image.Resampling[interpolation.upper()]
+    return np.array(Image.fromarray(pixels).resize((size[1], size[0]), method, box=window))

@@ -1,0 +1,42 @@
+"""Putting a task's components together, and checking that they fit."""
+
+import torch
+
+from uniloader.config.components import located
+from uniloader.config.tasks import require_choice
+from uniloader.loader.finisher import Finisher, split_at_normalize
+from uniloader.loader.pipeline import Pipeline
+from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.task_stream import TaskStream
+from uniloader.utils.errors import ConfigError
+
+
+def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher]:
+    """The workers' part of a batch's way, and the consumer's."""
+    decode = require_choice(setup.root_cfg.DATALOADER, "DECODE", ("fast", "exact"))
+    if setup.cfg.CACHE is not None:
+        raise ConfigError(f"{setup.cfg.place('CACHE')}: there are no media caches yet. Remove this key.")
+    if len(setup.dataset) == 0:
+        raise ConfigError(f"{setup.data_place}: the dataset has no records. Check its files and options.")
+    training = setup.stage == "train"
+    early, late = split_at_normalize(setup.transforms)
+    pipeline = Pipeline(
+        setup.name, setup.dataset, setup.task, early, training, decode == "exact" or not training
+    )
+    with located(setup.cfg.place("TRANSFORMS")):
+        return pipeline, Finisher(setup.task, late, device)
+
+
+def build_stream(setup: TaskSetup, pipeline: Pipeline) -> TaskStream:
+    batch_size, ranks, place = setup.batch_size, setup.topology.world_size, setup.cfg.place("BATCH_SIZE")
+    if batch_size % ranks:
+        raise ConfigError(
+            f"{place}: the batch of {batch_size} for task {setup.name} is global, and cannot be divided "
+            f"among {ranks} ranks. Use a multiple of {ranks}, such as {batch_size + -batch_size % ranks}."
+        )
+    if batch_size > (available := len(setup.sampler)):
+        raise ConfigError(
+            f"{place}: the batch of {batch_size} is larger than the {available} samples in a pass of task "
+            f"{setup.name}, whose data has {len(setup.dataset)} records. Lower BATCH_SIZE, or add data."
+        )
+    return TaskStream(pipeline, setup.sampler, batch_size, setup.topology)

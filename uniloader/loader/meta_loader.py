@@ -1,0 +1,250 @@
+"""`MetaLoader`: the one owner of the choice of task."""
+
+import copy
+import logging
+import operator
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from numbers import Integral
+from typing import Any, Self
+
+from uniloader.loader.mixers.weighted import WeightedMixer
+from uniloader.loader.own_loaders import OwnLoaders
+from uniloader.loader.parcel import Job
+from uniloader.loader.schedule import Block, Schedule
+from uniloader.loader.source import BatchSource
+from uniloader.structures import Mixer
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError, suggest
+
+logger = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+
+
+class MetaLoader:
+    """An endless stream of (task name, batch), in which a step is `accum_steps` batches of one task.
+
+    Args:
+        loaders: {name: loader}, or {name: (loader, ratio)} with a whole number for its share of the steps.
+        distributed: Let rank 0 choose the tasks for all ranks of the process group, if there is one.
+        mixer: Gives the shares, in place of the ratios.
+        skip_steps: Steps to leave out. The later ones stay as they are.
+    """
+
+    def __init__(
+        self,
+        loaders: Mapping[str, Any] | BatchSource,
+        accum_steps: int = 1,
+        distributed: bool = False,
+        seed: int = 0,
+        *,
+        mixer: Mixer | None = None,
+        skip_steps: Collection[int] = (),
+    ) -> None:
+        if not isinstance(accum_steps, Integral) or accum_steps < 1:
+            raise ConfigError(f"accum_steps is {accum_steps!r}. Give a whole number, 1 or more.")
+        if isinstance(loaders, BatchSource):
+            self._source, ratios = loaders, dict.fromkeys(loaders.tasks, 1)
+        else:
+            plain, ratios = _split_ratios(loaders)
+            self._source = OwnLoaders(plain)
+        self._mixer: Any = WeightedMixer(ratios) if mixer is None else mixer
+        self._schedule = Schedule(self._mixer, int(seed), int(accum_steps))
+        self._distributed, self._skip_steps = distributed, frozenset(skip_steps)
+        self._step = self._batch_in_step = 0
+        self._blocks: deque[Block] = deque()
+        self._segments_sent = 0
+        self._absent_tasks: dict[str, Any] = {}
+
+    @property
+    def step(self) -> int:
+        """The step that the next batch belongs to."""
+        step = self._step
+        while step in self._skip_steps:
+            step += 1
+        return step
+
+    @property
+    def accum_steps(self) -> int:
+        return self._schedule.accum_steps
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[str, Any]:
+        if self.step != self._step:
+            self._step, self._batch_in_step = self.step, 0
+        self._plan_ahead()
+        jobs = self._jobs()
+        job = next(jobs)
+        batch = self._source.batch(job, jobs)
+        self._batch_in_step += 1
+        if self._batch_in_step >= self._blocks[0].accum_steps:
+            self._step, self._batch_in_step = self._step + 1, 0
+        return job.task, batch
+
+    def seek(self, step: int) -> None:
+        """Make the next batch the first of `step`. With the broadcast, all ranks must seek alike."""
+        if operator.index(step) < 0:
+            raise ConfigError(f"Cannot seek to step {step}. Steps count from 0.")
+        self._step, self._batch_in_step = operator.index(step), 0
+        self._blocks.clear()
+
+    def report_loss(self, step: int, task: str, loss: float) -> None:
+        """Tell a mixer that follows the losses about a finished step. Give all ranks the same value."""
+        if hasattr(self._mixer, "observe"):
+            self._mixer.observe(step, task, loss)
+
+    def progress(self) -> dict[str, dict[str, float]]:
+        """Per task: its `asked_share` now, its `delivered_share` of all batches, and its `passes` so far."""
+        steps = self._steps_begun()
+        if not 0 < steps <= self._schedule.decided:
+            return {}
+        segment = self._schedule.segment_at(steps - 1)
+        batches = segment.batches_before(steps, self._schedule.seed)
+        progress = {}
+        for task in self._source.tasks:
+            asked = segment.share(segment.tasks.index(task)) if task in segment.tasks else 0.0
+            progress[task] = {
+                "asked_share": asked,
+                "delivered_share": batches.get(task, 0) / sum(batches.values()),
+            }
+            if per_pass := self._source.batches_per_pass(task):
+                progress[task]["passes"] = batches.get(task, 0) / per_pass
+        return progress
+
+    def steps_for_passes(self, task: str, passes: float) -> int:
+        """The number of steps after which `task` has made `passes` passes over its data."""
+        per_pass = self._source.batches_per_pass(task) if task in self._source.tasks else None
+        if per_pass is None:
+            raise ConfigError(
+                f"{task} is not a training task with a length. {suggest(task, self._source.tasks)}"
+            )
+        if hasattr(self._mixer, "observe"):
+            raise ConfigError(
+                "shares that follow the losses are not known ahead. Set SOLVER.MAX_ITER instead."
+            )
+        return self._schedule.steps_for_batches(task, passes * per_pass)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches consumed so far, as JSON data. It never communicates."""
+        steps = self._steps_begun()
+        return {
+            "version": STATE_VERSION,
+            "step": self._step,
+            "batch_in_step": self._batch_in_step,
+            "schedule": self._schedule.state_dict(steps),
+            "tasks": copy.deepcopy({**self._absent_tasks, **self._source.state_dict()}),
+            "mixer": self._mixer.state_dict() if hasattr(self._mixer, "state_dict") else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, with its seed. Tasks may have been added, dropped or reweighted since."""
+        _check_state(state, self._source.tasks)
+        self._source.load_state_dict(state["tasks"])
+        if state["schedule"]["seed"] != self._schedule.seed:
+            logger.warning("The stream goes on with the state's seed, %d.", state["schedule"]["seed"])
+        self._schedule.load_state_dict(state["schedule"])
+        if state["mixer"] is not None and hasattr(self._mixer, "load_state_dict"):
+            self._mixer.load_state_dict(state["mixer"])
+        self._absent_tasks = {k: v for k, v in state["tasks"].items() if k not in self._source.tasks}
+        for task in set(state["tasks"]) ^ set(self._source.tasks):
+            logger.warning(
+                "Task %s is %s.", task, "dropped, but keeps its place" if task in state["tasks"] else "new"
+            )
+        self.seek(state["step"])
+        self._batch_in_step, self._segments_sent = state["batch_in_step"], 0
+
+    def close(self) -> None:
+        """End the workers."""
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _broadcasts(self) -> bool:
+        return self._distributed and comm.get_world_size() > 1
+
+    def _steps_begun(self) -> int:
+        steps = self._step + (self._batch_in_step > 0)
+        if not self._broadcasts():  # after a seek; under the broadcast only rank 0 could tell
+            self._schedule.decide(steps)
+        return steps
+
+    def _plan_ahead(self) -> None:
+        """Know this step's block and the next, so that workers can prefetch and steps need no collective."""
+        while self._blocks and self._blocks[0].end <= self._step:
+            self._blocks.popleft()
+        while len(self._blocks) < 2:
+            self._blocks.append(self._agreed_block(self._blocks[-1].end if self._blocks else self._step))
+
+    def _agreed_block(self, step: int) -> Block:
+        schedule = self._schedule
+        if not self._broadcasts():
+            return schedule.block_at(step)
+        news: Any = None
+        if comm.is_main_process():
+            news = (
+                schedule.block_at(step),
+                schedule.segments[self._segments_sent :],
+                schedule.decided,
+                schedule.seed,
+            )
+        block, schedule.segments[self._segments_sent :], schedule.decided, schedule.seed = comm.broadcast(
+            news
+        )
+        self._segments_sent = len(schedule.segments)
+        return block
+
+    def _jobs(self) -> Iterator[Job]:
+        for block in self._blocks:
+            for step in range(max(block.start, self._step), block.end):
+                if step in self._skip_steps:
+                    continue
+                task, first = block.tasks[step - block.start], block.first_batches[step - block.start]
+                if task not in self._source.tasks:
+                    raise ConfigError(
+                        f"Step {step} belongs to the task {task}, which has no training data here. "
+                        f"{suggest(task, self._source.tasks)}"
+                    )
+                for batch in range(self._batch_in_step if step == self._step else 0, block.accum_steps):
+                    yield Job(task, first + batch, self._schedule.seed, step)
+
+
+def _split_ratios(loaders: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    if not isinstance(loaders, Mapping) or not loaders:
+        raise ConfigError("MetaLoader needs a dict of {name: loader} or {name: (loader, ratio)}.")
+    plain, ratios = {}, {}
+    for name, entry in loaders.items():
+        pair = entry if isinstance(entry, tuple) else (entry, 1)
+        if (
+            len(pair) != 2
+            or not isinstance(pair[1], Integral)
+            or isinstance(pair[1], bool)
+            or int(pair[1]) < 0
+        ):
+            raise ConfigError(
+                f"The entry {name} must be a loader, or (loader, ratio) with a whole ratio from 0."
+            )
+        plain[name], ratios[name] = pair
+    if not any(ratios.values()):
+        raise ConfigError("Every loader has the ratio 0. Give at least one a share.")
+    return plain, ratios
+
+
+def _check_state(state: Mapping[str, Any], tasks: Collection[str]) -> None:
+    keys = {"version", "step", "batch_in_step", "schedule", "tasks", "mixer"}
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > STATE_VERSION:
+        raise ConfigError(f"This loader state has the later version {version}. Upgrade uniloader.")
+    if version != STATE_VERSION or not keys <= set(state):
+        raise ConfigError("This is not a loader state. Pass what state_dict() returned.")
+    if not set(state["tasks"]) & set(tasks):
+        raise ConfigError(
+            f"The state is for the tasks {', '.join(state['tasks'])}, but this loader has {', '.join(tasks)}. "
+            "Load the state of this run, or start afresh."
+        )

@@ -1,0 +1,166 @@
+"""From dataset indices to a parcel: the part of a batch's way that runs in a worker."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from uniloader.datasets.base import locate, metadata_of
+from uniloader.io.media import read_ahead
+from uniloader.loader.parcel import Fault, Parcel
+from uniloader.loader.records import group_id, make_sample, media_of, missing_fields, open_pixels
+from uniloader.structures import Dataset, Record, Sample, Task, Transform
+from uniloader.transforms.canvas import Canvas, own_pixels, run_chain
+from uniloader.utils import activity
+from uniloader.utils.errors import ConfigError, DataError, ResourceError
+from uniloader.utils.global_rng import seed_globals
+from uniloader.utils.keyed import hash_key, keyed_rng
+
+
+class SampleError(RuntimeError):
+    """A bug in code, met while loading the sample that the message names."""
+
+
+@dataclass
+class Loaded:
+    """One sample, transformed and encoded. `key` is that of its random numbers."""
+
+    index: int
+    key: int
+    sample: Sample
+    item: dict[str, Any]
+    canvas: Canvas
+
+
+@dataclass
+class Pipeline:
+    """Loads samples of one task. Callers keep the global generators, which this seeds, from harm."""
+
+    name: str
+    dataset: Dataset
+    task: Task
+    transforms: Sequence[Transform]
+    training: bool
+    exact: bool
+
+    def load(self, wanted: Sequence[tuple[int, int]], blamed: Mapping[int, Fault]) -> list[Loaded | Fault]:
+        """Load each (dataset index, key of its random numbers). Unreadable samples come back as faults."""
+        records = [blamed.get(index) or self.record(index, key) for index, key in wanted]
+        pictures = [
+            media_of(record) for record in records if isinstance(record, Record) and self._uses_pixels
+        ]
+        frames = [f for media in pictures for f in (media if isinstance(media, list | tuple) else [media])]
+        activity.turn_to(activity.NO_SAMPLE)
+        with read_ahead([frame for frame in frames if frame is not None]):
+            return [
+                record if isinstance(record, Fault) else self._guarded(self._load, index, key, record)
+                for (index, key), record in zip(wanted, records, strict=True)
+            ]
+
+    def record(self, index: int, key: int) -> Record | Fault:
+        return self._guarded(self._record, index, key, None)
+
+    def collate(self, loaded: Sequence[Loaded], faults: Sequence[Fault] = ()) -> Parcel:
+        activity.turn_to(activity.NO_SAMPLE)
+        activity.enter("collate")
+        samples = [one.sample for one in loaded]
+        seed_globals(hash_key("collate", *(one.key for one in loaded)))
+        batch = {
+            "keys": [sample.record.key for sample in samples],
+            "group_ids": torch.tensor([self._group_id(one) for one in loaded]),
+        }
+        pictures = self._pictures(samples)
+        if pictures:
+            batch["image_sizes"] = torch.tensor([picture.shape[-3:-1] for picture in pictures])
+            batch["original_sizes"] = torch.tensor([s.original_size or s.image.shape[-3:-1] for s in samples])
+        batch.update(self.task.collate([one.item for one in loaded]))
+        return Parcel(
+            batch,
+            pictures=() if "images" in batch else pictures,
+            size_divisor=getattr(self.task, "size_divisor", 0),
+            sample_keys=[one.key for one in loaded],
+            faults=list(faults),
+        )
+
+    @property
+    def _uses_pixels(self) -> bool:
+        return getattr(self.task, "uses_pixels", True)
+
+    def _record(self, index: int, key: int, _: None) -> Record:
+        seed_globals(hash_key("record", key))
+        with _reading():
+            record = self.dataset[index]
+        if not isinstance(record, Record):
+            raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
+        return record
+
+    def _load(self, index: int, key: int, record: Record) -> Loaded:
+        if missing := missing_fields(record, self.task.requires):
+            raise DataError(f"it has no {' and no '.join(missing)}. Complete or remove the record.")
+        seed_globals(key)
+        rng = keyed_rng(key)
+        with _reading():
+            source = open_pixels(record) if self._uses_pixels else None
+        activity.enter("transform")
+        metadata = metadata_of(locate(self.dataset, index)[0])
+        canvas = Canvas(source, self.exact)
+        sample = make_sample(record, metadata, source, rng if self.training else None)
+        sample = run_chain(self.transforms, canvas, sample, rng)
+        # Built-in tasks only look at the image, so they are spared the copy that makes it contiguous.
+        sample.image = (
+            canvas.pixels() if type(self.task).__module__.startswith("uniloader.") else own_pixels(canvas)
+        )
+        activity.enter("encode")
+        return Loaded(index, key, sample, self.task.encode(sample, rng), canvas)
+
+    def _guarded(self, work: Callable[..., Any], index: int, key: int, record: Record | None) -> Any:
+        activity.turn_to(index, record.key if record else "")
+        try:
+            return work(index, key, record)
+        except DataError as error:
+            return Fault(index, record.key if record else None, f"{_describe(index, record)}: {error}")
+        except (ConfigError, ResourceError) as error:
+            raise type(error)(f"task {self.name}, {_describe(index, record)}: {error}") from error
+        except Exception as error:
+            raise SampleError(f"task {self.name}, {_describe(index, record)}: {error!r}") from error
+
+    def _group_id(self, loaded: Loaded) -> int:
+        # A picture in memory is known by its dataset and key; equal datasets in a list are still two.
+        holder, _ = locate(self.dataset, loaded.index)
+        parts = getattr(self.dataset, "parts", [self.dataset])
+        part = next((number for number, candidate in enumerate(parts) if candidate is holder), 0)
+        return group_id(loaded.sample.record, f"{part}:{type(holder).__name__}:{len(holder)}")
+
+    def _pictures(self, samples: Sequence[Sample]) -> list[Any]:
+        kinds = {None if s.image is None else s.image.shape[:-3]: s.record.key for s in samples}
+        if len(kinds) > 1:
+            found = ", ".join(f"{key} has {_kind_in_words(frames)}" for frames, key in kinds.items())
+            raise ConfigError(
+                f"task {self.name}: samples of different kinds meet in one batch ({found}). "
+                "Give each kind a task of its own."
+            )
+        return [] if None in kinds else [sample.image for sample in samples]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """Users' datasets and `MediaRef`s report unreadable files with the built-in errors."""
+    activity.enter("read")
+    try:
+        yield
+    except (ConnectionError, TimeoutError) as error:
+        raise ResourceError(f"its storage cannot be reached ({error}). Resume once it is back.") from error
+    except OSError as error:
+        raise DataError(f"it cannot be read ({error}).") from error
+
+
+def _describe(index: int, record: Record | None) -> str:
+    if record is None:
+        return f"record {index}"
+    return f"sample {record.key}" + (f" ({record.source})" if record.source else "")
+
+
+def _kind_in_words(frames: tuple[int, ...] | None) -> str:
+    return "no picture" if frames is None else f"{frames[0]} frames" if frames else "a picture"

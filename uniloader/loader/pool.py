@@ -1,0 +1,186 @@
+"""One pool of workers for all tasks. As the stream is computed, a lost worker is simply replaced."""
+
+import logging
+import sys
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from multiprocessing.util import Finalize
+
+import numpy as np
+import torch.multiprocessing
+
+from uniloader.config import CfgNode
+from uniloader.config.tasks import require_at_least, require_choice
+from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel, Producer
+from uniloader.loader.shared_slot import Contents, SharedSlot
+from uniloader.loader.worker import Answer, Order, Worker
+from uniloader.utils.activity import NO_SAMPLE
+from uniloader.utils.global_rng import preserved_globals
+
+logger = logging.getLogger(__name__)
+
+_SLOTS_PER_WORKER = 3
+_POLL_SECONDS = 0.2
+_MAX_BLAMELESS_LOSSES = 5
+
+
+@dataclass
+class _Pending:
+    job: Job
+    slot: int
+    worker: int
+    answered: bool = False
+    answer: Answer = None
+
+
+class WorkerPool:
+    """Makes parcels ahead of need, in a ring of shared slots; with no workers, on demand and in process."""
+
+    def __init__(self, cfg: CfgNode, producers: Mapping[str, Producer], rank: int) -> None:
+        options = cfg.DATALOADER
+        self._size = require_at_least(options, "NUM_WORKERS", 0)
+        self._timeout = require_at_least(options, "SAMPLE_TIMEOUT", 0.01)
+        self._budget = require_at_least(options, "PREFETCH_MB", 0) * 2**20
+        method = require_choice(options, "START_METHOD", ("", "fork", "spawn", "forkserver"))
+        self._context = torch.multiprocessing.get_context(
+            method or ("fork" if sys.platform == "linux" else "spawn")
+        )
+        self._cfg, self._producers, self._rank = cfg, producers, rank
+        self.blamed: defaultdict[str, dict[int, Fault]] = defaultdict(dict)
+        self._strikes: Counter[tuple[str, int]] = Counter()
+        self._blameless_losses = 0
+        self._largest_batch = 0
+        self._generation = self._context.RawValue("q", 0)
+        self._workers: dict[int, Worker] = {}
+        self._slots: list[SharedSlot] = []
+        self._pending: deque[_Pending] = deque()
+        # With a priority this runs before multiprocessing's exit handler, whose SIGTERM workers ignore.
+        Finalize(self, _release, (self._workers, self._slots), exitpriority=10)
+
+    def fetch(self, job: Job, upcoming: Iterable[Job] = ()) -> Parcel:
+        """The job's parcel, whose stacked images are valid until the next call."""
+        if self._size == 0:
+            return self._produce_here(job)
+        if self._pending and self._pending[0].job != job:
+            self._abandon_pending()
+        if not self._pending:
+            self._dispatch(job)
+        self._prefetch(upcoming)
+        self._wait_for(self._pending[0])
+        done = self._pending.popleft()
+        if not isinstance(done.answer, Contents):
+            raise done.answer or RuntimeError(f"{job} was not carried out")
+        return self._slots[done.slot].read(done.answer)
+
+    def close(self) -> None:
+        """End the workers and free the shared memory. A later `fetch` starts anew."""
+        self._pending.clear()
+        _release(self._workers, self._slots)
+
+    def _produce_here(self, job: Job) -> Parcel:
+        with preserved_globals():
+            parcel = self._producers[job.task].produce(job, self.blamed[job.task])
+        if parcel.pictures:
+            parcel.stacked = np.empty(parcel.stacked_shape, dtype=np.uint8)
+            parcel.stack_into(parcel.stacked)
+        return parcel
+
+    def _prefetch(self, upcoming: Iterable[Job]) -> None:
+        self._collect_answers()
+        for ahead, job in enumerate(upcoming, start=1):
+            if ahead < len(self._pending):
+                continue
+            if len(self._pending) >= self._depth():
+                return
+            self._dispatch(job)
+
+    def _depth(self) -> int:
+        """How many parcels may be under way. Any slot may come to hold the largest batch seen so far."""
+        return min(len(self._slots), self._budget // self._largest_batch) if self._largest_batch else 1
+
+    def _dispatch(self, job: Job) -> None:
+        if not self._slots:
+            self._slots += [SharedSlot() for _ in range(self._size * _SLOTS_PER_WORKER)]
+        taken = {pending.slot for pending in self._pending}
+        slot = min(set(range(len(self._slots))) - taken)
+        load = Counter(pending.worker for pending in self._pending if not pending.answered)
+        self._pending.append(_Pending(job, slot, min(range(self._size), key=load.__getitem__)))
+        self._send(self._pending[-1])
+
+    def _send(self, pending: _Pending) -> None:
+        if pending.worker not in self._workers:
+            self._workers[pending.worker] = Worker(
+                self._context, self._cfg, self._producers, self._slots, self._generation
+            )
+        order = Order(pending.job, pending.slot, self.blamed[pending.job.task], self._generation.value)
+        self._workers[pending.worker].send(order)
+
+    def _abandon_pending(self) -> None:
+        self._generation.value += 1
+        for pending in self._pending:
+            self._wait_for(pending)  # so that no worker writes into a slot that has been given out again
+        self._pending.clear()
+
+    def _wait_for(self, pending: _Pending) -> None:
+        while not pending.answered:
+            worker = self._workers[pending.worker]
+            wait([worker.pipe, worker.process.sentinel], _POLL_SECONDS)
+            self._collect_answers()
+
+    def _collect_answers(self) -> None:
+        for number, worker in list(self._workers.items()):
+            owed = deque(p for p in self._pending if p.worker == number and not p.answered)
+            is_alive = worker.process.is_alive()  # asked first, so that its last answers are still read
+            try:
+                while owed and worker.pipe.poll():
+                    self._note_answer(owed[0], worker.pipe.recv())
+                    owed.popleft()
+            except (EOFError, OSError):
+                is_alive = False
+            if not is_alive or (owed and worker.is_hung(self._timeout)):
+                self._replace(number, list(owed), hung=is_alive)
+
+    def _note_answer(self, pending: _Pending, answer: Answer) -> None:
+        pending.answered, pending.answer, self._blameless_losses = True, answer, 0
+        if isinstance(answer, Contents) and pending.job.number != SURVEY:
+            self._largest_batch = max(self._largest_batch, answer.total_bytes)
+
+    def _replace(self, number: int, owed: list[_Pending], hung: bool) -> None:
+        worker = self._workers.pop(number)
+        if hung:
+            worker.print_stack()
+        worker.kill()
+        if owed:
+            event = f"hung for {self._timeout:g} s" if hung else f"died with status {worker.process.exitcode}"
+            self._account_for_loss(worker, owed[0].job, event)
+        for pending in owed:
+            self._send(pending)
+
+    def _account_for_loss(self, worker: Worker, job: Job, event: str) -> None:
+        """A sample is blamed at its second strike, so that a kill from outside changes nothing."""
+        stage, key = worker.board.stage.decode(), worker.board.key.decode(errors="replace")
+        index = worker.board.index if stage else NO_SAMPLE
+        sample = "no sample" if index == NO_SAMPLE else f"sample {key}" if key else f"record {index}"
+        what = f"{sample}: a worker {event} in the stage {stage or 'idle'}"
+        step = "" if job.step is None else f", step {job.step}"
+        report = f"Rank {self._rank}, task {job.task}{step}, {what}"
+        if index == NO_SAMPLE:
+            self._blameless_losses += 1
+            if self._blameless_losses >= _MAX_BLAMELESS_LOSSES:
+                raise RuntimeError(f"{report}, and so did those before it. See their output above.")
+        else:
+            self._strikes[job.task, index] += 1
+        if self._strikes[job.task, index] >= 2:
+            self.blamed[job.task][index] = Fault(index, key or None, f"{what}, twice.", blamed=True)
+            logger.warning("%s, for the second time. The sample is left out from now on.", report)
+        else:
+            logger.warning("%s. A new worker tries again.", report)
+
+
+def _release(workers: dict[int, Worker], slots: list[SharedSlot]) -> None:
+    while workers:
+        workers.popitem()[1].kill()
+    while slots:
+        slots.pop().close()

@@ -1,0 +1,204 @@
+"""Which task each step belongs to. Saved states depend on every result here: none may change."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import Any
+
+from uniloader.structures import Mixer
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import Permutation, hash_key
+
+BLOCK_STEPS = 64
+_LONGEST_RUN_BITS = 30
+
+
+@dataclass(frozen=True)
+class Block:
+    """From the step `start` on: each step's task, and the number of that task's first batch in it."""
+
+    start: int
+    tasks: list[str]
+    first_batches: list[int]
+    accum_steps: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tasks)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of constant weights. It lasts until the next begins; `until` is when that was expected."""
+
+    start: int
+    until: int | None
+    tasks: list[str]
+    weights: list[float]
+    shuffled: bool
+    accum_steps: int
+    batches: dict[str, int]
+    """How many each task had been given before `start`."""
+    owed: dict[str, float]
+    """The fraction of a step that each task was behind its share at `start`."""
+
+    def block_start(self, step: int) -> int:
+        return step - (step - self.start) % BLOCK_STEPS
+
+    def order(self, start: int, seed: int) -> list[str]:
+        """The tasks of the block that begins at `start`."""
+        end = min(start + BLOCK_STEPS, self.until or start + BLOCK_STEPS)
+        before, after = self.totals(start), self.totals(end)
+        seats = sorted(
+            self._due(t, n + 1) for t in range(len(self.tasks)) for n in range(before[t], after[t])
+        )
+        order = (
+            Permutation(len(seats), hash_key(seed, "block", start))[:] if self.shuffled else range(len(seats))
+        )
+        return [self.tasks[seats[position][1]] for position in order]
+
+    def totals(self, step: int) -> list[int]:
+        """Each task's steps from `start` up to the block boundary `step`, by Sainte-Laguë's method.
+
+        Every task's n-th step has a time at which it is due, and the earliest are served. So no total ever
+        falls, and any step's totals are found without walking there.
+        """
+        steps, tasks = step - self.start, range(len(self.tasks))
+        totals = [max(0, math.floor(steps * self.share(t) + self._owed(t)) - 1) for t in tasks]
+        for task in tasks:
+            while self._due(task, totals[task] + 1)[0] <= steps:
+                totals[task] += 1
+        while sum(totals) > steps:
+            totals[max(self._due(t, totals[t]) for t in tasks if totals[t])[1]] -= 1
+        while sum(totals) < steps:
+            totals[min(self._due(t, totals[t] + 1) for t in tasks)[1]] += 1
+        return totals
+
+    def steps_before(self, step: int, seed: int) -> dict[str, int]:
+        """Each task's steps from `start` up to any `step`."""
+        boundary = step if step == self.until else self.block_start(step)
+        steps = dict(zip(self.tasks, self.totals(boundary), strict=True))
+        for task in self.order(boundary, seed)[: step - boundary] if step > boundary else ():
+            steps[task] += 1
+        return steps
+
+    def batches_before(self, step: int, seed: int) -> dict[str, int]:
+        """Each task's batches in the whole run before `step`."""
+        steps = self.steps_before(step, seed)
+        return self.batches | {
+            task: self.batches.get(task, 0) + n * self.accum_steps for task, n in steps.items()
+        }
+
+    def owed_at(self, step: int, seed: int) -> dict[str, float]:
+        steps = self.steps_before(step, seed)
+        return self.owed | {
+            task: self._owed(t) + (step - self.start) * self.share(t) - steps[task]
+            for t, task in enumerate(self.tasks)
+        }
+
+    def share(self, task: int) -> float:
+        return self.weights[task] / math.fsum(self.weights)
+
+    def _owed(self, task: int) -> float:
+        return self.owed.get(self.tasks[task], 0.0)
+
+    def _due(self, task: int, nth: int) -> tuple[float, int]:
+        return (nth - 0.5 - self._owed(task)) / self.share(task), task
+
+
+class Schedule:
+    """The segments so far, which hold for all steps below `decided`. The mixer is asked about later ones."""
+
+    def __init__(self, mixer: Mixer, seed: int, accum_steps: int) -> None:
+        self.mixer, self.seed, self.accum_steps = mixer, seed, accum_steps
+        self.segments: list[Segment] = []
+        self.decided: float = 0
+
+    def block_at(self, step: int) -> Block:
+        """The rest of the block that holds `step`."""
+        self.decide(step + 1)
+        number = self._segment_number(step)
+        segment = self.segments[number]
+        start = segment.block_start(step)
+        end = self.segments[number + 1].start if number + 1 < len(self.segments) else self.decided
+        tasks = segment.order(start, self.seed)[step - start : int(min(end - start, BLOCK_STEPS))]
+        batches, first_batches = segment.batches_before(step, self.seed), []
+        for task in tasks:
+            first_batches.append(batches[task])
+            batches[task] += segment.accum_steps
+        return Block(step, tasks, first_batches, segment.accum_steps)
+
+    def segment_at(self, step: int) -> Segment:
+        return self.segments[self._segment_number(step)]
+
+    def steps_for_batches(self, task: str, batches: float) -> int:
+        """The fewest steps in which `task` gets so many batches, if the mixer keeps to its plans."""
+        ahead = Schedule(self.mixer, self.seed, self.accum_steps)
+        ahead.segments, ahead.decided = list(self.segments), self.decided
+
+        def is_enough(steps: int) -> bool:
+            ahead.decide(steps)
+            return ahead.segment_at(steps - 1).batches_before(steps, self.seed).get(task, 0) >= batches
+
+        for power in range(_LONGEST_RUN_BITS):
+            if is_enough(2**power):
+                return bisect.bisect_left(range(2**power), True, lo=1, key=is_enough)
+        raise ConfigError(f"the task {task} never gets that many batches. Give it a weight above 0.")
+
+    def decide(self, steps: int) -> None:
+        """Ask the mixer until the first `steps` steps are decided."""
+        while self.decided < steps:
+            step = int(self.decided)
+            if not self._last_segment_holds_at(step):
+                self.segments.append(self._next_segment(step))
+            last = self.segments[-1]
+            if hasattr(self.mixer, "next_change"):
+                self.decided = last.until or math.inf
+            else:
+                self.decided = last.block_start(step) + BLOCK_STEPS
+
+    def state_dict(self, steps: int) -> dict[str, Any]:
+        """What was decided about the first `steps` steps. A resume asks the mixer about the rest."""
+        decided = int(min(steps, self.decided))
+        segments = [asdict(segment) for segment in self.segments if segment.start < decided]
+        return {"seed": self.seed, "decided": decided, "segments": segments}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.segments = [Segment(**segment) for segment in state["segments"]]
+        self.seed, self.decided = state["seed"], state["decided"]
+
+    def _segment_number(self, step: int) -> int:
+        return bisect.bisect_right(self.segments, step, key=lambda segment: segment.start) - 1
+
+    def _last_segment_holds_at(self, step: int) -> bool:
+        if not self.segments or step == (last := self.segments[-1]).until:
+            return False
+        in_force = dict(zip(last.tasks, last.weights, strict=True)), last.until, last.shuffled
+        return last.accum_steps == self.accum_steps and in_force == self._ask(last.block_start(step))
+
+    def _next_segment(self, step: int) -> Segment:
+        weights, until, shuffled = self._ask(step)
+        tasks = sorted(weights) if shuffled else list(weights)
+        batches = self.segments[-1].batches_before(step, self.seed) if self.segments else {}
+        owed = self.segments[-1].owed_at(step, self.seed) if self.segments else {}
+        return Segment(
+            step, until, tasks, [weights[t] for t in tasks], shuffled, self.accum_steps, batches, owed
+        )
+
+    def _ask(self, step: int) -> tuple[dict[str, float], int | None, bool]:
+        name = type(self.mixer).__name__
+        weights = self.mixer.weights(step)
+        is_valid = all(isinstance(w, Real) and math.isfinite(w) and float(w) >= 0 for w in weights.values())
+        if not is_valid or not any(weights.values()):
+            raise ConfigError(
+                f"{name} gives the weights {dict(weights)} at step {step}. "
+                "None may be negative, and at least one task needs a weight above 0."
+            )
+        until = self.mixer.next_change(step) if hasattr(self.mixer, "next_change") else None
+        until = None if until is None or math.isinf(until) else int(until)
+        if until is not None and until <= step:
+            raise ConfigError(f"{name}.next_change({step}) is {until}. Return a later step, or None.")
+        positive = {task: float(weight) for task, weight in weights.items() if weight > 0}
+        return positive, until, getattr(self.mixer, "shuffled", True)

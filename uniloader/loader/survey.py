@@ -1,0 +1,51 @@
+"""A first look at a task's dataset: has it the task's fields, and is it the one that a state was saved on?
+
+It is taken in a worker, where there is one. Reading in the parent would open a user's lazy file handles
+before the fork, and a record that crashes would take the run down.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from uniloader.datasets.base import spread_indices
+from uniloader.loader.parcel import Fault
+from uniloader.loader.pipeline import Pipeline
+from uniloader.loader.records import missing_fields
+from uniloader.structures import Record
+from uniloader.utils import activity
+from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.keyed import hash_key
+
+_RECORDS = 8
+
+
+def survey(pipeline: Pipeline, blamed: Mapping[int, Fault]) -> dict[str, Any]:
+    """The dataset's fingerprint, as JSON data. Raises if no record looked at has a field of the task."""
+    dataset = pipeline.dataset
+    records = [
+        blamed.get(index) or pipeline.record(index, 0) for index in spread_indices(len(dataset), _RECORDS)
+    ]
+    activity.turn_to(activity.NO_SAMPLE)
+    sound = [record for record in records if isinstance(record, Record)]
+    if not sound and len(records) == _RECORDS and isinstance(records[0], Fault):
+        raise DataError(f"none of the first records tried can be read; {records[0].error}")
+    lacking = [field for field in pipeline.task.requires if all(missing_fields(r, [field]) for r in sound)]
+    if sound and lacking:
+        hint = " (is its IMAGE_ROOT set?)" if "image" in lacking else ""
+        raise ConfigError(
+            f"{type(pipeline.task).__name__} needs records with {' and '.join(lacking)}, which "
+            f"{type(dataset).__name__} does not give{hint}. Choose another dataset, or another TYPE."
+        )
+    if hasattr(dataset, "fingerprint"):
+        return {"length": len(dataset), "content": [str(dataset.fingerprint())]}
+    keys = [f"{hash_key(record.key):016x}" if isinstance(record, Record) else None for record in records]
+    return {"length": len(dataset), "content": keys}
+
+
+def same_data(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether two fingerprints agree. A record that was unreadable in either says nothing."""
+    if saved["length"] != current["length"] or len(saved["content"]) != len(current["content"]):
+        return False
+    return all(
+        None in pair or pair[0] == pair[1] for pair in zip(saved["content"], current["content"], strict=True)
+    )

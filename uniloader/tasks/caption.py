@@ -1,0 +1,36 @@
+"""Describing a picture or clip in words."""
+
+from typing import Any
+
+from numpy.random import Generator
+
+from uniloader.config import TASKS
+from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
+from uniloader.text.encoding import TextEncoder
+
+
+@TASKS.register()
+class Caption:
+    """`labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`."""
+
+    default_head = "CaptionHead"
+    default_evaluator = "CaptionEvaluator"
+
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int = 32, pad_to_max: bool = False, stage: str = "train"
+    ) -> None:
+        self.text = TextEncoder(tokenizer, max_length, pad_to_max)
+        self.stage = stage
+        self.requires = ("image", "captions") if stage == "train" else ("image",)
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        ids = self.text.encode(sample.text or "")
+        given = len(self.text.tokenizer.prefix_ids)
+        labels = [IGNORE_LABEL] * given + ids[given:]
+        return {"ids": ids, "labels": labels, "references": sample.texts}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        batch = self.text.collate([item["ids"] for item in items], [item["labels"] for item in items])
+        if self.stage != "train":
+            batch["references"] = [item["references"] for item in items]
+        return batch

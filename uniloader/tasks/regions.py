@@ -1,0 +1,22 @@
+"""What the tasks on boxes share."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniloader.structures import Sample
+
+
+def as_target(**arrays: Any) -> dict[str, torch.Tensor]:
+    """The arrays that are not None, as tensors of their own."""
+    return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
+
+
+def to_original(sample: Sample) -> list[float]:
+    """(scale x, scale y, offset x, offset y): original pixel = pixel of `sample.image` × scale + offset."""
+    if sample.image is None or sample.window is None:
+        return [1.0, 1.0, 0.0, 0.0]
+    left, top, right, bottom = sample.window
+    height, width = sample.image.shape[-3:-1]
+    return [(right - left) / width, (bottom - top) / height, left, top]

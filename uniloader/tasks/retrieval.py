@@ -1,0 +1,38 @@
+"""Finding the picture for a text, and the text for a picture."""
+
+from typing import Any
+
+import torch
+from numpy.random import Generator
+
+from uniloader.config import TASKS
+from uniloader.structures import Batch, Sample, Tokenizer
+from uniloader.text.encoding import TextEncoder
+
+
+@TASKS.register()
+class Retrieval:
+    """One caption per picture in training, where equal `group_ids` mark pairs that are no negatives.
+
+    Evaluation has all captions, flattened, and `text_to_image` gives each one's row among the images.
+    """
+
+    requires = ("image", "captions")
+    default_head = "RetrievalHead"
+    default_evaluator = "RetrievalEvaluator"
+
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int = 32, pad_to_max: bool = False, stage: str = "train"
+    ) -> None:
+        self.text = TextEncoder(tokenizer, max_length, pad_to_max)
+        self.stage = stage
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        texts = [sample.text or ""] if self.stage == "train" else sample.texts
+        return {"rows": [self.text.encode(text) for text in texts]}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        batch = self.text.collate([row for item in items for row in item["rows"]])
+        if self.stage != "train":
+            batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])
+        return batch

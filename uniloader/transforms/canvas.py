@@ -1,0 +1,121 @@
+"""Running a chain of transforms: geometry is noted down, and pixels are made only when one needs them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from uniloader.io.pixels import Decoded, Pixels, PixelSource
+from uniloader.structures import Sample, Transform
+from uniloader.transforms.labels import move_labels
+from uniloader.transforms.view import View, locate_window
+from uniloader.utils import activity
+
+
+class Canvas:
+    """A source of pixels, or None for text-only data, and the views that it still has to go through.
+
+    An `exact` canvas decodes in full and applies the views one by one, as Pillow would.
+    """
+
+    def __init__(self, source: PixelSource | None, exact: bool = False) -> None:
+        self.source = source
+        self.exact = exact
+        self.history: list[View] = []
+        self._pending: list[View] = []
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width) after the views so far."""
+        if self.source is None:
+            raise ValueError("a sample without a picture has no size")
+        return self._pending[-1].size if self._pending else self.source.size
+
+    def show(self, view: View, sample: Sample) -> None:
+        """Add a view of the current image, and move the sample's labels along."""
+        move_labels(sample, view, self.size)
+        sample.window = locate_window(sample.window or View.whole(self.size).window, self.size, view.corners)
+        self._pending.append(view)
+        self.history.append(view)
+
+    def replace(self, pixels: Pixels | None) -> None:
+        """Go on from `pixels`."""
+        self.source, self._pending = None if pixels is None else Decoded(pixels), []
+
+    def pixels(self) -> Pixels | None:
+        """The current image, which may be a read-only or strided array."""
+        if self.source is None:
+            return None
+        fused, remaining = View.whole(self.source.size), list(self._pending)
+        # Padding must not uncover what an earlier crop took away, so it ends the fusing.
+        while remaining and not self.exact and not remaining[0].leaves(fused.size):
+            fused = fused.then(remaining.pop(0))
+        activity.enter("decode")
+        decoded = self.source.decode(fused.scale)
+        activity.enter("transform")
+        pixels = fused.render(*decoded)
+        for view in remaining:
+            pixels = view.render_padded(pixels)
+        self.replace(pixels)
+        return pixels
+
+
+class Deferred:
+    """A transform that can act on a canvas, with no pixels at hand."""
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        raise NotImplementedError
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        canvas = Canvas(None, exact=True)
+        canvas.replace(sample.image)
+        sample = self.draw(canvas, sample, rng)
+        sample.image = own_pixels(canvas)
+        return sample
+
+
+class Geometric(Deferred):
+    """A transform that is one view of the image. It leaves text-only samples alone."""
+
+    def view(self, size: tuple[int, int], sample: Sample, rng: Generator) -> View:
+        raise NotImplementedError
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        if canvas.source is not None:
+            canvas.show(self.view(canvas.size, sample, rng), sample)
+        return sample
+
+
+def run_chain(transforms: Sequence[Transform], canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+    """Apply the transforms. Afterwards the image is the canvas's, not the sample's."""
+    for transform in transforms:
+        if isinstance(transform, Deferred):
+            sample = transform.draw(canvas, sample, rng)
+            continue
+        sample.image = own_pixels(canvas)
+        sample = transform(sample, rng)
+        _check_result(transform, sample)
+        canvas.replace(sample.image)
+    return sample
+
+
+def twins_for_test(transforms: Sequence[Transform]) -> list[Transform]:
+    """Each transform's deterministic twin. One without `for_test` is its own."""
+    twins = (t.for_test() if hasattr(t, "for_test") else t for t in transforms)
+    return [twin for twin in twins if twin is not None]
+
+
+def own_pixels(canvas: Canvas) -> Pixels | None:
+    """The canvas's image as a contiguous array that the receiver may write to."""
+    pixels = canvas.pixels()
+    return None if pixels is None else np.require(pixels, requirements="CW")
+
+
+def _check_result(transform: Transform, sample: Sample) -> None:
+    name = type(transform).__name__
+    if not isinstance(sample, Sample):
+        raise TypeError(f"{name} returned {type(sample).__name__}; a transform returns the Sample.")
+    image = sample.image
+    is_rgb = isinstance(image, np.ndarray) and image.ndim in (3, 4) and image.shape[-1] == 3
+    if image is not None and not (is_rgb and image.dtype == np.uint8):
+        raise TypeError(f"{name} must leave sample.image an (H, W, 3) uint8 array, or come after Normalize.")

@@ -1,0 +1,26 @@
+"""Several transforms as one."""
+
+from collections.abc import Sequence
+
+from numpy.random import Generator
+
+from uniloader.structures import Sample, Transform
+from uniloader.transforms.canvas import Canvas, Deferred, run_chain, twins_for_test
+
+
+class Compose(Deferred):
+    """A chain whose geometry fuses with that of its neighbours."""
+
+    def __init__(self, transforms: Sequence[Transform]) -> None:
+        self.transforms = list(transforms)
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        return run_chain(self.transforms, canvas, sample, rng)
+
+    def for_test(self) -> "Compose":
+        return Compose(twins_for_test(self.transforms))
+
+
+def flattened(transforms: Sequence[Transform]) -> list[Transform]:
+    """The same chain with each `Compose` replaced by its members."""
+    return [m for t in transforms for m in (flattened(t.transforms) if isinstance(t, Compose) else [t])]

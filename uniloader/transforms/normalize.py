@@ -1,0 +1,52 @@
+"""From `uint8` to float: the last step, taken on the whole batch and on its device."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from uniloader.config import TRANSFORMS
+from uniloader.structures import Sample
+from uniloader.utils.errors import ConfigError
+
+
+@TRANSFORMS.register()
+class Normalize:
+    """(pixel × `scale` − `mean`) / `std`, by default with ImageNet's statistics.
+
+    `mean` and `std` are in the order of the output's `channels`. This runs in the consuming process, as do
+    the transforms after it, which see `sample.image` as a float (3, H, W) or (T, 3, H, W) tensor.
+    """
+
+    def __init__(
+        self,
+        mean: tuple[float, float, float] | float = (0.485, 0.456, 0.406),
+        std: tuple[float, float, float] | float = (0.229, 0.224, 0.225),
+        scale: float = 1 / 255,
+        channels: Literal["RGB", "BGR"] = "RGB",
+    ) -> None:
+        means, deviations = (np.broadcast_to(np.reshape(v, (-1, 1, 1)), (3, 1, 1)) for v in (mean, std))
+        if not deviations.all() or not scale:
+            raise ConfigError(f"STD is {std} and SCALE {scale}. Neither may hold a 0.")
+        self.gain = (scale / deviations).astype(np.float32)
+        self.offset = (-means / deviations).astype(np.float32)
+        self.channels = channels
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        if sample.image is not None:
+            sample.image = self.on_device(torch.tensor(np.moveaxis(sample.image, -1, -3).copy()))
+        return sample
+
+    def on_device(self, images: torch.Tensor) -> torch.Tensor:
+        """Normalise (..., 3, H, W) pixels into a new tensor beside them."""
+        gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
+        return (images.flip(-3) if self.channels == "BGR" else images).float().mul_(gain).add_(offset)
+
+    def into(self, images: Any, out: Any) -> None:
+        """The same between arrays, picture by picture so that the second pass finds it in the CPU's cache."""
+        for picture, result in zip(
+            images[..., :: -1 if self.channels == "BGR" else 1, :, :], out, strict=True
+        ):
+            np.multiply(picture, self.gain, out=result)
+            np.add(result, self.offset, out=result)
