@@ -7,10 +7,10 @@ import pytest
 
 from tests.datasets.region_files import Scene, scenes, write_gqa, write_json, write_visual_genome_json
 from uniloader.config import get_cfg
-from uniloader.datasets.build import build_dataset
 from uniloader.datasets.flip_map import build_flip_map, mirrored
 from uniloader.datasets.gqa import GqaSceneGraphs
 from uniloader.datasets.visual_genome_json import VisualGenomeJson
+from uniloader.loader.task_setup import TaskSetup
 from uniloader.utils.errors import ConfigError, DataError
 
 FORMATS = pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_faults_are_reported_by_file_and_id(tmp_path, caplog, reader, write):
 
 
 @FORMATS
-@pytest.mark.parametrize("source", ["annotations", "saved", "task"])
+@pytest.mark.parametrize("source", ["annotations", "saved", "task", "task, in place"])
 def test_a_test_set_shares_the_training_vocabulary(tmp_path, caplog, reader, write, source):
     train, val = write(tmp_path / "train", scenes(2)), write(tmp_path / "val", [VAL])
     names = reader(**train).metadata
@@ -61,14 +61,17 @@ def test_a_test_set_shares_the_training_vocabulary(tmp_path, caplog, reader, wri
         tmp_path / "task.json", {"version": 1} | {kind: getattr(names, kind) for kind in kinds}
     )
     specs = [{"NAME": reader.__name__} | {k.upper(): v for k, v in files.items()} for files in (train, val)]
-    if source != "task":
+    if not source.startswith("task"):
         specs[1]["VOCABULARY"] = saved if source == "saved" else train["annotations"]
     cfg = get_cfg()
-    task = {"TYPE": "SceneGraph", "TRAIN": "train", "TEST": {"val": "val"}}
+    task = {
+        "TYPE": "SceneGraph",
+        "TRAIN": "train",
+        "TEST": {"val": specs[1] if "in place" in source else "val"},
+    }
     document = {"DATASETS": {"train": specs[0], "val": specs[1]}, "TASKS": {"graphs": task}}
     cfg.merge_from_file(write_json(tmp_path / "config.yaml", document))
-    context = {"root_cfg": cfg, "stage": "test"} | ({"task": "graphs"} if source == "task" else {})
-    dataset = build_dataset(cfg.TASKS.graphs.TEST, "val", context)
+    dataset = TaskSetup(cfg, "graphs", "val").dataset
     assert dataset.metadata == names
     assert dataset[0].labels.tolist() == [3, 0, 2]
     assert dataset[0].relations.tolist() == [[0, 2, 3], [0, 1, 0]]

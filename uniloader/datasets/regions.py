@@ -64,15 +64,15 @@ def box_columns(boxes: ArrayLike, size: Size | None, ids: Sequence[Any], where: 
     """The `COLUMNS` but for the key. The xyxy `boxes`, which have these `ids`, are clipped to `size`."""
     given = np.asarray(boxes, np.float64).reshape(-1, 4)
     if not (finite := np.isfinite(given).all(axis=1)).all():
-        raise DataError(f"{where}: box {ids[finite.argmin()]} has a value that is no number. Mend it.")
+        raise DataError(f"{where}: box {ids[int(np.argmin(finite))]} has a value that is no number. Mend it.")
     clipped = _clip(given, size)
-    inverted = (given[:, 2:] < given[:, :2]).any(axis=1)
+    inverted = (given[:, 2] < given[:, 0]) | (given[:, 3] < given[:, 1])
     clipped[:, 2:] = np.maximum(clipped[:, 2:], clipped[:, :2])
     picture = f"its {size[1]}x{size[0]} image" if size else "its image"
     problems = [
         f"{where}: box {ids[i]} at ({', '.join(f'{value:g}' for value in given[i])}) "
         f"{'has a negative size' if inverted[i] else f'reaches outside {picture}'}, and was clipped."
-        for i in np.flatnonzero(inverted | outside(given, size))
+        for i in np.flatnonzero(inverted | outside(given, size)).tolist()
     ]
     height, width = size or (0, 0)
     return {"height": height, "width": width, "boxes": clipped.ravel().tolist(), "problems": problems}

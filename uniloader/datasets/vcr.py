@@ -1,6 +1,5 @@
 """Visual Commonsense Reasoning: questions whose words point at boxes."""
 
-import json
 import logging
 from typing import Any
 
@@ -13,7 +12,7 @@ from uniloader.datasets.regions import BoxFrame
 from uniloader.datasets.vocabulary import UnknownLabels, Vocabulary, arguments_with_training_names, tidy
 from uniloader.io.index import Index, open_index
 from uniloader.io.json_files import field, read_json
-from uniloader.io.lines import read_lines
+from uniloader.io.json_lines import read_objects
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError, printable
@@ -121,19 +120,13 @@ class Vcr(IndexedDataset):
 
 
 def _index(location: str) -> Index:
-    rows = (_row(line, number, f"{location}, line {number}") for number, line in read_lines(location))
+    rows = (_row(entry, number, f"{location}, line {number}") for number, entry in read_objects(location))
     return open_index(
         "vcr-1", _SCHEMA, lambda: regions.small_batches(rows, _SCHEMA, location), sources=[location]
     )
 
 
-def _row(line: str, number: int, where: str) -> dict[str, Any]:
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise DataError(
-            f"{where}: broken JSON ({error}). Each line should hold one whole question."
-        ) from None
+def _row(entry: Any, number: int, where: str) -> dict[str, Any]:
     objects = field(entry, "objects", list, where)
     if not all(isinstance(name, str) for name in objects):
         raise DataError(f'{where}: "objects" should list class names, not {objects!r:.60}. Mend the entry.')
@@ -147,7 +140,7 @@ def _row(line: str, number: int, where: str) -> dict[str, Any]:
         "question": _text(field(entry, "question", list, where), labels, where),
     }
     for kind in ("answer", "rationale"):
-        absent = [[]] if kind == "rationale" else []
+        absent: list[Any] = [[]] if kind == "rationale" else []
         choices = field(entry, f"{kind}_choices", list, where, *absent)
         label = field(entry, f"{kind}_label", int, where, None)
         if label is not None and not 0 <= label < len(choices):

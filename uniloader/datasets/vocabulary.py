@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from uniloader.io.json_files import field, read_json
 from uniloader.io.json_stream import first_key
 from uniloader.structures import Metadata
 from uniloader.utils import paths
-from uniloader.utils.errors import DataError, printable
+from uniloader.utils.errors import ConfigError, DataError, printable
 from uniloader.utils.keyed import hash_key
 
 logger = logging.getLogger(__name__)
@@ -48,6 +48,10 @@ class Vocabulary:
         }
 
     @classmethod
+    def of(cls, metadata: Metadata) -> "Vocabulary":
+        return cls({kind: getattr(metadata, kind) for kind in _COLUMNS})
+
+    @classmethod
     def choose(
         cls, own: Index, location: str | None, training: Metadata | None, index_of: Callable[[str], Index]
     ) -> "Vocabulary":
@@ -57,7 +61,7 @@ class Vocabulary:
             is_saved = first_key(location) in ("version", *_COLUMNS) if location.endswith(".json") else False
             return cls._load(location) if is_saved else cls._build(index_of(location))
         if training and training.class_names:
-            return cls({kind: getattr(training, kind) for kind in _COLUMNS})
+            return cls.of(training)
         return cls._build(own)
 
     def ids(self, column: str, labels: list[str]) -> NDArray[np.int64]:
@@ -105,16 +109,29 @@ def arguments_with_training_names(factory: Callable[..., Any], cfg: CfgNode) -> 
     """A `from_config` that gives a test set with no VOCABULARY the `metadata` of its task's training data."""
     arguments = plain_arguments(factory, cfg, skip=["metadata"])
     context = cfg.__dict__.get("context", {})
-    if context.get("stage") != "test" or not context.get("task") or arguments.get("vocabulary"):
+    if context.get("stage") != "test" or "root_cfg" not in context or arguments.get("vocabulary"):
         return arguments
-    task = task_config(context["root_cfg"], context["task"])
-    if not task.TRAIN:
-        return arguments
+    training = {**context, "stage": "train", "inside_datasets": ()}
     try:
-        training = build_dataset(task, "TRAIN", {**context, "stage": "train", "inside_datasets": ()})
+        found = [metadata_of(build_dataset(task, "TRAIN", training)) for task in _tasks_testing(cfg, context)]
     except DataError as error:
         raise DataError(f"{error} To evaluate without the training data, set VOCABULARY.") from error
-    return {**arguments, "metadata": metadata_of(training)}
+    found = [names for names in found if names.class_names]
+    if len({Vocabulary.of(names).fingerprint() for names in found}) > 1:
+        raise ConfigError("tasks with different vocabularies share this test set. Set its VOCABULARY.")
+    return {**arguments, "metadata": found[0] if found else None}
+
+
+def _tasks_testing(dataset: CfgNode, context: Mapping[str, Any]) -> Iterator[CfgNode]:
+    """The trained tasks that test on `dataset`, by a name from DATASETS or written in place."""
+    for name in context["root_cfg"].TASKS.without_nulls():
+        task = task_config(context["root_cfg"], name)
+        specs = [spec for split in task.TEST for spec in task.TEST.components(split)]
+        if task.TRAIN and any(
+            spec.NAME in context.get("inside_datasets", ()) or spec.get("ANNOTATIONS") == dataset.ANNOTATIONS
+            for spec in specs
+        ):
+            yield task
 
 
 def _count(index: Index, column: str) -> Counter[str]:

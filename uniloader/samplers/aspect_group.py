@@ -9,9 +9,10 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from uniloader.config import SAMPLERS
+from uniloader.samplers.orders import ComputedOrder
 from uniloader.structures import Dataset
 from uniloader.utils.errors import ConfigError
-from uniloader.utils.keyed import LazyOrder, Permutation, draw_key
+from uniloader.utils.keyed import Permutation, draw_key
 
 logger = logging.getLogger(__name__)
 
@@ -54,18 +55,8 @@ class AspectGroupSampler:
         groups = (np.flatnonzero(is_wide), np.flatnonzero(~is_wide))
         whole = [positions[: len(positions) - len(positions) % self._batch_size] for positions in groups]
         batches = np.concatenate(whole).reshape(-1, self._batch_size)
-        return _ArrayOrder(indices[batches[np.argsort(batches[:, 0])].ravel()])
-
-
-class _ArrayOrder(LazyOrder):
-    def __init__(self, indices: NDArray[np.int64]) -> None:
-        self._indices = indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def take(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._indices[positions]
+        order = indices[batches[np.argsort(batches[:, 0])].ravel()]
+        return ComputedOrder(len(order), order.take)
 
 
 def _wide_records(dataset: Any) -> NDArray[np.bool_]:
