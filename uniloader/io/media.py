@@ -14,7 +14,9 @@ from uniloader.io.concurrency import thread_pool
 from uniloader.io.file_errors import bad_file
 from uniloader.utils import paths
 
-_reads_ahead: ContextVar[dict[str, Future[bytes]] | None] = ContextVar("reads_ahead", default=None)
+_reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]] | None] = ContextVar(
+    "reads_ahead", default=None
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,9 @@ def read_media(media: Any) -> bytes:
     """The encoded bytes of a path, a URL, bytes or a `MediaRef`."""
     reads = _reads_ahead.get()
     if reads and (url := _url_of(media)) in reads:
-        return reads[url].result()
+        announced, future = reads[url]
+        if announced == media:  # locations leave credentials out, so two files may share one
+            return future.result()
     return _read(media)
 
 
@@ -67,9 +71,9 @@ def read_ahead(media: Sequence[Any]) -> Iterator[None]:
         return
     with thread_pool() as pool:
         reads = dict(_reads_ahead.get() or {})
-        reads.update(
-            {url: pool.submit(_read, picture) for url, picture in remote.items() if url not in reads}
-        )
+        for url, picture in remote.items():
+            if url not in reads:
+                reads[url] = (picture, pool.submit(_read, picture))
         token = _reads_ahead.set(reads)
         try:
             yield

@@ -4,12 +4,15 @@ import functools
 from typing import Any, BinaryIO
 
 from uniloader.io import clients
+from uniloader.io.concurrency import RecentValues
 from uniloader.io.file_errors import MissingFileError, bad_file
 from uniloader.io.ranged_file import open_ranged
 from uniloader.io.retries import request, status_of
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
 _PAST_THE_END = 416
+
+_hosts_without_ranges: RecentValues[bool] = RecentValues(256)
 
 
 def open_binary(url: str) -> BinaryIO:
@@ -31,10 +34,18 @@ def read_bytes(url: str, offset: int, length: int | None) -> bytes:
             raise
 
     data = request(url, read_range) if length > 0 else b""
-    # Simple web servers ignore the range and send everything.
-    if len(data) > length or (offset and 0 < len(data) < length and len(data) == stamp(url)[0]):
-        return data[offset : offset + length]
-    return data
+    is_whole_file = len(data) > length or (offset and len(data) > 1 and _ignores_ranges(url))
+    return data[offset : offset + length] if is_whole_file else data
+
+
+def _ignores_ranges(url: str) -> bool:
+    """Simple web servers send the whole file, and fsspec does not say so. `url` has several bytes."""
+
+    def first_byte(client: Any, path: str) -> bytes:
+        return client.cat_file(path, start=0, end=1)
+
+    host = url.split("/")[2]
+    return clients.is_web(url) and _hosts_without_ranges.get(host, lambda: len(request(url, first_byte)) > 1)
 
 
 def stamp(url: str) -> tuple[int, str]:
