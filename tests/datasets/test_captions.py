@@ -75,6 +75,12 @@ def test_clean_up_is_off_unless_asked_for(tmp_path, name):
 
 
 @every_format
+def test_a_file_without_records_is_refused(tmp_path, name):
+    with pytest.raises(DataError, match="captions: there are no records"):
+        load(tmp_path, name, WRITERS[name]({}))
+
+
+@every_format
 def test_a_missing_folder_is_named(tmp_path, name):
     with pytest.raises(DataError, match="no folder .*pictures"):
         load(tmp_path, name, WRITERS[name](PAIRS), IMAGE_ROOT="pictures")

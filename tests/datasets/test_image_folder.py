@@ -18,7 +18,7 @@ def summary(dataset):
     return [(record.key, *record.captions) for record in dataset]
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("kind", ["jsonl", "JSONL", "csv", "parquet"])
 def test_each_kind_of_metadata(tmp_path, kind):
     rows = [{"file_name": name, "text": text} for name, text in PAIRS.items()]
     (path := tmp_path / f"part/metadata.{kind}").parent.mkdir()
@@ -37,7 +37,7 @@ def test_objects_become_boxes_and_entries_of_one_file_are_joined(tmp_path):
         {"file_name": "a/1.png", "says": ["y"]},
     ]
     (record,) = ImageFolder(
-        fill(tmp_path, **{"metadata.jsonl": "".join(map(dump, rows))}), caption_column="says"
+        fill(tmp_path, **{"metadata.jsonl": "".join(map(dump, rows))}), text_column="says"
     )
     assert (record.captions, record.boxes.tolist(), record.labels.tolist()) == (
         ["x", "y"],

@@ -26,7 +26,7 @@ def test_coco_follows_annotation_ids_and_drops_images_without_captions(load, tmp
         {"id": 8, "file_name": "8.jpg"},
         {"id": 42, "file_name": "42.jpg", "file_path": "val2014"},
     ]
-    texts = [(9, 42, "A red bus. "), (5, 7, "a cat"), (3, 42, "a bus")]
+    texts = [(9, 42, "A red bus. "), (5.0, 7.0, "a cat"), (3, 42, "a bus")]
     annotations = [{"id": i, "image_id": image, "caption": text} for i, image, text in texts]
     dataset = load("CocoCaptions", {"images": images, "annotations": annotations})
     assert summary(dataset) == [("42", ["a bus", "A red bus. "]), ("7", ["a cat"])]
@@ -102,6 +102,8 @@ def test_visual_genome_drops_empty_phrases_and_images_left_with_none(load):
 def test_sbu_refuses_another_shape(load):
     with pytest.raises(DataError, match="maps file names to captions"):
         load("SbuCaptions", [])
+    with pytest.raises(DataError, match='a.json, 1.jpg: "caption" is missing'):
+        load("SbuCaptions", {"1.jpg": None})
 
 
 @pytest.mark.parametrize("block_length", [1, 90, 10_000])
@@ -123,6 +125,7 @@ def test_json_lines_are_numbered_without_blanks_whichever_parser_reads_them(load
     [
         ('{"image": "b.jpg", "caption": "cut', "broken JSON"),
         ('{"image": "b.jpg", "caption": "x"} {"image": "c.jpg", "caption": "y"}', "broken JSON"),
+        pytest.param('{"other": ' + "[" * 500_000 + "]" * 500_000 + "}", "broken JSON", id="deeply nested"),
         ("null", "broken JSON, or not an object"),
         ({"image": "b.jpg"}, '"caption" is missing'),
         ({"image": 7, "caption": "x"}, '"image" should be text'),

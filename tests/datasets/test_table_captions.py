@@ -52,7 +52,7 @@ def test_a_spreadsheet_s_export(read, encoding, separator, quoting):
             [("memory://b/1", "a bus, red"), ("memory://b/2", "a cat")],
         ),
         ("a.jpg,x\nb.jpg,y", [("a.jpg", "x"), ("b.jpg", "y")]),
-        ("image,caption\n", []),
+        ("a.jpg,my #1 dog", [("a.jpg", "my #1 dog")]),
     ],
 )
 def test_layouts(read, text, expected):
@@ -61,10 +61,15 @@ def test_layouts(read, text, expected):
 
 def test_the_user_names_the_columns(read):
     text = "Clip ID,Part,Foto,Says,caption\n7,b,x.png,hello,other"
-    assert read(text, path_template="{part}/{Clip ID}.avi", caption_column="SAYS") == [("b/7.avi", "hello")]
+    assert read(text, path_template="{part}/{Clip ID}.avi", text_column="SAYS") == [("b/7.avi", "hello")]
     assert read(text, image_column="Foto") == [("x.png", "other")]
     with pytest.raises(ConfigError, match="names no column"):
         read(text, path_template="id.jpg")
+
+
+def test_empty_captions_are_kept_and_counted(read, caplog):
+    assert read("image,caption\na.jpg,\nb.jpg,x") == [("a.jpg", ""), ("b.jpg", "x")]
+    assert "the caption cell is empty in 1 rows" in caplog.text
 
 
 def test_many_scattered_rows_keep_their_order(read):
@@ -75,8 +80,9 @@ def test_many_scattered_rows_keep_their_order(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("foto,says\na.jpg,x", "found no header.*foto,says.*CAPTION_COLUMN"),
+        ("foto,says\na.jpg,x", "found no header.*foto,says.*TEXT_COLUMN"),
         ("", "found no header"),
+        ("image,caption\n", "t.csv: there are no records"),
         ("image,caption\na.jpg,x, y", "line 2: the row has 3 cells"),
         ("image,caption\n\na.jpg", "line 3: the row has 1 cells"),
         ("image,caption\n,x", "line 2: the image cell is empty"),

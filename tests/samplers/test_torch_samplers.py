@@ -1,4 +1,5 @@
 from itertools import islice
+from pathlib import Path
 
 import pytest
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler
@@ -87,3 +88,10 @@ def test_bad_arguments_are_refused(options, message):
         InfiniteConcatDistributedSampler(PARTS, 4, **options)
     with pytest.raises(ConfigError, match="dataset 0 has 9 samples"):
         InfiniteConcatDistributedSampler(PARTS, 10)
+
+
+def test_the_manual_s_example_runs():
+    manual = (Path(__file__).parents[2] / "docs/datasets.md").read_text(encoding="utf-8")
+    example = manual.partition("### With your own DataLoader")[2].split("```")[1].removeprefix("python")
+    exec(example, names := {})
+    assert (len(names["loader"]), len(next(iter(names["loader"])))) == (39_000, 8)

@@ -11,10 +11,11 @@ from uniloader.config import DataPath, configurable
 from uniloader.datasets.base import IndexedDataset, media_path, media_root, spread_indices
 from uniloader.datasets.media_names import media_field
 from uniloader.io import storage
-from uniloader.io.index import Rows, open_index
+from uniloader.io.index import Index, Rows, open_index
 from uniloader.io.json_files import field
 from uniloader.structures import Record
 from uniloader.utils import paths
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class CaptionDataset(IndexedDataset):
         self.index = open_index(
             self.kind, _SCHEMA, self.parse, sources=[self.annotations], options=self.parse_options
         )
+        refuse_empty(self.index, self.annotations)
         self.image_root = root or self._folder_with_the_media()
 
     def parse(self) -> Rows:
@@ -74,8 +76,8 @@ class CaptionDataset(IndexedDataset):
         location = media_path(self.image_root, row["name"])
         place = f"line {row['line']}" if row["line"] else f"image {row['key']}"
         return Record(
-            key=row["key"],
-            source=f"{self.annotations}, {place}",
+            key=redact(row["key"]),
+            source=redact(f"{self.annotations}, {place}"),
             captions=[self._cleaned(caption) for caption in row["captions"]],
             size=(row["height"], row["width"]) if row["height"] and row["width"] else None,
             **media_field(location if paths.is_url(location) or location.startswith("/") else None),
@@ -96,10 +98,24 @@ class CaptionDataset(IndexedDataset):
             return folder
         logger.warning(
             "%s is read as text only, as files such as %r are not beside it. IMAGE_ROOT says where they are.",
-            self.annotations,
+            redact(self.annotations),
             relative[0],
         )
         return ""
+
+
+def refuse_empty(index: Index, location: str) -> None:
+    """In a list of datasets, what a failed export left would otherwise go unnoticed."""
+    if not len(index):
+        raise DataError(f"{redact(location)}: there are no records. Check the path, or write the file again.")
+
+
+def id_field(entry: Any, name: str, where: str, *default: int | str) -> int | str:
+    """A JSON field that identifies something. pandas writes 42 as 42.0 once a column has had a gap."""
+    value = field(entry, name, (int, str, float), where, *default)
+    if isinstance(value, float) and not value.is_integer():
+        raise DataError(f'{where}: "{name}" should be a whole number or text, not {value}. Mend the entry.')
+    return int(value) if isinstance(value, float) else value
 
 
 def texts_field(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.captions import CaptionDataset
+from uniloader.datasets.captions import CaptionDataset, id_field
 from uniloader.io.json_files import field, read_json
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
@@ -22,7 +22,7 @@ class CocoCaptions(CaptionDataset):
         for row, image in enumerate(field(document, "images", list, self.annotations)):
             where = f"{self.annotations}, images[{row}]"
             folder = field(image, "file_path", str, where, "")
-            images[str(field(image, "id", (int, str), where))] = {
+            images[str(id_field(image, "id", where))] = {
                 "name": paths.join(folder, field(image, ("file_name", "filename"), str, where)),
                 "height": _side(image, "height", where),
                 "width": _side(image, "width", where),
@@ -41,8 +41,8 @@ def read_captions(document: Any, location: str) -> dict[str, list[str]]:
     entries = []
     for row, annotation in enumerate(field(document, "annotations", list, location)):
         where = f"{location}, annotations[{row}]"
-        order = field(annotation, "id", (int, str), where, row)
-        image_id = field(annotation, "image_id", (int, str), where)
+        order = id_field(annotation, "id", where, row)
+        image_id = id_field(annotation, "image_id", where)
         entries.append(
             ((isinstance(order, str), order), str(image_id), field(annotation, "caption", str, where))
         )

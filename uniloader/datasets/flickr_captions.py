@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.captions import CaptionDataset, texts_field
+from uniloader.datasets.captions import CaptionDataset, id_field, texts_field
 from uniloader.datasets.media_names import stem
 from uniloader.io.json_files import field
 from uniloader.io.json_lines import read_objects
@@ -21,7 +21,7 @@ class FlickrCaptions(CaptionDataset):
         for line, entry in read_objects(self.annotations):
             where = f"{self.annotations}, line {line}"
             name = field(entry, "img_path", str, where)
-            key = str(field(entry, "id", (int, str), where, stem(name)))
+            key = str(id_field(entry, "id", where, stem(name)))
             captions = texts_field(entry, "sentences", where)
             yield {
                 "key": f"{key}#{line}" if key in keys else key,

@@ -19,7 +19,7 @@ METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # in or
 _CAPTION_COLUMNS = ("text", "caption", "captions")
 
 
-def read_metadata(root: str, listings: list[str], caption_column: str | None) -> Iterator[dict[str, Any]]:
+def read_metadata(root: str, listings: list[str], text_column: str | None) -> Iterator[dict[str, Any]]:
     """A row for each file that the `listings` below `root` name, with the captions of all its entries."""
     rows: dict[str, dict[str, Any]] = {}
     for listing in listings:
@@ -30,8 +30,8 @@ def read_metadata(root: str, listings: list[str], caption_column: str | None) ->
                 raise DataError(f'{where}: "file_name" is empty. Fill it, or remove the row.')
             name = paths.join(posixpath.dirname(listing), name)
             row = rows.setdefault(name, {"name": name, "place": f"{listing}, {place}", "captions": []})
-            if caption_column:
-                row["captions"] += texts_field(entry, (caption_column, column_name(caption_column)), where)
+            if text_column:
+                row["captions"] += texts_field(entry, (text_column, column_name(text_column)), where)
             elif any(entry.get(column) is not None for column in _CAPTION_COLUMNS):
                 row["captions"] += texts_field(entry, _CAPTION_COLUMNS, where)
             if isinstance(entry.get("objects"), dict):
@@ -41,9 +41,9 @@ def read_metadata(root: str, listings: list[str], caption_column: str | None) ->
 
 
 def _entries(location: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if location.endswith(".jsonl"):
+    if location.lower().endswith(".jsonl"):
         return ((f"line {line}", entry) for line, entry in read_objects(location))
-    if location.endswith(".parquet"):
+    if location.lower().endswith(".parquet"):
         return ((f"row {row}", entry) for row, entry in enumerate(_parquet_rows(location)))
     table = TextTable(location)
     layout = table.find_header(lambda columns: "file_name" in columns)

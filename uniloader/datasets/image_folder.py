@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, configurable
 from uniloader.datasets.base import IndexedDataset, media_path, media_root
+from uniloader.datasets.captions import refuse_empty
 from uniloader.datasets.folder_metadata import METADATA_FILES, read_metadata
 from uniloader.datasets.media_names import is_media, media_field
 from uniloader.io import storage
@@ -17,6 +18,7 @@ from uniloader.io.index import Index, open_index
 from uniloader.io.lines import read_lines
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
 
 _SCHEMA = pa.schema(
@@ -44,7 +46,7 @@ class ImageFolder(IndexedDataset):
     Args:
         split: The sub-folder to read, or `.` for all. Where there is a `train` folder, training reads that by
             default; evaluation reads the first of `validation`, `val` and `test` that is there.
-        caption_column: The metadata's column of captions, by default `text` or `caption`.
+        text_column: The metadata's column of captions, by default `text` or `caption`.
     """
 
     @configurable
@@ -52,7 +54,7 @@ class ImageFolder(IndexedDataset):
         self,
         root: DataPath,
         split: str | None = None,
-        caption_column: str | None = None,
+        text_column: str | None = None,
         stage: str | None = None,
     ) -> None:
         root = media_root(root)
@@ -66,10 +68,11 @@ class ImageFolder(IndexedDataset):
             self.index = open_index(
                 "image-folder-1",
                 _SCHEMA,
-                lambda: read_metadata(self.root, listings, caption_column),
+                lambda: read_metadata(self.root, listings, text_column),
                 sources=[paths.join(self.root, name) for name in listings],
-                options={"root": self.root, "caption": caption_column},
+                options={"root": self.root, "caption": text_column},
             )
+            refuse_empty(self.index, paths.join(self.root, listings[0]))
         else:
             self.index = self._index_of_files(names)
 
@@ -78,8 +81,8 @@ class ImageFolder(IndexedDataset):
         if row["caption_file"]:
             captions = [text for _, text in read_lines(paths.join(self.root, row["caption_file"]))]
         return Record(
-            key=row["name"],
-            source=paths.join(self.root, row["place"] or row["name"]),
+            key=redact(row["name"]),
+            source=redact(paths.join(self.root, row["place"] or row["name"])),
             captions=captions,
             boxes=None if row["boxes"] is None else np.array(row["boxes"], np.float32).reshape(-1, 4),
             labels=None if row["labels"] is None else np.array(row["labels"], np.int64),
@@ -120,5 +123,10 @@ def _caption_file(name: str) -> str:
 
 
 def _one_listing_per_folder(names: list[str]) -> list[str]:
-    found = (name for file in reversed(METADATA_FILES) for name in names if posixpath.basename(name) == file)
+    found = (
+        name
+        for file in reversed(METADATA_FILES)
+        for name in names
+        if posixpath.basename(name).lower() == file
+    )
     return sorted({posixpath.dirname(name): name for name in found}.values())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from uniloader.config import DATASETS, DataPath, configurable
-from uniloader.datasets.captions import CaptionDataset, texts_field
+from uniloader.datasets.captions import CaptionDataset, id_field, texts_field
 from uniloader.datasets.media_names import stem
 from uniloader.io.json_files import field, read_json
 from uniloader.utils import paths
@@ -73,7 +73,7 @@ class KarpathyCaptions(CaptionDataset):
                     field(image, "filepath", str, where, ""), field(image, "filename", str, where)
                 )
                 captions = [field(text, "raw", str, where) for text in field(image, "sentences", list, where)]
-                yield str(field(image, "cocoid", (int, str), where, _key_of(name))), name, captions
+                yield str(id_field(image, "cocoid", where, _key_of(name))), name, captions
         if self.split != "all" and not present & wanted:
             raise DataError(
                 f"{self.annotations}: no image is in the split {self.split}. "

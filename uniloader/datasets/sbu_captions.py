@@ -22,5 +22,6 @@ class SbuCaptions(CaptionDataset):
                 f"{self.annotations}: expected one JSON object that maps file names to captions. "
                 "For a list of {image, caption}, use KarpathyCaptions."
             )
-        for name in document:
-            yield {"key": name, "name": name, "captions": [field(document, name, str, self.annotations)]}
+        for name, value in document.items():
+            caption = field({"caption": value}, "caption", str, f"{self.annotations}, {name}")
+            yield {"key": name, "name": name, "captions": [caption]}

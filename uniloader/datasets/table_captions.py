@@ -1,6 +1,7 @@
 """Delimited text with one caption per row."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 
@@ -11,7 +12,10 @@ from uniloader.datasets.captions import CaptionDataset, caption_batch
 from uniloader.datasets.media_names import is_media
 from uniloader.io.tables import Layout, TextTable, column_name
 from uniloader.utils import paths
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
 
 Row = tuple[int, str, str]  # line, file name, caption
 
@@ -23,7 +27,7 @@ _TEMPLATES = (
     *("{page_dir}/{videoid}.mp4", "{videoid}.mp4", "{video_id}.mp4", "{url}", "{image_url}", "{name}"),
 )
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-_NUMBERED_CAPTION = re.compile(r"([^\t#]+)#\d+(?:[\t ](.*))?")
+_NUMBERED_CAPTION = re.compile(r"([^\t#]+\.\w+)#\d+(?:[\t ](.*))?")
 _ROW_SCHEMA = pa.schema({"line": pa.int64(), "name": pa.large_string(), "caption": pa.large_string()})
 _ROWS_PER_BATCH = 16384
 
@@ -37,7 +41,7 @@ class TableCaptions(CaptionDataset):
     Args:
         image_column: The column of file names.
         path_template: In its place, a name made from columns, such as `{page_dir}/{videoid}.mp4`.
-        caption_column: The column of captions.
+        text_column: The column of captions.
     """
 
     kind = "table-captions-1"
@@ -49,7 +53,7 @@ class TableCaptions(CaptionDataset):
         image_root: DataPath | None = None,
         image_column: str | None = None,
         path_template: str | None = None,
-        caption_column: str | None = None,
+        text_column: str | None = None,
         replace: dict[str, str] | None = None,
         add_full_stop: bool = False,
     ) -> None:
@@ -59,8 +63,8 @@ class TableCaptions(CaptionDataset):
             raise ConfigError(f'PATH_TEMPLATE {path_template!r} names no column. Write it like "{{id}}.jpg".')
         template = f"{{{image_column}}}" if image_column else path_template
         self._template = template and _PLACEHOLDER.sub(lambda name: f"{{{column_name(name[1])}}}", template)
-        self._caption_column = caption_column and column_name(caption_column)
-        self.parse_options = {"template": self._template, "caption": self._caption_column}
+        self._text_column = text_column and column_name(text_column)
+        self.parse_options = {"template": self._template, "caption": self._text_column}
         super().__init__(annotations, image_root, replace, add_full_stop)
 
     def parse(self) -> Iterator[pa.RecordBatch]:
@@ -78,25 +82,25 @@ class TableCaptions(CaptionDataset):
     def _rows(self, table: TextTable) -> Iterator[Row]:
         if (layout := table.find_header(self._choose)) and (choice := self._choose(layout.columns)):
             return _column_rows(table, layout, *choice)
-        if table.head and not self._template and not self._caption_column:
+        if table.head and not self._template and not self._text_column:
             if _NUMBERED_CAPTION.fullmatch(table.head[0][1].strip()):
                 return _numbered_rows(table)
             if layout := _headless_layout(table):
                 return _column_rows(table, layout, "{image}", "caption")
         raise DataError(
             f"{self.annotations}: found no header with the columns {self._template or '{image}'} and "
-            f"{{{self._caption_column or 'caption'}}}. "
+            f"{{{self._text_column or 'caption'}}}. "
             f"The file starts {[line for _, line in table.head[:2]]!r:.200}. "
-            "Set CAPTION_COLUMN, and IMAGE_COLUMN or PATH_TEMPLATE, to the names in its header."
+            "Set TEXT_COLUMN, and IMAGE_COLUMN or PATH_TEMPLATE, to the names in its header."
         )
 
     def _choose(self, columns: list[str]) -> tuple[str, str] | None:
         """The path template and the caption column that a header with these columns calls for."""
         templates = [self._template] if self._template else _TEMPLATES
-        captions = [self._caption_column] if self._caption_column else _CAPTION_COLUMNS
+        captions = [self._text_column] if self._text_column else _CAPTION_COLUMNS
         for template, caption in itertools.product(templates, captions):
             needed = _PLACEHOLDER.findall(template)
-            if {caption, *needed} <= set(columns) and (caption not in needed or self._caption_column):
+            if {caption, *needed} <= set(columns) and (caption not in needed or self._text_column):
                 return template, caption
         return None
 
@@ -108,13 +112,17 @@ def _column_rows(table: TextTable, layout: Layout, template: str, caption: str) 
             raise DataError(
                 f"{table.location}, line {layout.header_line}: two columns are called {column}. Rename one."
             )
+    blanks = 0
     for line, cells in table.rows(layout):
+        blanks += not cells[caption]
         if empty := [column for column in pieces[1::2] if not cells[column]]:
             raise DataError(
                 f"{table.location}, line {line}: the {empty[0]} cell is empty. Fill it, or remove the row."
             )
         name = "".join(cells[piece] if i % 2 else piece for i, piece in enumerate(pieces))
         yield line, name.replace("\\", "/").removeprefix("./"), cells[caption]
+    if blanks:
+        logger.warning("%s: the %s cell is empty in %d rows.", redact(table.location), caption, blanks)
 
 
 def _numbered_rows(table: TextTable) -> Iterator[Row]:

@@ -8,11 +8,13 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, CfgNode, DataPaths, configurable, plain_arguments
 from uniloader.datasets.base import IndexedDataset
+from uniloader.datasets.captions import refuse_empty
 from uniloader.io import storage
 from uniloader.io.index import open_index
 from uniloader.io.lines import read_lines
 from uniloader.structures import Record
 from uniloader.utils import paths
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError
 
 _SCHEMA = pa.schema({"text": pa.large_string(), "file": pa.int32(), "line": pa.int64()})
@@ -35,6 +37,7 @@ class TextCorpus(IndexedDataset):
         self.files = storage.expand(_patterns(files, paths.absolute))
         self.pack_words = pack_words
         self.index = open_index("text-corpus-1", _SCHEMA, self._parse, sources=self.files)
+        refuse_empty(self.index, self.files[0] if self.files else "FILES")
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -48,7 +51,7 @@ class TextCorpus(IndexedDataset):
         while words < self.pack_words:
             lines.append(self.index[(position + len(lines)) % len(self)]["text"])
             words += len(lines[-1].split())
-        source = f"{self.files[first['file']]}, line {first['line']}"
+        source = f"{redact(self.files[first['file']])}, line {first['line']}"
         return Record(key=str(position), source=source, captions=["\n".join(lines)])
 
     def _parse(self) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from uniloader.io.lines import EncodingError, raw_lines
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,9 @@ class TextTable:
             rows = self._cells(layout, quoted=True)
             return not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells)
         except _QuotingError:
-            logger.warning("%s is not quoted as CSV is, so its quotes are kept as text.", self.location)
+            logger.warning(
+                "%s: its quotes do not follow CSV rules, so they stay in the text.", redact(self.location)
+            )
             return False
 
 
@@ -120,6 +123,8 @@ def _guess_encoding(location: str) -> str:
     try:
         next((line for line in raw_lines(location) if not line.isascii()), None)
     except EncodingError:
-        logger.warning("%s is not UTF-8, and is read as Windows-1252 unless it says otherwise.", location)
+        logger.warning(
+            "%s is not UTF-8, and is read as Windows-1252 unless it says otherwise.", redact(location)
+        )
         return "cp1252"
     return "utf-8"
