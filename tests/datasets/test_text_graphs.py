@@ -149,7 +149,7 @@ def test_an_image_listed_twice_is_refused(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_gqa_relations_may_be_a_mapping_in_any_unicode(tmp_path, encoding):
-    box = {"name": "café", "x": 0, "y": 0, "w": 5, "h": 5}
+    box = {"name": " Cafe\u0301", "x": 0, "y": 0, "w": 5, "h": 5}
     objects = {"7": {**box, "relations": {"1": {"name": "on", "object": "8"}}}, "8": box}
     (path := tmp_path / "g.json").write_text(
         json.dumps({"n1": {"objects": objects}}, ensure_ascii=False), encoding

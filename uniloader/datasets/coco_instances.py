@@ -72,7 +72,7 @@ def read_categories(location: str, box_frame: BoxFrame) -> Metadata:
         names: dict[int, str] = {}
         for row, entry in enumerate(stream_list(location, "categories")):
             where = f"{location}, categories[{row}]"
-            category_id, name = field(entry, "id", int, where), field(entry, "name", str, where)
+            category_id, name = field(entry, "id", int, where), field(entry, "name", str, where).strip()
             if names.setdefault(category_id, name) != name:
                 raise DataError(f"{where}: the id {category_id} is taken. Give each category its own.")
         if not names:

@@ -1,6 +1,7 @@
 """Ids for free-text labels: built from the training split, and shared with the other splits."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -34,7 +35,7 @@ _UNKNOWN_SHOWN = 5
 
 
 def tidy(label: str) -> str:
-    return " ".join(label.lower().split())
+    return " ".join(unicodedata.normalize("NFC", label).lower().split())
 
 
 class Vocabulary:
