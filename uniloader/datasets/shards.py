@@ -1,5 +1,6 @@
 """What the formats share that keep their pictures inside large files."""
 
+import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,8 @@ _MIN_GROUPS, _MAX_GROUPS, _MAX_GROUP_BYTES = 6, 256, 1 << 28
 
 def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
     """The files of a `FILES` option. A folder stands for its files that end in `suffix`."""
-    patterns = [paths.absolute(item) for item in (files if isinstance(files, list | tuple) else [files])]
+    listed = [files] if isinstance(files, str | os.PathLike) else files
+    patterns = [paths.absolute(item) for item in listed]
     if not patterns:
         raise ConfigError("FILES is empty. Name at least one file.")
     return storage.expand(

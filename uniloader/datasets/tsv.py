@@ -50,6 +50,9 @@ class TsvDataset(IndexedDataset):
         self.stage = stage
         self.rows = self.layout.open_rows(first_frame_column)
         self.index = self.layout.open_samples(self.rows)
+        if not len(self.index):
+            empty = self.layout.line_list or self.layout.files["img"][0]
+            raise bad_file(empty, "the file is empty. Check the path, or write it again.")
         self.metadata = Metadata(reference_file=self.layout.references)
 
     def shard_ids(self) -> np.ndarray:
@@ -97,11 +100,13 @@ class TsvDataset(IndexedDataset):
 
     def _cell(self, entry: dict[str, Any], kind: str) -> tuple[Any, str]:
         """The JSON in the row of the TSV of that kind, if any, and its place for messages."""
-        if entry[kind] is None:
+        if (cell := entry[kind]) is None:
             return None, ""
+        if cell.startswith((b'"[', b'"{')):  # as pandas and spreadsheets quote it
+            cell = cell[1:].removesuffix(b'"').replace(b'""', b'"')
         where = f"{redact(self.layout.files[kind][entry['shard']])}, row {entry['row']}"
         try:
-            return json.loads(entry[kind]), where
+            return json.loads(cell), where
         except (ValueError, RecursionError) as error:
             raise bad_file(where, f"the cell is not UTF-8 JSON ({error}). Mend the row.") from None
 
