@@ -1,1 +1,9 @@
-"""The reference model, and one head per file."""
+"""The reference model: shared encoders, and one head per task."""
+
+from uniloader.modeling.build import build_model
+from uniloader.modeling.encoders import Encoders
+from uniloader.modeling.fusion import Fusion
+from uniloader.modeling.image_features import ImageFeatures
+from uniloader.modeling.multi_task import MultiTaskModel
+
+__all__ = ["Encoders", "Fusion", "ImageFeatures", "MultiTaskModel", "build_model"]

@@ -1,0 +1,1 @@
+"""One head per file; each registers itself in `HEADS`."""

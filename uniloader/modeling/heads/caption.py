@@ -1,0 +1,89 @@
+"""Writing a caption, token by token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from uniloader.config import HEADS
+from uniloader.modeling.beam_search import beam_search
+from uniloader.modeling.encoders import Encoders
+from uniloader.modeling.fusion import Fusion
+from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
+from uniloader.utils.errors import ConfigError
+
+_DEFAULT_MAX_TOKENS = 30
+
+
+@HEADS.register()
+class CaptionHead(nn.Module):
+    """A transformer decoder of `layers` layers and width `dim`, with word vectors of its own.
+
+    Args:
+        beam_size: 1 decodes greedily.
+        length_penalty: Beams are ranked by log-probability over length to this power.
+        max_tokens: The longest caption to write; by default, as long as the task's MAX_LENGTH allows.
+    """
+
+    def __init__(
+        self,
+        encoders: Encoders,
+        tokenizer: Tokenizer,
+        task: Any = None,
+        dim: int = 128,
+        layers: int = 2,
+        dropout: float = 0.0,
+        beam_size: int = 1,
+        length_penalty: float = 1.0,
+        max_tokens: int | None = None,
+    ) -> None:
+        super().__init__()
+        if max_tokens is None:
+            max_tokens = getattr(getattr(task, "text", None), "room", _DEFAULT_MAX_TOKENS)
+        if min(beam_size, max_tokens) < 1:
+            raise ConfigError(f"BEAM_SIZE is {beam_size} and MAX_TOKENS {max_tokens}. Give 1 or more.")
+        self.encoders, self.tokenizer = encoders, tokenizer
+        self.beam_size, self.length_penalty, self.max_tokens = beam_size, length_penalty, max_tokens
+        self.decoder = Fusion(dim, encoders.image_dim, layers, dropout)
+        self.words = nn.Linear(dim, tokenizer.vocab_size)  # its weights also embed the input
+        # A vector rather than a token, since not every tokenizer has one to start with.
+        self.start = nn.Parameter(torch.randn(1, 1, dim))
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        memory = self.decoder.memory(self.encoders.images(batch))
+        hidden = self._decode(batch["input_ids"][:, :-1], *memory)
+        scored = batch["labels"] != IGNORE_LABEL
+        logits = self.words(hidden[scored]).float()
+        loss = functional.cross_entropy(logits, batch["labels"][scored], reduction="sum")
+        return {"loss_caption": (loss, len(logits))}
+
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        memory, mask = self.decoder.memory(self.encoders.images(batch))
+        end_id = next(iter(self.tokenizer.suffix_ids), None)
+        unwritten = sorted(self.tokenizer.special_ids - {end_id})
+
+        def next_log_probs(ids: Tensor, rows: Tensor) -> Tensor:
+            logits = self.words(self._decode(ids, memory[rows], mask[rows])[:, -1]).float()
+            logits[:, unwritten] = -torch.inf
+            return logits.log_softmax(-1)
+
+        prefix = torch.tensor(self.tokenizer.prefix_ids, dtype=torch.int64, device=memory.device)
+        written = beam_search(
+            next_log_probs,
+            prefix.expand(len(memory), -1),
+            end_id,
+            self.max_tokens,
+            self.beam_size,
+            self.length_penalty,
+        )
+        return {"captions": [self.tokenizer.decode(ids) for ids in written]}
+
+    def _decode(self, ids: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
+        """(B, L + 1, dim) for L ids: vector n has seen the ids before n, and so predicts id n."""
+        dim = self.start.shape[-1]
+        words = functional.embedding(ids, self.words.weight) * dim**0.5
+        text = torch.cat([self.start.expand(len(ids), -1, -1), words], 1)
+        places, channels = (torch.arange(n, device=ids.device) for n in text.shape[1:])
+        sinusoids = (places[:, None] / 1000 ** (channels // 2 * 2 / dim) + channels % 2 * torch.pi / 2).sin()
+        return self.decoder(text + sinusoids.to(text.dtype), None, memory, mask)

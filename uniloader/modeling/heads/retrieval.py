@@ -1,0 +1,82 @@
+"""Pictures and texts in one space, learnt by contrast."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+from uniloader.config import HEADS
+from uniloader.modeling.encoders import Encoders
+from uniloader.modeling.image_features import masked_mean
+from uniloader.structures import Batch
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
+
+_MAX_SCALE = 100.0
+
+
+@HEADS.register()
+class RetrievalHead(nn.Module):
+    """Symmetric InfoNCE on unit vectors of length `dim`. Samples of one picture are never negatives.
+
+    The temperature is learnt, starting from `temperature`. With `gather`, all ranks' samples are negatives,
+    and every rank must call `forward` with equally many.
+    """
+
+    def __init__(
+        self, encoders: Encoders, dim: int = 128, temperature: float = 0.07, gather: bool = True
+    ) -> None:
+        super().__init__()
+        if dim < 1 or not temperature >= 1 / _MAX_SCALE:
+            raise ConfigError(
+                f"DIM is {dim} and TEMPERATURE {temperature}. Give at least 1 and {1 / _MAX_SCALE}."
+            )
+        self.encoders, self.gather = encoders, gather
+        self.image = nn.Sequential(nn.LayerNorm(encoders.image_dim), nn.Linear(encoders.image_dim, dim))
+        self.text = nn.Linear(encoders.text_dim, dim)
+        self.log_scale = nn.Parameter(torch.tensor([-math.log(temperature)]))  # FSDP shards no scalars
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        own, groups = torch.stack(self._embed(batch), 1), batch["group_ids"]
+        every, every_group, first = own, groups, 0
+        if self.gather and comm.get_world_size() > 1:
+            every, every_group = _Gather.apply(own), _Gather.apply(groups)
+            first = comm.get_rank() * len(own)
+        partners = first + torch.arange(len(own), device=own.device)
+        others = partners[:, None] != torch.arange(len(every), device=own.device)
+        no_negatives = others & (groups[:, None] == every_group)
+        scale = self.log_scale.float().exp().clamp(max=_MAX_SCALE)
+        loss = own.new_zeros(())
+        for query, key in ((0, 1), (1, 0)):
+            logits = scale * (own[:, query] @ every[:, key].T).float()
+            logits = logits.masked_fill(no_negatives, -torch.inf)
+            loss = loss + functional.cross_entropy(logits, partners, reduction="sum") / 2
+        return {"loss_retrieval": (loss, len(own))}
+
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        images, texts = self._embed(batch)
+        return {"image_embeddings": images, "text_embeddings": texts}
+
+    def _embed(self, batch: Batch) -> list[Tensor]:
+        images = self.image(self.encoders.images(batch).pooled())
+        texts = self.text(masked_mean(self.encoders.text(batch), batch["attention_mask"]))
+        return [functional.normalize(vectors.float(), dim=-1) for vectors in (images, texts)]
+
+
+class _Gather(torch.autograd.Function):
+    """All ranks' rows. Each rank gets back, for its own rows, the gradient of all ranks' losses."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        parts = [rows.new_empty(rows.shape) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, rows.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.chunk(dist.get_world_size())[dist.get_rank()]

@@ -1,0 +1,114 @@
+"""A timm backbone, made to take any batch of the loader's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from uniloader.modeling.image_features import ImageFeatures
+from uniloader.utils.errors import ConfigError, suggest
+
+_SMALL_BACKBONE = "resnet10t"
+_SMALL_OPTIONS = {
+    "channels": (32, 48, 96, 128),
+    "stem_width": 16,
+    "stem_type": "",
+    "output_stride": 16,
+    "norm_layer": "groupnorm1",
+}
+_MOTION_DIM = 64
+
+
+class ImageEncoder(nn.Module):
+    """Turns pictures or clips into the backbone's last feature map, which has `dim` channels."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str, pretrained: bool, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.backbone = _create_backbone(name, pretrained, options)
+        described = self.backbone.pretrained_cfg
+        for statistic in ("mean", "std"):
+            values = 255 * torch.tensor(described[statistic]).view(3, 1, 1)
+            self.register_buffer(statistic, values, persistent=False)
+        self._only_size = None
+        if described.get("fixed_input_size") and not getattr(self.backbone, "dynamic_img_size", False):
+            size = options.get("img_size", described["input_size"][1:])
+            self._only_size = (size, size) if isinstance(size, int) else tuple(size)
+        self._batch_norms = [m for m in self.backbone.modules() if isinstance(m, _BatchNorm)]
+        with torch.no_grad():
+            self.backbone.eval()
+            self.dim: int = self._frame_maps(torch.zeros(1, *described["input_size"])).shape[1]
+            self.backbone.train()
+        self.motion = nn.Sequential(
+            nn.Conv3d(self.dim, _MOTION_DIM, 1),
+            nn.Conv3d(_MOTION_DIM, _MOTION_DIM, 3, padding=1),
+            nn.GELU(),
+            nn.Conv3d(_MOTION_DIM, self.dim, 1),
+        )
+
+    def forward(self, images: Tensor, sizes: Tensor | None = None) -> ImageFeatures:
+        """`images` are (B, 3, H, W) or (B, T, 3, H, W), and `sizes` their heights and widths unpadded."""
+        whole = torch.tensor(images.shape[-2:], device=images.device).expand(len(images), 2)
+        sizes = whole if sizes is None else sizes.to(images.device).minimum(whole)
+        # Batch statistics need the batch in one piece. Otherwise the backbone never sees any padding.
+        if any(norm.training for norm in self._batch_norms) or torch.equal(sizes, whole):
+            maps = self._maps(images)
+            cells = whole.new_tensor(maps.shape[-2:])
+            return ImageFeatures(maps, (sizes * cells + whole - 1) // whole, cells / whole)
+        by_row: dict[int, Tensor] = {}
+        for size in sizes.unique(dim=0):
+            rows = (sizes == size).all(1).nonzero()[:, 0]
+            by_row.update(
+                zip(rows.tolist(), self._maps(images[rows, ..., : size[0], : size[1]]), strict=True)
+            )
+        own = [by_row[row] for row in range(len(images))]
+        grids = whole.new_tensor([cells.shape[-2:] for cells in own])
+        height, width = grids.amax(0).tolist()
+        padded = [functional.pad(m, (0, width - m.shape[-1], 0, height - m.shape[-2])) for m in own]
+        return ImageFeatures(torch.stack(padded), grids, grids / sizes)
+
+    def _maps(self, images: Tensor) -> Tensor:
+        if images.dtype == torch.uint8:
+            images = (images - self.mean) / self.std
+        if images.ndim == 4:
+            return self._frame_maps(images)
+        frames = self._frame_maps(images.flatten(0, 1)).unflatten(0, images.shape[:2]).transpose(1, 2)
+        still = frames.mean(2, keepdim=True)
+        return (still + self.motion(frames - still)).mean(2)
+
+    def _frame_maps(self, frames: Tensor) -> Tensor:
+        if self._only_size not in (None, frames.shape[-2:]):
+            frames = functional.interpolate(frames, self._only_size, mode="bilinear", antialias=True)
+        frames = frames.contiguous(memory_format=torch.channels_last)
+        return self.backbone.forward_intermediates(frames, indices=1, norm=True, intermediates_only=True)[-1]
+
+
+def _create_backbone(name: str, pretrained: bool, options: Mapping[str, Any]) -> Any:
+    import timm
+
+    if not name:
+        if pretrained:
+            raise ConfigError(
+                "the default backbone has no pretrained weights. Name a timm model as BACKBONE."
+            )
+        name, options = _SMALL_BACKBONE, {**_SMALL_OPTIONS, **options}
+    if ":" not in name and not timm.is_model(name):
+        raise ConfigError(f"BACKBONE: timm has no model {name}. {suggest(name, timm.list_models()):.200}")
+    if name.partition(".")[0] in timm.list_models(module=["vision_transformer", "deit", "eva"]):
+        options = {"dynamic_img_size": True, "dynamic_img_pad": True, **options}
+    try:
+        backbone = timm.create_model(name, pretrained=pretrained, **{"num_classes": 0, **options})
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"timm cannot create the backbone {name} ({reason}). Check BACKBONE and BACKBONE_OPTIONS and, "
+            "for pretrained weights, that the hub can be reached."
+        ) from error
+    if not hasattr(backbone, "forward_intermediates"):
+        raise ConfigError(f"timm's {name} does not give out its feature maps. Choose another BACKBONE.")
+    return backbone

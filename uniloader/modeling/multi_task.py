@@ -1,0 +1,115 @@
+"""The reference model."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+from urllib.parse import quote
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from uniloader.config import HEADS, MODELS, CfgNode
+from uniloader.config.pretrained import hub_name_or_path
+from uniloader.loader.task_setup import TaskSetup
+from uniloader.modeling.encoders import Encoders
+from uniloader.modeling.image_encoder import ImageEncoder
+from uniloader.modeling.text_encoder import TextEncoder
+from uniloader.structures import Batch, Tokenizer
+from uniloader.utils.comm import current_topology
+from uniloader.utils.errors import ConfigError, suggest
+
+
+@MODELS.register()
+class MultiTaskModel(nn.Module):
+    """An image encoder and a text encoder under one head for each task of the config.
+
+    Args:
+        backbone: A timm model, CNN or ViT. By default a very small ResNet without batch statistics.
+        pretrained_backbone: By default, only if `backbone` names weights, as `resnet18.a1_in1k` does.
+        backbone_options: Further arguments of `timm.create_model`, as timm spells them.
+        freeze_backbone: Keep the backbone's weights and batch statistics as they are.
+        text_encoder: A hub name or a folder for transformers. By default a very small, untrained BERT.
+        pretrained_text: Without it, `text_encoder` gives only the architecture.
+        text_options: Changes to the text encoder's configuration, as transformers spells them.
+        deterministic: Train without dropout and batch statistics, so that it does not matter how a batch
+            is split among ranks.
+    """
+
+    def __init__(
+        self,
+        root_cfg: CfgNode,
+        backbone: str = "",
+        pretrained_backbone: bool | None = None,
+        backbone_options: dict[str, Any] | None = None,
+        freeze_backbone: bool = False,
+        text_encoder: str = "",
+        pretrained_text: bool = True,
+        text_options: dict[str, Any] | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        super().__init__()
+        self.freeze_backbone, self.deterministic = freeze_backbone, deterministic
+        if pretrained_backbone is None:
+            pretrained_backbone = "." in backbone or ":" in backbone
+        self.image_encoder = ImageEncoder(backbone, pretrained_backbone, backbone_options or {})
+        self.image_encoder.backbone.requires_grad_(not freeze_backbone)
+        self.text_encoders = nn.ModuleList()
+        self.heads = nn.ModuleDict()
+        source = hub_name_or_path(root_cfg, text_encoder)
+        self._add_heads(root_cfg, partial(TextEncoder, source, pretrained_text, text_options or {}))
+        self.train()
+
+    def forward(self, task_name: str, batch: Batch) -> Mapping[str, Any]:
+        """The task's losses, each as (sum, count) over this batch."""
+        return self.head(task_name)(batch)
+
+    def predict(self, task_name: str, batch: Batch) -> Any:
+        """What the task's evaluator scores."""
+        return self.head(task_name).predict(batch)
+
+    def head(self, task_name: str) -> Any:
+        """The head of a task."""
+        if task_name not in self._head_keys:
+            raise ConfigError(f"the model has no head for {task_name}. {suggest(task_name, self._head_keys)}")
+        return self.heads[self._head_keys[task_name]]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.freeze_backbone:
+            self.image_encoder.backbone.eval()
+        if self.deterministic:
+            self.image_encoder.eval()
+            self.text_encoders.eval()
+            # Not whole heads: torchvision's detection parts give losses only in training mode.
+            for module in self.heads.modules():
+                if isinstance(module, _BatchNorm | _DropoutNd | nn.MultiheadAttention):
+                    module.eval()
+        return self
+
+    def _add_heads(self, cfg: CfgNode, make_text_encoder: Callable[[Tokenizer], TextEncoder]) -> None:
+        shared: dict[Any, Any] = {}
+        by_tokenizer: dict[int, TextEncoder] = {}
+
+        def text_encoder_for(setup: TaskSetup) -> TextEncoder:
+            # One id means different words to different tokenizers, so they cannot share an encoder.
+            if id(setup.tokenizer) not in by_tokenizer:
+                by_tokenizer[id(setup.tokenizer)] = make_text_encoder(setup.tokenizer)
+                self.text_encoders.append(by_tokenizer[id(setup.tokenizer)])
+            return by_tokenizer[id(setup.tokenizer)]
+
+        self._head_keys = {name: _module_name(name) for name, task in cfg.TASKS.items() if task is not None}
+        for name, key in self._head_keys.items():
+            setup = TaskSetup(cfg, name, topology=current_topology(), shared=shared)
+            encoders = Encoders(self.image_encoder, partial(text_encoder_for, setup))
+            head = setup.build_from_key(HEADS, "HEAD", encoders=encoders)
+            if not isinstance(head, nn.Module):
+                raise ConfigError(f"{setup.cfg.place('HEAD')}: a head must derive from torch.nn.Module.")
+            self.heads[key] = head
+            encoders._seal()
+
+
+def _module_name(task_name: str) -> str:
+    """Torch takes no dots, and no names of its own such as `train`. Different tasks stay different."""
+    escaped = quote(str(task_name), safe="").replace(".", "%2E")
+    return f"{escaped}%" if not escaped or hasattr(nn.ModuleDict(), escaped) else escaped

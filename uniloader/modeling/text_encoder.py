@@ -1,0 +1,70 @@
+"""A transformers model as the text encoder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from uniloader.structures import Tokenizer
+from uniloader.utils.errors import ConfigError, suggest
+
+_SMALL_BERT = {
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 256,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+
+
+class TextEncoder(nn.Module):
+    """Turns (B, L) ids into (B, L, `dim`) vectors."""
+
+    def __init__(self, name: str, pretrained: bool, options: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        super().__init__()
+        try:
+            model = _create_model(name, pretrained, options, tokenizer)
+        except ConfigError:
+            raise
+        except (OSError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(
+                f"cannot create the text encoder {name or 'of the default model'} ({reason}). Check "
+                "TEXT_OPTIONS, and that TEXT_ENCODER is a folder or a hub name that can be reached."
+            ) from error
+        self.model = model.get_encoder() if model.config.is_encoder_decoder else model
+        if getattr(self.model, "pooler", None) is not None:
+            self.model.pooler = None
+        self.model.train()  # from_pretrained leaves it in eval mode
+        self.dim: int = model.config.hidden_size
+        self._max_length = getattr(model.config, "max_position_embeddings", None)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        if self._max_length and input_ids.shape[1] > self._max_length:
+            raise ConfigError(
+                f"a text has {input_ids.shape[1]} tokens, but the text encoder takes {self._max_length}. "
+                "Lower the task's MAX_LENGTH."
+            )
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def _create_model(name: str, pretrained: bool, options: Mapping[str, Any], tokenizer: Tokenizer) -> Any:
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name) if name else transformers.BertConfig(**_SMALL_BERT)
+    for option, value in options.items():
+        if not hasattr(config, option):
+            hint = suggest(option, config.to_dict())
+            raise ConfigError(f"TEXT_OPTIONS has {option}, which this encoder does not know. {hint}")
+        setattr(config, option, value)
+    if not (name and pretrained):
+        config.vocab_size, config.pad_token_id = tokenizer.vocab_size, tokenizer.pad_id
+        return transformers.AutoModel.from_config(config, dtype=torch.float32)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise ConfigError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens, but the text encoder {name} knows only "
+            f"{config.vocab_size}. Set TOKENIZER.PATH to the encoder's own."
+        )
+    return transformers.AutoModel.from_pretrained(name, config=config, dtype=torch.float32)
