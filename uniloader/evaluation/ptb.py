@@ -1,6 +1,7 @@
 """Penn Treebank tokenisation of captions, as the COCO benchmark applies it before scoring."""
 
 import re
+from xml.sax.saxutils import unescape
 
 _SPELLINGS = str.maketrans(
     {"’": "'", "‘": "`", "“": '"', "”": '"', "«": '"', "»": '"', "–": " -- ", "—": " -- ", "…": "..."}
@@ -12,6 +13,7 @@ _ABBREVIATIONS = (
     "mr|mrs|ms|dr|prof|jr|sr|st|ste|mt|ft|ave|blvd|rd|inc|co|corp|ltd|bros|dept|univ|etc|vs|sq|"
     "jan|feb|apr|aug|sept|oct|nov|dec|gen|gov|sgt|capt|lt|col|rev"
 )
+_SENTENCE_STARTS = "A|An|As|At|But|He|Her|Here|In|It|Many|One|She|Some|That|The|Their|Then|There|They|This"
 _ALNUM = r"[^\W_]"
 _LETTER = r"[^\W\d_]"
 _PART = rf"(?:[dol]'(?={_ALNUM}{{2}}))?{_ALNUM}+"
@@ -26,7 +28,8 @@ _TOKENS = [
         r"[a-z0-9]+(?:-[a-z]+){0,2}(?:/[a-z0-9]+(?:-[a-z]+){0,2}){1,2}",  # black/white
         rf"{_LETTER}{_ALNUM}*(?:[.!?]{_LETTER}{_ALNUM}*)+",  # example.com
         r"[-+]?(?:\d*(?:[.:,]\d+)+|\d+)",  # 1,000 and 10:30
-        rf"(?:[a-z](?:\.[a-z])*|{_ABBREVIATIONS})\.",
+        rf"(?:[a-z](?:\.[a-z])+|{_ABBREVIATIONS})\.",
+        rf"[a-z]\.(?!$|\s+(?-i:{_SENTENCE_STARTS})\s)",  # an initial, unless a sentence ends there
         r"(?:no|fig)\.(?=\s?\d)",
         r"(?-i:[A-Z]+(?:[&+][A-Z]+)+)",  # AT&T
         rf"{_CLITIC}|'n'|'n(?!\S)|'em\b|'till?\b|'cause\b|'[2-9]0s|'\d\d(?!\S)",
@@ -45,7 +48,7 @@ _PLAIN_WORD = re.compile(r"\s*([A-Za-z]+)(?!\S)")
 
 def tokenize(text: str) -> list[str]:
     """The lower-case tokens of `text`, with clitics split off and punctuation dropped."""
-    text = _SPLITS.sub(" ", text.replace("&amp;", "&").translate(_SPELLINGS)).strip()
+    text = _SPLITS.sub(" ", unescape(text).translate(_SPELLINGS)).strip()
     tokens, position = [], 0
     while position < len(text):
         if plain := _PLAIN_WORD.match(text, position):

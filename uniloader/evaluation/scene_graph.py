@@ -145,7 +145,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
 
 
 def _snapped(boxes: NDArray[np.float64], true_boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-    """True boxes that went to the model and back, rid of the rounding that could tip an IoU of exactly 0.5."""
+    """True boxes that went to the model and back, rid of rounding that could tip an IoU of exactly 0.5."""
     if not len(true_boxes):
         return boxes
     distances = np.abs(boxes[:, None] - true_boxes).max(2)
