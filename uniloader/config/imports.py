@@ -12,19 +12,20 @@ from uniloader.utils.errors import ConfigError
 
 def run_imports(cfg: CfgNode) -> None:
     """Import each entry of `IMPORTS`, once per process."""
-    for position, name in enumerate(cfg.IMPORTS):
+    for position, name in enumerate(map(str, cfg.IMPORTS)):
         place = cfg.place(f"IMPORTS.{position}")
         if name.endswith(".py"):
             _import_file(os.path.realpath(name), place)
             continue
+        missing = f"{place}: there is no module {name}. Install it, or give the path of a .py file."
+        if not name or name.startswith("."):
+            raise ConfigError(missing)
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-            raise ConfigError(
-                f"{place}: there is no module {name}. Install it, or give the path of a .py file."
-            ) from None
+            raise ConfigError(missing) from None
 
 
 def _import_file(path: str, place: str) -> None:

@@ -54,6 +54,24 @@ class CfgNode(FvcoreCfgNode):
         self._refuse_if_frozen(key)
         dict.__delitem__(self, key)
 
+    # dict's own versions of these go round __setitem__ and __delitem__.
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._refuse_if_frozen(key)
+        return dict.pop(self, key, *default)
+
+    def clear(self) -> None:
+        for key in list(self):
+            del self[key]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The default refills a copy through __setitem__, which a frozen node refuses.
         return type(self), (), (dict(self), self.__dict__)
@@ -101,7 +119,7 @@ class CfgNode(FvcoreCfgNode):
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Merge another node, or a plain mapping."""
-        self.merge(cfg_other)
+        self.merge(CfgNode(cfg_other, new_allowed=True))  # a copy, so that the two share no node
         self._drop_spent_nulls()
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
@@ -109,6 +127,9 @@ class CfgNode(FvcoreCfgNode):
         for dotted, value in yaml_io.override_pairs(cfg_list):
             if isinstance(value, str) and not self._takes_text(dotted, value):
                 value = yaml_io.parse_override(value, dotted)
+            if dotted == "IMPORTS" and isinstance(value, list):
+                value = yaml_io.absolute_imports(value, "")
+            self._inherit_indexed_list(dotted)
             self.merge(yaml_io.nest(dotted, value))
         self._drop_spent_nulls()
 
@@ -191,6 +212,21 @@ class CfgNode(FvcoreCfgNode):
             node = node.get(parent) if isinstance(node, CfgNode) else None
         declared = isinstance(node, CfgNode) and isinstance(node._defaults.get(last), str)
         return declared and text != "null" and not text.startswith(("'", '"'))
+
+    def _inherit_indexed_list(self, dotted: str) -> None:
+        """Give a task its own copy of a list from `TASK_DEFAULTS`, if an override indexes into it."""
+        section, *keys = dotted.split(".")
+        if section != "TASKS" or len(keys) < 3:
+            return
+        own, inherited = self.get("TASKS", {}).get(keys[0]), self.get("TASK_DEFAULTS")
+        for depth, key in enumerate(keys[1:-1], 1):
+            if not isinstance(inherited, CfgNode):
+                return
+            own = own.get(key) if isinstance(own, CfgNode) else None
+            if own is None and isinstance(inherited.get(key), list | tuple):
+                copied = Located({key: inherited[key]}, inherited._origins)
+                self.merge(yaml_io.nest(".".join([section, *keys[:depth]]), copied))
+            inherited = inherited.get(key)
 
     def _merged_declared(self, key: str, new: Any, place: str) -> Any:
         if key not in self:

@@ -47,7 +47,8 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
             task[key] = default
         elif isinstance(default, int | float | list):
             task[key] = convert_like(task[key], default, task.place(key))
-    _check_values(task, cfg.TASKS.place(name))
+    near = suggest(name, set(cfg.TASKS) - {name})  # a misspelt name in an override makes a new, empty task
+    _check_values(task, cfg.TASKS.place(name), f" {near}" if near.startswith("Did") else "")
     return task
 
 
@@ -65,10 +66,10 @@ def require_choice(node: CfgNode, key: str, choices: Any) -> Any:
     return node[key]
 
 
-def _check_values(task: CfgNode, place: str) -> None:
+def _check_values(task: CfgNode, place: str, hint: str) -> None:
     if task.TYPE is None:
-        raise ConfigError(f"{place}: the task has no TYPE. Add one, such as `TYPE: Caption`.")
+        raise ConfigError(f"{place}: the task has no TYPE. Add one, such as `TYPE: Caption`.{hint}")
     if not task.TRAIN and not task.TEST:
-        raise ConfigError(f"{place}: the task has no data. Add TRAIN, or TEST.")
+        raise ConfigError(f"{place}: the task has no data. Add TRAIN, or TEST.{hint}")
     for key, least in {"WEIGHT": 0, "LOSS_WEIGHT": 0, "BATCH_SIZE": 1, "TEST_BATCH_SIZE": 0}.items():
         require_at_least(task, key, least)

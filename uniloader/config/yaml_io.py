@@ -45,12 +45,19 @@ def _construct_tuple(loader: Any, node: Any) -> Any:
         return node.value  # ordinary text in brackets
 
 
+def _construct_int(loader: Any, node: Any) -> Any:
+    # YAML would read 010 as 8, 12:30 as 750 and 2024_01_31 as 20240131, and so rename a folder or a split.
+    plain = re.fullmatch(r"[-+]?(0|[1-9]\d*(_\d{3})*|0x[\da-fA-F]+)", node.value)
+    return loader.construct_yaml_int(node) if plain else node.value
+
+
 for _dialect in (_Loader, _Dumper):
     _dialect.add_implicit_resolver(
         _TAG + "float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
     _dialect.add_implicit_resolver(_TUPLE_TAG, re.compile(r"^\((.*,.*|)\)$"), ["("])
 _Loader.add_constructor(_TUPLE_TAG, _construct_tuple)
+_Loader.add_constructor(_TAG + "int", _construct_int)
 _Loader.add_constructor(_TAG + "timestamp", lambda loader, node: node.value)  # a folder may be named by date
 _Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar(_TUPLE_TAG, repr(value)))
 
@@ -75,12 +82,16 @@ def load_with_bases(path: str) -> list[Located]:
             visit(_beside(file, base), (*chain, file), f"{layer.place(_BASE_KEY)}: ")
         layer.pop(_BASE_KEY, None)
         if layer.get("IMPORTS"):
-            names = _as_names(layer, "IMPORTS")
-            layer["IMPORTS"] = [os.path.abspath(_beside(file, n)) if n.endswith(".py") else n for n in names]
+            layer["IMPORTS"] = absolute_imports(_as_names(layer, "IMPORTS"), file)
         layers[identity] = layer
 
     visit(path, (), "")
     return list(layers.values())
+
+
+def absolute_imports(names: list[Any], file: str) -> list[Any]:
+    """`names` with each .py file located from `file`, or with "" from the working directory."""
+    return [os.path.abspath(_beside(file, n)) if str(n).endswith(".py") else n for n in names]
 
 
 def override_pairs(arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
@@ -94,7 +105,7 @@ def override_pairs(arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 def parse_override(text: str, dotted: str) -> Any:
     """The value that `text` would have in a file. Free text, such as `a: b` or `{0..9}.tar`, stays text."""
-    structured = re.fullmatch(r"""\[.*\]|\{.*\}|\(.*\)|".*"|'.*'""", text.strip(), re.DOTALL)
+    structured = re.fullmatch(r"""\[.*\]|\{\s*\}|\{.*:.*\}|\(.*\)|".*"|'.*'""", text.strip(), re.DOTALL)
     if structured or re.fullmatch(r"[\w.+~-]*[\w~]", text):
         return _parse(text, None, dotted)
     return text
@@ -150,6 +161,8 @@ def _parse(content: str | bytes, file: str | None, dotted: str) -> Any:
             if key == "<<":
                 continue
             here = place(key_node, prefix + key)
+            if node.flow_style and _is_blank(value_node):
+                raise ConfigError(f"{here}: has no value. Write `KEY: value`, with a space, or `KEY: null`.")
             if key in mapping:
                 raise ConfigError(f"{here}: written twice, first at {mapping.place(key)}. Join the two.")
             mapping[key], mapping._origins[key] = build(value_node, prefix + key), here
@@ -170,6 +183,10 @@ def _parse(content: str | bytes, file: str | None, dotted: str) -> Any:
         where = f"override {dotted}" if not file else f"{file}:{mark.line + 1}" if mark else file
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         raise ConfigError(f"{where}: not valid YAML: {problem}. Mend it, and save it as UTF-8.") from None
+
+
+def _is_blank(node: yaml.Node) -> bool:
+    return node.tag == _TAG + "null" and not node.value
 
 
 def _merged_anchors(node: yaml.MappingNode) -> list[yaml.MappingNode]:
