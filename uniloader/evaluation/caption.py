@@ -38,7 +38,7 @@ class CaptionEvaluator(DatasetEvaluator):
         captions = self.output(
             {"captions": outputs} if isinstance(outputs, list) else outputs, "captions", rows
         )
-        image_ids = batch.get("media_keys", batch["keys"])
+        image_ids = batch["media_keys" if "media_keys" in batch else "keys"]
         references = batch.get("references", [[]] * rows)
         return [
             _Captioned(str(image_id), caption, list(texts))
