@@ -4,22 +4,39 @@ from typing import Any
 
 from numpy.random import Generator
 
-from uniloader.config import TASKS
+from uniloader.config import TASKS, configurable
 from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
+from uniloader.tasks.text_task import TextTask
 from uniloader.text.encoding import TextEncoder
+from uniloader.text.template import Template
+from uniloader.utils.errors import ConfigError
 
 
 @TASKS.register()
-class Caption:
-    """`labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`."""
+class Caption(TextTask):
+    """`labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`.
+
+    The `template` may hold a prompt.
+    """
 
     default_head = "CaptionHead"
     default_evaluator = "CaptionEvaluator"
 
+    @configurable
     def __init__(
-        self, tokenizer: Tokenizer, max_length: int = 32, pad_to_max: bool = False, stage: str = "train"
+        self,
+        tokenizer: Tokenizer,
+        max_length: int = 32,
+        pad_to_max: bool = False,
+        template: Template | None = None,
+        stage: str = "train",
     ) -> None:
-        self.text = TextEncoder(tokenizer, max_length, pad_to_max)
+        if template and template.mask_position:
+            raise ConfigError(
+                "Caption predicts each next token and has no use for a mask token. Remove MASK_POSITION, or "
+                "for captioning as masked language modelling use MaskedLM with MASK_ENDS."
+            )
+        self.text = TextEncoder(tokenizer, max_length, pad_to_max, template)
         self.stage = stage
         self.requires = ("image", "captions") if stage == "train" else ("image",)
 

@@ -1,28 +1,33 @@
 """Filling in hidden words, with or without a picture."""
 
+import itertools
 from typing import Any
 
 from numpy.random import Generator
 
-from uniloader.config import TASKS
+from uniloader.config import TASKS, configurable
 from uniloader.structures import Batch, Sample, Tokenizer
+from uniloader.tasks.text_task import TextTask
 from uniloader.text.encoding import TextEncoder
 from uniloader.text.masking import NEVER_MASKED, Masker
+from uniloader.text.template import Template
 
 
 @TASKS.register()
-class MaskedLM:
+class MaskedLM(TextTask):
     """Selects words (or single tokens, without `whole_words`) with probability `mask_prob`.
 
     A selected one becomes the mask token with `replace_prob`, random tokens with `random_prob`, or stays.
-    Each line of a text ends with the tokenizer's end token. A record's picture is part of the batch unless
-    `use_image` is off. Evaluation masks the same tokens every time.
+    Each line of a text ends with the tokenizer's end token. With `mask_ends` the start and end tokens can be
+    selected too, as captioning by masked tokens needs; other special tokens never are. A record's picture is
+    part of the batch unless `use_image` is off. Evaluation masks the same tokens every time.
     """
 
     requires = ("captions",)
     default_head = "MaskedLMHead"
     default_evaluator = "MaskedLMEvaluator"
 
+    @configurable
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -33,33 +38,41 @@ class MaskedLM:
         random_prob: float = 0.1,
         whole_words: bool = True,
         use_image: bool = True,
+        mask_ends: bool = False,
+        template: Template | None = None,
     ) -> None:
-        self.text = TextEncoder(tokenizer, max_length, pad_to_max)
+        self.text = TextEncoder(tokenizer, max_length, pad_to_max, template)
         self.masker = Masker(tokenizer, mask_prob, replace_prob, random_prob)
         self.whole_words = whole_words
         self.uses_pixels = use_image
+        ends = {*tokenizer.prefix_ids, *tokenizer.suffix_ids}
+        self._protected = tokenizer.special_ids - ends if mask_ends else tokenizer.special_ids | ends
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
-        tokenizer = self.text.tokenizer
-        ids: list[int] = []
-        units: list[int] = []
-        for line in filter(str.strip, (sample.text or "").split("\n")):
-            line_ids, words = tokenizer.tokenize(line)
-            if ids:
-                ids += tokenizer.suffix_ids
-                units += [NEVER_MASKED] * len(tokenizer.suffix_ids)
-            first_unit = max(units, default=-1) + 1
-            units += [first_unit + unit for unit in (words if self.whole_words else range(len(line_ids)))]
-            ids += line_ids
-            if len(ids) >= self.text.room:
-                break
-        ids = self.text.frame(ids)
-        units = (
-            [NEVER_MASKED] * len(tokenizer.prefix_ids) + units + [NEVER_MASKED] * len(tokenizer.suffix_ids)
-        )
-        units = [NEVER_MASKED if i in tokenizer.special_ids else u for i, u in zip(ids, units, strict=False)]
+        ids, starts = self._tokens(sample.text or "")
+        units = [
+            NEVER_MASKED if token in self._protected else unit
+            for token, unit in zip(ids, itertools.accumulate(starts), strict=True)
+        ]
         ids, labels = self.masker(ids, units, rng)
         return {"ids": ids, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         return self.text.collate([item["ids"] for item in items], [item["labels"] for item in items])
+
+    def _tokens(self, text: str) -> tuple[list[int], list[bool]]:
+        """The framed ids, and for each whether it starts a unit of masking."""
+        tokenizer, room = self.text.tokenizer, self.text.room
+        before, after = ([True] * len(frame) for frame in (tokenizer.prefix_ids, tokenizer.suffix_ids))
+        ids: list[int] = []
+        starts: list[bool] = []
+        for line in filter(str.strip, text.split("\n")):
+            if ids:
+                if len(ids) + len(after) >= room:
+                    break
+                ids += tokenizer.suffix_ids
+                starts += after
+            line_ids, words = tokenizer.tokenize(line)
+            ids += line_ids
+            starts += [not self.whole_words or a != b for a, b in itertools.pairwise([None, *words])]
+        return self.text.frame(ids), before + starts[:room] + after

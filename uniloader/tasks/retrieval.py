@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import torch
 from numpy.random import Generator
 
-from uniloader.config import TASKS
+from uniloader.config import TASKS, configurable
 from uniloader.structures import Batch, Sample, Tokenizer
+from uniloader.tasks.text_task import TextTask
 from uniloader.text.encoding import TextEncoder
+from uniloader.text.template import Template
 
 
 @TASKS.register()
-class Retrieval:
+class Retrieval(TextTask):
     """One caption per picture in training, where equal `group_ids` mark pairs that are no negatives.
 
     Evaluation has all captions, flattened, and `text_to_image` gives each one's row among the images.
@@ -21,10 +22,16 @@ class Retrieval:
     default_head = "RetrievalHead"
     default_evaluator = "RetrievalEvaluator"
 
+    @configurable
     def __init__(
-        self, tokenizer: Tokenizer, max_length: int = 32, pad_to_max: bool = False, stage: str = "train"
+        self,
+        tokenizer: Tokenizer,
+        max_length: int = 32,
+        pad_to_max: bool = False,
+        template: Template | None = None,
+        stage: str = "train",
     ) -> None:
-        self.text = TextEncoder(tokenizer, max_length, pad_to_max)
+        self.text = TextEncoder(tokenizer, max_length, pad_to_max, template)
         self.stage = stage
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
@@ -32,7 +39,4 @@ class Retrieval:
         return {"rows": [self.text.encode(text) for text in texts]}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
-        batch = self.text.collate([row for item in items for row in item["rows"]])
-        if self.stage != "train":
-            batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])
-        return batch
+        return self.collate_rows(items, self.stage)

@@ -6,12 +6,16 @@ from typing import Any
 
 from uniloader.config import TOKENIZERS, CfgNode, configurable, plain_arguments
 from uniloader.config.pretrained import hub_name_or_path
+from uniloader.text.encoding import word_id
 from uniloader.utils.errors import ConfigError
 
 
 @TOKENIZERS.register()
 class HuggingFaceTokenizer:
-    """The tokenizer at `path`: a hub name, a folder from `save_pretrained`, or a BERT `vocab.txt`."""
+    """The tokenizer at `path`: a hub name, a folder from `save_pretrained`, or a BERT `vocab.txt`.
+
+    It has `cls_id`, `sep_id`, `pad_id`, `mask_id`, `unk_id`, `true_id` and `false_id`, or None for each.
+    """
 
     @configurable
     def __init__(self, path: str = "google-bert/bert-base-uncased") -> None:
@@ -24,6 +28,7 @@ class HuggingFaceTokenizer:
         self.special_ids = frozenset(loaded.all_special_ids)
         self.cls_id: int | None = loaded.cls_token_id
         self.sep_id: int | None = loaded.sep_token_id
+        self.sep_token: str | None = loaded.sep_token or loaded.eos_token
         self.unk_id: int | None = loaded.unk_token_id
         self.mask_id: int | None = loaded.mask_token_id
         self.pad_id: int = next(i for i in (loaded.pad_token_id, loaded.eos_token_id, 0) if i is not None)
@@ -33,6 +38,7 @@ class HuggingFaceTokenizer:
         self.suffix_ids: list[int] = example.ids[own[-1] + 1 :]
         if not self.suffix_ids and loaded.eos_token_id is not None:  # or a caption would never end
             self.suffix_ids = [loaded.eos_token_id]
+        self.true_id, self.false_id = word_id(self, "true"), word_id(self, "false")
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

@@ -1,0 +1,103 @@
+"""Telling whether a text belongs to a picture."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from numpy.random import Generator
+
+from uniloader.config import TASKS, configurable
+from uniloader.io.media import location_of
+from uniloader.structures import IGNORE_LABEL, Batch, Dataset, Record, Sample, Tokenizer
+from uniloader.tasks.text_task import TextTask
+from uniloader.text.encoding import TextEncoder, word_id
+from uniloader.text.template import Template
+from uniloader.transforms.text import rewritten_like
+from uniloader.utils.errors import ConfigError, DataError, ResourceError
+
+logger = logging.getLogger(__name__)
+
+_RANDOM_TRIES = 32
+
+
+@TASKS.register()
+class Matching(TextTask):
+    """Pairs a picture with its caption or, with probability `negative_prob`, with another picture's.
+
+    `answers` is 1 for a true pair and 0 for a false one. The `template`'s mask token, by default appended,
+    has the word "true" or "false" in `labels`. Evaluation has one pair of each kind for every record, and
+    `text_to_image` gives each text's row among the images.
+    """
+
+    requires = ("image", "captions")
+    default_head = "MatchingHead"
+    default_evaluator = "AccuracyEvaluator"
+
+    @configurable
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        dataset: Dataset,
+        max_length: int = 32,
+        negative_prob: float = 0.5,
+        template: Template | None = None,
+        stage: str = "train",
+    ) -> None:
+        if not 0 <= negative_prob <= 1:
+            raise ConfigError(f"NEGATIVE_PROB is {negative_prob}. Give a probability from 0 to 1.")
+        template = template or Template()
+        template = dataclasses.replace(template, mask_position=template.mask_position or "append")
+        self.text = TextEncoder(tokenizer, max_length, template=template)
+        self.dataset, self.negative_prob, self.stage = dataset, negative_prob, stage
+        self._word_ids = [word_id(tokenizer, "false"), word_id(tokenizer, "true")]
+        if None in self._word_ids:
+            logger.warning('The tokenizer lacks "true" or "false", so Matching gives answers but no labels.')
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        answers = [int(rng.random() >= self.negative_prob)] if self.stage == "train" else [1, 0]
+        texts = [(sample.text or "") if answer else self._negative(sample, rng) for answer in answers]
+        return {"rows": [self.text.encode(text) for text in texts], "answers": answers}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        batch = self.collate_rows(items, self.stage)
+        batch["answers"] = torch.tensor([answer for item in items for answer in item["answers"]])
+        if None not in self._word_ids:
+            batch["labels"] = torch.full_like(batch["input_ids"], IGNORE_LABEL)
+            batch["labels"][:, self.text.mask_column] = torch.tensor(self._word_ids)[batch["answers"]]
+        return batch
+
+    def _negative(self, sample: Sample, rng: Generator) -> str:
+        """A caption from the whole dataset, so that it does not depend on the rank's share of the batch."""
+        picture, own = _picture_of(sample.record), set(map(_plain, sample.record.captions))
+        for record in self._candidates(rng):
+            captions = [caption for caption in record.captions if _plain(caption) not in own]
+            if captions and _picture_of(record) != picture:
+                other = Sample(record=record, text=captions[rng.integers(len(captions))], texts=captions)
+                return rewritten_like(sample, other, rng).text or ""
+        raise ConfigError("Matching found no other picture with a different caption. Add some to the data.")
+
+    def _candidates(self, rng: Generator) -> Iterator[Record]:
+        size = len(self.dataset)
+        drawn = rng.integers(size, size=_RANDOM_TRIES).tolist()
+        for index in itertools.chain(drawn, range(drawn[0], size), range(drawn[0])):
+            try:
+                yield self.dataset[index]
+            except (ConnectionError, TimeoutError) as error:
+                raise ResourceError(f"the storage cannot be reached ({error}). Resume later.") from error
+            except (DataError, OSError) as error:  # it counts as a bad sample when the stream reaches it
+                logger.debug("Record %d gives no negative: %s", index, error)
+
+
+def _picture_of(record: Record) -> Any:
+    if record.media_id is not None:
+        return record.media_id
+    media = record.image if record.image is not None else record.video
+    location = location_of(media[0] if isinstance(media, list | tuple) and media else media)
+    return (location, record.start, record.end) if location else (record.key,)
+
+
+def _plain(caption: str) -> str:
+    return " ".join(caption.casefold().split()).rstrip(". ")

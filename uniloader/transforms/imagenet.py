@@ -1,0 +1,109 @@
+"""timm's ImageNet recipe, on the fused crop and flip."""
+
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from PIL import Image
+
+from uniloader.config import TRANSFORMS
+from uniloader.io.pixels import Interpolation
+from uniloader.structures import Sample, Transform
+from uniloader.transforms.compose import Compose
+from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
+from uniloader.transforms.flip import RandomFlip
+from uniloader.transforms.normalize import Normalize
+from uniloader.transforms.resize import ResizeShortestEdge
+from uniloader.transforms.torchvision_ops import TorchvisionTransform
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.global_rng import preserved_globals, seed_globals
+from uniloader.utils.keyed import draw_key
+
+
+@TRANSFORMS.register()
+class ImageNetRecipe(Compose):
+    """A random resized crop, a flip, RandAugment, `Normalize` and random erasing, drawn once per clip.
+
+    Evaluation resizes the short side to `size` × 256 / 224, cuts from the middle and normalises.
+
+    Args:
+        rand_augment: The policy in timm's notation, or "" for none.
+        color_jitter: Of brightness, contrast and saturation. As in timm, only without `rand_augment`.
+        erase_prob: Of filling one region with noise.
+    """
+
+    def __init__(
+        self,
+        size: int = 224,
+        interpolation: Interpolation = "bicubic",
+        rand_augment: str = "rand-m9-mstd0.5-inc1",
+        color_jitter: float = 0.4,
+        erase_prob: float = 0.25,
+        mean: tuple[float, float, float] = (0.485, 0.456, 0.406),
+        std: tuple[float, float, float] = (0.229, 0.224, 0.225),
+    ) -> None:
+        if color_jitter < 0 or not 0 <= erase_prob <= 1:
+            raise ConfigError("COLOR_JITTER must be 0 or more, and ERASE_PROB from 0 to 1.")
+        self.size, self.interpolation, self.normalize = size, interpolation, Normalize(mean, std)
+        chain: list[Transform] = [RandomResizedCrop(size, interpolation=interpolation), RandomFlip()]
+        if rand_augment:
+            chain.append(_RandAugment(rand_augment, size, mean, interpolation))
+        elif color_jitter:
+            from torchvision.transforms.v2 import ColorJitter
+
+            chain.append(TorchvisionTransform(ColorJitter(color_jitter, color_jitter, color_jitter)))
+        super().__init__([*chain, self.normalize, *([_Erase(erase_prob)] if erase_prob else [])])
+
+    def for_test(self) -> Compose:
+        resize = ResizeShortestEdge(self.size * 256 // 224, interpolation=self.interpolation)
+        return Compose([resize, CenterCrop(self.size), self.normalize])
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        # A canvas holds only uint8, so it cannot carry the image past Normalize.
+        for transform in self.transforms:
+            sample = transform(sample, rng)
+        return sample
+
+
+class _RandAugment:
+    def __init__(self, policy: str, size: int, mean: tuple[float, ...], interpolation: Interpolation) -> None:
+        from timm.data.auto_augment import rand_augment_transform
+
+        settings = {
+            "translate_const": int(size * 0.45),
+            "img_mean": tuple(min(255, round(255 * channel)) for channel in mean),
+            # Pillow's shears and rotations have no Lanczos filter.
+            "interpolation": Image.Resampling[interpolation.replace("lanczos", "bicubic").upper()],
+        }
+        try:
+            self._augment: Any = rand_augment_transform(policy, settings)
+        except (AssertionError, ValueError) as error:
+            raise ConfigError(
+                f"timm cannot read the RAND_AUGMENT {policy!r}. Write it like rand-m9-n2-mstd0.5-inc1."
+            ) from error
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        if sample.image is None:
+            return sample
+        if sample.boxes is not None:
+            raise ConfigError('RandAugment would move the picture away from its boxes. Set RAND_AUGMENT "".')
+        key, frames = draw_key(rng), []
+        with preserved_globals():
+            for frame in sample.image.reshape(-1, *sample.image.shape[-3:]):
+                seed_globals(key)
+                frames.append(np.asarray(self._augment(Image.fromarray(frame))))
+        sample.image = np.stack(frames).reshape(sample.image.shape)
+        return sample
+
+
+class _Erase:
+    def __init__(self, prob: float) -> None:
+        from timm.data.random_erasing import RandomErasing
+
+        self._erase = RandomErasing(prob, mode="pixel", max_count=1, device="cpu")
+
+    def __call__(self, sample: Sample, rng: Generator) -> Sample:
+        if sample.image is not None:
+            # As channels of one picture, a clip's frames all lose the same region.
+            sample.image = self._erase(sample.image.flatten(end_dim=-3)).reshape(sample.image.shape)
+        return sample

@@ -1,0 +1,104 @@
+"""Transforms that change only the text, and so leave the geometry around them fused."""
+
+from numpy.random import Generator
+
+from uniloader.config import TRANSFORMS
+from uniloader.structures import Sample, Tokenizer
+from uniloader.transforms.canvas import Canvas, Deferred
+from uniloader.utils.errors import ConfigError, DataError
+
+_APPLIED = "text_transforms"
+
+
+class TextTransform(Deferred):
+    """A subclass's `rewrite` sets `sample.text` and `sample.texts`, without looking at the picture."""
+
+    def rewrite(self, sample: Sample, rng: Generator) -> None:
+        raise NotImplementedError
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        self.rewrite(sample, rng)
+        sample.extra.setdefault(_APPLIED, []).append(self)
+        return sample
+
+
+def rewritten_like(model: Sample, other: Sample, rng: Generator) -> Sample:
+    """`other` after the text transforms that `model` has had, lest its form give a borrowed text away."""
+    for transform in model.extra.get(_APPLIED, ()):
+        transform.rewrite(other, rng)
+    return other
+
+
+@TRANSFORMS.register()
+class JoinText(TextTransform):
+    """Adds the record's `extra[field]` to each caption, after the `separator` with a space on both sides.
+
+    That is by default the tokenizer's separator token, such as `[SEP]`.
+    """
+
+    def __init__(
+        self, field: str = "tag", separator: str | None = None, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self.field = field
+        self.separator = getattr(tokenizer, "sep_token", None) if separator is None else separator
+        if self.separator is None:
+            raise ConfigError("the tokenizer has no separator token. Set SEPARATOR.")
+
+    def rewrite(self, sample: Sample, rng: Generator) -> None:
+        ending = f"{self.separator} {_second_text(sample, self.field)}".lstrip()
+        sample.text = f"{sample.text or ''} {ending}"
+        sample.texts = [f"{text} {ending}" for text in sample.texts]
+
+
+@TRANSFORMS.register()
+class RandomSwapText(TextTransform):
+    """Exchanges the caption and the record's `extra[field]` with probability `prob`, unless that is blank.
+
+    A `JoinText` after it sees the exchange. Evaluation never swaps.
+    """
+
+    def __init__(self, field: str = "tag", prob: float = 0.5) -> None:
+        if not 0 <= prob <= 1:
+            raise ConfigError(f"PROB is {prob}. Give a probability from 0 to 1.")
+        self.field, self.prob = field, prob
+
+    def rewrite(self, sample: Sample, rng: Generator) -> None:
+        second = _second_text(sample, self.field)
+        if rng.random() < self.prob and second.strip():
+            sample.extra[self.field] = sample.text or ""
+            sample.text, sample.texts = second, [second]
+
+    def for_test(self) -> None:
+        return None
+
+
+@TRANSFORMS.register()
+class Paragraph(TextTransform):
+    """Makes one caption of the record's `extra["sentences"]`, or else of all its captions.
+
+    With `sample`, training joins from one to all of them, in random order. Evaluation joins all, in order.
+    """
+
+    def __init__(self, sample: bool = True) -> None:
+        self.sample = sample
+
+    def rewrite(self, sample: Sample, rng: Generator) -> None:
+        sentences = list(sample.record.extra.get("sentences") or sample.texts)
+        if not sentences:
+            return
+        if self.sample:
+            count = rng.integers(1, len(sentences) + 1)
+            sentences = [sentences[i] for i in rng.permutation(len(sentences))[:count]]
+        sample.text = " ".join(sentences)
+        sample.texts = [sample.text]
+
+    def for_test(self) -> "Paragraph":
+        return Paragraph(sample=False)
+
+
+def _second_text(sample: Sample, field: str) -> str:
+    text = sample.extra.get(field, sample.record.extra.get(field))
+    if not isinstance(text, str):
+        texts = [name for name, value in sample.record.extra.items() if isinstance(value, str)]
+        raise DataError(f"its extra has no text {field!r}, only {texts}. Check the transform's FIELD.")
+    return text
