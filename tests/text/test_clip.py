@@ -7,7 +7,7 @@ import pytest
 from tests.text.vocabularies import clip_merges, write_clip
 from uniloader import ConfigError, DataError
 from uniloader.text.clip import ClipTokenizer
-from uniloader.text.encoding import TextEncoder
+from uniloader.text.encoding import TextEncoder, word_id
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,7 @@ def test_the_published_vocabulary(real):
     assert real.tokenize("!!")[0] != real.tokenize("!")[0] == [256]
     assert TextEncoder(real, 64).encode("A dog runs.") == [320, 1929, 5586, 269, 49407]
     assert TextEncoder(real, 4).encode("A dog runs.") == [320, 1929, 5586, 49407]
+    assert None not in (word_id(real, "true"), word_id(real, "false"))
 
 
 def test_real_captions_get_the_ids_of_the_tokenizer_in_transformers(real, real_data):
@@ -79,7 +80,7 @@ def test_every_form_of_the_vocabulary_gives_the_same_ids(tmp_path, small):
         loaded.append(ClipTokenizer(folder))
     for other in loaded:
         assert other.tokenize("a dog, a cät <|spe|>") == small.tokenize("a dog, a cät <|spe|>")
-        assert other.vocab_size == small.vocab_size == 512 + 13 + 5
+        assert other.vocab_size == small.vocab_size == 512 + 6 + 5
 
 
 @pytest.mark.parametrize(

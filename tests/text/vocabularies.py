@@ -41,7 +41,7 @@ def bert():
         return HuggingFaceTokenizer(write_bert(Path(folder)))
 
 
-def clip_merges(words=("dog", "cat", "run", "true", "false")):
+def clip_merges(words=("dog", "cat", "run")):
     """A merges file in which each of the words becomes one token."""
     lines = ["#version: 0.2"]
     for word in words:
