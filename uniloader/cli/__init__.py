@@ -1,1 +1,54 @@
-"""One thin file per command."""
+"""The `uniloader` command. Each module here is one command, with `add_arguments(parser)` and `run(args)`.
+
+A command imports what is heavy inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import errno
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import UserError, printable
+
+__all__ = ["main"]
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake is one message and the status 2."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="uniloader", description="Multi-task vision-language training data."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name in (module.name for module in pkgutil.iter_modules(__path__)):
+        module = importlib.import_module(f"{__name__}.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = subparsers.add_parser(name, help=summary, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    if argv and argv[0] in subparsers.choices:  # only a command's own parser lets flags follow overrides
+        args = subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
+    else:
+        args = parser.parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except UserError as error:
+        return _fail(str(error), 2)
+    except ChildProcessError as error:
+        return _fail(f"{error} Go on with --resume.", 1)
+    except OSError as error:
+        if error.errno not in _NO_SPACE:
+            raise
+        return _fail(f"{error}. Free some space, then run the command again.", 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", 130)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"uniloader: {printable(redact(message))}", file=sys.stderr)
+    return status

@@ -18,6 +18,7 @@ def get_cfg() -> CfgNode:
     cfg.DATA_ROOT = default_data_root()  # relative data paths start here
     cfg.CACHE_DIR = default_cache_dir()  # indexes go here, never beside the data
     cfg.OUTPUT_DIR = "output"
+    cfg.TENSORBOARD = False  # also write events for TensorBoard into OUTPUT_DIR
     cfg.TOKENIZER = {"NAME": "HuggingFaceTokenizer"}
     cfg.DATASETS = {}  # name -> dataset, for any task to use
     cfg.TASK_DEFAULTS = {}  # merged under every task
@@ -28,6 +29,11 @@ def get_cfg() -> CfgNode:
     storage.PROFILES = {}  # name -> options of an fsspec file system, for locations like name:s3://bucket/key
     storage.PATIENCE = 900.0  # seconds for which a store may be down before the run stops
     storage.CONCURRENCY = 16  # remote reads in flight, per process
+
+    cfg.VIDEO = video = CfgNode()
+    video.DECODER = "pyav"  # or torchcodec
+    video.DEVICE = "cpu"  # or cuda, with torchcodec: decode on the local rank's GPU
+    video.THREADS = 1  # per read
 
     cfg.DATALOADER = loader = CfgNode()
     loader.NUM_WORKERS = 2  # per rank, shared by all tasks; 0 loads in the training process
@@ -56,7 +62,9 @@ def get_cfg() -> CfgNode:
     solver.GAMMA = 0.1
     solver.CLIP_GRAD_NORM = 0.0  # 0: no clipping
     solver.PRECISION = "float32"  # or bfloat16, float16: mixed precision
+    solver.PARALLELISM = "ddp"  # or fsdp: shard weights and optimiser state over the ranks
     solver.CHECKPOINT_PERIOD = 200  # 0: only at the end
+    solver.KEEP_CHECKPOINTS = 5  # of the periodic ones; 0: all
 
     cfg.TEST = test = CfgNode()
     test.EVAL_PERIOD = 0  # 0: only at the end

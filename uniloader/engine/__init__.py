@@ -1,1 +1,33 @@
-"""Training."""
+"""Training: `launch`, the trainer, hooks and events, under the names that detectron2 uses."""
+
+from uniloader.config.arguments import default_argument_parser
+from uniloader.engine import hooks
+from uniloader.engine.checkpoint import Checkpointer
+from uniloader.engine.events import EventStorage, get_event_storage
+from uniloader.engine.launch import launch
+from uniloader.engine.run import run_config
+from uniloader.engine.startup import default_setup
+from uniloader.engine.train_loop import HookBase, TrainerBase
+from uniloader.engine.trainer import DefaultTrainer
+from uniloader.engine.writers import EventWriter, JSONWriter
+from uniloader.evaluation import DatasetEvaluator, inference_on_dataset
+from uniloader.utils.comm import reduce_loss_dict
+
+__all__ = [
+    "Checkpointer",
+    "DatasetEvaluator",
+    "DefaultTrainer",
+    "EventStorage",
+    "EventWriter",
+    "HookBase",
+    "JSONWriter",
+    "TrainerBase",
+    "default_argument_parser",
+    "default_setup",
+    "get_event_storage",
+    "hooks",
+    "inference_on_dataset",
+    "launch",
+    "reduce_loss_dict",
+    "run_config",
+]

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from uniloader.io.media import location_of, read_media
 from uniloader.io.orientation import known_orientation, upright_pixels, upright_size
 from uniloader.io.pixels import Decoded, Pixels, PixelSource
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeEr
 
 def open_picture(media: Any) -> PixelSource:
     """Read what `Record.image` holds, and its header. Nothing is decoded yet."""
-    name = location_of(media) or "the picture"
+    name = redact(location_of(media) or "the picture")
     content = media if isinstance(media, np.ndarray | Image.Image) else read_media(media)
     if isinstance(content, np.ndarray):
         return Decoded(_checked_array(content, name))

@@ -58,7 +58,7 @@ def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolatio
     part = pixels[..., top:bottom, left:right, :]
     if part.shape[-3:-1] == size:
         return part
-    frames = torch.from_numpy(np.require(part, requirements="CW")).reshape(-1, *part.shape[-3:])
+    frames = torch.from_numpy(np.require(part, requirements=["C", "W"])).reshape(-1, *part.shape[-3:])
     resized = torch.nn.functional.interpolate(
         frames.permute(0, 3, 1, 2), size=size, mode=interpolation, antialias=True
     )

@@ -47,7 +47,8 @@ class _Shard:
             (result,) = self.load(range(index, index + 1), blamed)
             if isinstance(result, Loaded):
                 return result
-        raise DataError(f"task {self.pipeline.name}: no test sample can be read; {result.error}")
+            error = result.error
+        raise DataError(f"task {self.pipeline.name}: no test sample can be read; {error}")
 
 
 class EvaluationLoader:

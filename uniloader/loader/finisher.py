@@ -37,7 +37,7 @@ class Buffers:
         if memory is None or not size <= len(memory) <= 2 * size:
             memory = np.empty(size, dtype=np.uint8)
         # Through a memoryview, every view and tensor of the array keeps the array itself alive.
-        array = np.frombuffer(memory[:size].data, dtype=dtype)
+        array: Any = np.frombuffer(memory[:size].data, dtype=dtype)
         weakref.finalize(array, self._give_back, memory).atexit = False
         return array.reshape(shape)
 

@@ -13,7 +13,7 @@ from uniloader.loader.own_loaders import OwnLoaders
 from uniloader.loader.parcel import Job
 from uniloader.loader.schedule import Block, Schedule
 from uniloader.loader.source import BatchSource
-from uniloader.structures import Mixer
+from uniloader.structures import Dataset, Mixer
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -42,13 +42,10 @@ class MetaLoader:
         mixer: Mixer | None = None,
         skip_steps: Collection[int] = (),
     ) -> None:
-        if not isinstance(accum_steps, Integral) or accum_steps < 1:
+        if not _is_whole(accum_steps) or accum_steps < 1:
             raise ConfigError(f"accum_steps is {accum_steps!r}. Give a whole number, 1 or more.")
-        if isinstance(loaders, BatchSource):
-            self._source, ratios = loaders, dict.fromkeys(loaders.tasks, 1)
-        else:
-            plain, ratios = _split_ratios(loaders)
-            self._source = OwnLoaders(plain)
+        source, ratios = _source_and_ratios(loaders)
+        self._source: BatchSource = source
         self._mixer: Any = WeightedMixer(ratios) if mixer is None else mixer
         self._schedule = Schedule(self._mixer, int(seed), int(accum_steps))
         self._distributed, self._skip_steps = distributed, frozenset(skip_steps)
@@ -68,6 +65,11 @@ class MetaLoader:
     @property
     def accum_steps(self) -> int:
         return self._schedule.accum_steps
+
+    @property
+    def datasets(self) -> Mapping[str, Dataset]:
+        """Each task's training data, for a loader that was built from a config."""
+        return self._source.datasets
 
     def __iter__(self) -> Self:
         return self
@@ -215,25 +217,24 @@ class MetaLoader:
                     yield Job(task, first + batch, self._schedule.seed, step)
 
 
-def _split_ratios(loaders: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+def _source_and_ratios(loaders: Mapping[str, Any] | BatchSource) -> tuple[BatchSource, dict[str, int]]:
+    if isinstance(loaders, BatchSource):
+        return loaders, dict.fromkeys(loaders.tasks, 1)
     if not isinstance(loaders, Mapping) or not loaders:
         raise ConfigError("MetaLoader needs a dict of {name: loader} or {name: (loader, ratio)}.")
     plain, ratios = {}, {}
     for name, entry in loaders.items():
         pair = entry if isinstance(entry, tuple) else (entry, 1)
-        if (
-            len(pair) != 2
-            or not isinstance(pair[1], Integral)
-            or isinstance(pair[1], bool)
-            or int(pair[1]) < 0
-        ):
-            raise ConfigError(
-                f"The entry {name} must be a loader, or (loader, ratio) with a whole ratio from 0."
-            )
+        if len(pair) != 2 or not _is_whole(pair[1]) or pair[1] < 0:
+            raise ConfigError(f"The entry {name} must be a loader, or (loader, whole ratio from 0).")
         plain[name], ratios[name] = pair
     if not any(ratios.values()):
         raise ConfigError("Every loader has the ratio 0. Give at least one a share.")
-    return plain, ratios
+    return OwnLoaders(plain), ratios
+
+
+def _is_whole(number: Any) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def _check_state(state: Mapping[str, Any], tasks: Collection[str]) -> None:
@@ -245,6 +246,6 @@ def _check_state(state: Mapping[str, Any], tasks: Collection[str]) -> None:
         raise ConfigError("This is not a loader state. Pass what state_dict() returned.")
     if not set(state["tasks"]) & set(tasks):
         raise ConfigError(
-            f"The state is for the tasks {', '.join(state['tasks'])}, but this loader has {', '.join(tasks)}. "
+            f"The state is for the tasks {', '.join(state['tasks'])}, but these are {', '.join(tasks)}. "
             "Load the state of this run, or start afresh."
         )

@@ -88,7 +88,7 @@ class _Endless:
     def _start(self) -> Iterator[Any]:
         batch_sampler = getattr(self.loader, "batch_sampler", None)
         samplers = [getattr(holder, "sampler", None) for holder in (self.loader, batch_sampler)]
-        parts = [self.loader, batch_sampler, *samplers, getattr(self.loader, "dataset", None)]
+        parts: list[Any] = [self.loader, batch_sampler, *samplers, getattr(self.loader, "dataset", None)]
         for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
             part.set_epoch(self._epoch)
         if self._restored is not None:

@@ -37,6 +37,7 @@ class PooledSource(BatchSource):
         assumed_alone: bool,
     ) -> None:
         self.tasks = list(setups)
+        self.datasets = {name: setup.dataset for name, setup in setups.items()}
         self.streams, self._finishers = {}, {}
         for name, setup in setups.items():
             pipeline, self._finishers[name] = assemble(setup, device)

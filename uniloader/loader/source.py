@@ -2,15 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from uniloader.loader.parcel import Job
+from uniloader.structures import Dataset
 
 
 class BatchSource(ABC):
     """Gives any task's n-th batch. It has no say in the choice of task."""
 
     tasks: Collection[str]
+    datasets: Mapping[str, Dataset] = MappingProxyType({})
 
     @abstractmethod
     def batch(self, job: Job, upcoming: Iterable[Job]) -> Any:

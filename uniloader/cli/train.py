@@ -1,0 +1,19 @@
+"""Train and evaluate a model on the tasks of a config."""
+
+import argparse
+
+from uniloader.config.arguments import add_config_arguments, add_run_arguments, config_from_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add_run_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config_from_arguments(args)  # a mistake in the YAML shows at once, before torch has loaded
+
+    from uniloader.engine.launch import launch
+    from uniloader.engine.run import run_arguments
+
+    launch(run_arguments, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, args=(args,))

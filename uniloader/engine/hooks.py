@@ -1,0 +1,164 @@
+"""The hooks of `DefaultTrainer`."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from uniloader.engine.checkpoint import Checkpointer
+from uniloader.engine.preemption import stop_if_asked
+from uniloader.engine.train_loop import HookBase
+from uniloader.engine.writers import EventWriter
+from uniloader.utils import comm
+from uniloader.utils.atomic import write_text
+from uniloader.utils.errors import suggest
+
+__all__ = [
+    "BestCheckpointer",
+    "EvalHook",
+    "IterationTimer",
+    "LRScheduler",
+    "PeriodicCheckpointer",
+    "PeriodicWriter",
+]
+
+logger = logging.getLogger(__name__)
+
+WRITE_PERIOD = 20
+
+
+def is_due(trainer: Any, period: int) -> bool:
+    """Whether the step just done ends a period, or the run."""
+    done = trainer.iter + 1
+    return done == trainer.max_iter or (period > 0 and done % period == 0)
+
+
+class IterationTimer(HookBase):
+    """Puts each step's `time`, in seconds."""
+
+    def before_step(self) -> None:
+        self._started = time.perf_counter()
+
+    def after_step(self) -> None:
+        self.trainer.storage.put_scalar("time", time.perf_counter() - self._started)
+
+
+class LRScheduler(HookBase):
+    """Puts the largest learning rate as `lr`, and advances the trainer's `scheduler`."""
+
+    def after_step(self) -> None:
+        rate = max(group["lr"] for group in self.trainer.optimizer.param_groups)
+        self.trainer.storage.put_scalar("lr", rate, smoothing_hint=False)
+        self.trainer.scheduler.step()
+
+
+class PeriodicCheckpointer(HookBase):
+    """Saves `model_0000199.pth` every `period` steps, up to `max_to_keep`, and `model_final.pth`."""
+
+    def __init__(self, checkpointer: Checkpointer, period: int, max_to_keep: int = 0) -> None:
+        self._checkpointer, self._period, self._max_to_keep = checkpointer, period, max_to_keep
+
+    def after_step(self) -> None:
+        step = self.trainer.iter
+        if self._period > 0 and (step + 1) % self._period == 0:
+            self._checkpointer.save_step(step, self._max_to_keep)
+        if step + 1 == self.trainer.max_iter:
+            self._checkpointer.save("model_final", iteration=step)
+
+
+class EvalHook(HookBase):
+    """Calls `eval_function` every `eval_period` steps and at the end, and puts task/split/metric scalars."""
+
+    def __init__(self, eval_period: int, eval_function: Callable[[], Any]) -> None:
+        self._period, self._evaluate = eval_period, eval_function
+
+    def before_train(self) -> None:
+        if self.trainer.start_iter >= self.trainer.max_iter:  # an earlier run was stopped while evaluating
+            self.trainer.storage.iter = max(0, self.trainer.start_iter - 1)
+            self._put(self._evaluate())
+
+    def after_step(self) -> None:
+        if is_due(self.trainer, self._period):
+            self._put(self._evaluate())
+
+    def _put(self, results: Any, prefix: str = "") -> None:
+        for name, value in (results or {}).items():
+            if isinstance(value, dict):
+                self._put(value, f"{prefix}{name}/")
+            else:
+                self.trainer.storage.put_scalar(prefix + name, value, smoothing_hint=False)
+
+
+class BestCheckpointer(HookBase):
+    """Keeps `model_best.pth`, by the scalar `metric`, and its score in `best.json`. Follows `EvalHook`."""
+
+    def __init__(self, checkpointer: Checkpointer, metric: str, mode: str = "max") -> None:
+        self._checkpointer, self._metric, self._sign = checkpointer, metric, 1 if mode == "max" else -1
+        self._file = Path(checkpointer.save_dir, "best.json")
+        self._best, self._has_warned = -math.inf, False
+
+    def before_train(self) -> None:
+        # Not from the checkpoint, which may be older than the best model.
+        if self.trainer.start_iter > 0 and self._file.exists():
+            saved = json.loads(self._file.read_text(encoding="utf-8"))
+            if saved["metric"] == self._metric:
+                self._best = self._sign * saved["value"]
+        self._best = comm.broadcast(self._best)
+        self.after_step()
+
+    def after_step(self) -> None:
+        storage = self.trainer.storage
+        value, step = storage.latest().get(self._metric, (math.nan, -1))
+        if step == storage.iter and self._sign * value > self._best:
+            self._best = self._sign * value
+            self._checkpointer.save("model_best", tag_as_last=False, iteration=step)
+            if comm.is_main_process():
+                best = {"version": 1, "metric": self._metric, "value": value, "iteration": step}
+                write_text(self._file, json.dumps(best) + "\n")
+        siblings = [
+            name for name in storage.latest() if name.startswith(self._metric.rpartition("/")[0] + "/")
+        ]
+        if step < 0 and siblings and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "TEST.BEST_METRIC: there is no %s. %s", self._metric, suggest(self._metric, siblings)
+            )
+
+
+class PeriodicWriter(HookBase):
+    """Calls the writers every `period` steps, and at the end."""
+
+    def __init__(self, writers: Sequence[EventWriter], period: int = WRITE_PERIOD) -> None:
+        self._writers, self._period = writers, period
+
+    def after_step(self) -> None:
+        if is_due(self.trainer, self._period):
+            for writer in self._writers:
+                writer.write()
+
+    def after_train(self) -> None:
+        for writer in self._writers:
+            try:
+                writer.write()
+            finally:
+                writer.close()
+
+
+class MixtureReport(HookBase):
+    """Puts each task's asked and delivered share, and its passes over the data."""
+
+    def after_step(self) -> None:
+        if is_due(self.trainer, WRITE_PERIOD):
+            for task, figures in self.trainer.data_loader.progress().items():
+                for name, value in figures.items():
+                    self.trainer.storage.put_scalar(f"{task}/{name}", value, smoothing_hint=False)
+
+
+class StopOnSignal(HookBase):
+    """Ends the run between two steps, once any rank has had SIGTERM or SIGUSR1."""
+
+    def before_step(self) -> None:
+        stop_if_asked()

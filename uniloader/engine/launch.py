@@ -1,0 +1,172 @@
+"""Starting the ranks, or joining those that `torchrun` or `srun` started."""
+
+import multiprocessing
+import os
+import re
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from uniloader.engine.preemption import STOP_SIGNALS, Preempted, handling
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError, UserError
+from uniloader.utils.processes import die_with_parent
+from uniloader.utils.topology import Topology, launcher_topology
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+_GRACE_SECONDS = 30
+
+
+def launch(
+    main_func: Callable[..., Any],
+    num_gpus_per_machine: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    dist_url: str | None = None,
+    args: Sequence[Any] = (),
+    timeout: timedelta = DEFAULT_TIMEOUT,
+) -> None:
+    """Run `main_func(*args)` on every rank, inside a process group. Without GPUs the ranks use the CPU.
+
+    Under `torchrun` or `srun` this process is one rank already. Otherwise it starts this machine's ranks,
+    and raises the first error among them. `dist_url` is like `tcp://host:port`; one machine needs none.
+    """
+    if min(num_gpus_per_machine, num_machines) < 1 or not 0 <= machine_rank < num_machines:
+        raise ConfigError("Give --num-gpus and --num-machines of 1 or more, and a --machine-rank below that.")
+    url = None if dist_url == "auto" else dist_url
+    launched = launcher_topology()
+    if launched is not None and launched.world_size > 1:
+        _run_rank(launched, url or _launchers_url(), timeout, main_func, args)
+    elif num_gpus_per_machine * num_machines == 1:
+        main_func(*args)
+    elif url is None and num_machines > 1:
+        raise ConfigError("Several machines need a meeting place. Give --dist-url tcp://FIRST_HOST:PORT.")
+    else:
+        first, world_size = machine_rank * num_gpus_per_machine, num_machines * num_gpus_per_machine
+        ranks = [Topology(first + r, world_size, num_gpus_per_machine) for r in range(num_gpus_per_machine)]
+        _spawn_ranks(ranks, url or f"tcp://127.0.0.1:{_free_port()}", timeout, main_func, args)
+
+
+def _run_rank(
+    topology: Topology, url: str, timeout: timedelta, main_func: Callable[..., Any], args: Sequence[Any]
+) -> None:
+    rank, world_size = topology.rank, topology.world_size
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(topology.local_size))
+    local_rank = int(
+        os.environ.setdefault("LOCAL_RANK", os.environ.get("SLURM_LOCALID") or str(topology.local_rank))
+    )
+    if torch.cuda.is_available():
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())  # srun may show each task just its own
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // topology.local_size))
+    store, _, _ = next(dist.rendezvous(url, rank, world_size, timeout=timeout))
+    # torchrun keeps its store across restarts, and with it the addresses of the ranks that have died.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    comm.synchronize()
+    main_func(*args)
+    comm.synchronize()
+    dist.destroy_process_group()
+
+
+def _launchers_url() -> str:
+    if "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" not in os.environ:
+        raise ConfigError("RANK and WORLD_SIZE are set, but MASTER_ADDR is not. Set it, or give --dist-url.")
+    if "MASTER_ADDR" not in os.environ:
+        os.environ["MASTER_ADDR"] = first_slurm_host(os.environ["SLURM_STEP_NODELIST"])
+    job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    os.environ.setdefault("MASTER_PORT", str(20000 + (job * 7 + step) % 10000))  # jobs may share a node
+    return "env://"
+
+
+def first_slurm_host(node_list: str) -> str:
+    """`gpu03` of `gpu[03-05,09],big1`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _spawn_ranks(ranks: Sequence[Topology], *rank_args: Any) -> None:
+    if torch.cuda.is_available() and len(ranks) > torch.cuda.device_count():
+        raise ConfigError(
+            f"--num-gpus is {len(ranks)}, but there are {torch.cuda.device_count()} GPUs. Lower it."
+        )
+    context = multiprocessing.get_context("spawn")
+    children: dict[Any, Any] = {}
+
+    def forward(number: int, frame: Any) -> None:
+        for process in children.values():
+            if process.exitcode is None:
+                os.kill(process.pid, number)
+
+    try:
+        with handling(STOP_SIGNALS, forward):
+            for topology in ranks:
+                report, far_end = context.Pipe(duplex=False)
+                process = context.Process(target=_child, args=(far_end, topology, *rank_args))
+                process.name = f"Rank {topology.rank}"
+                process.start()
+                children[report] = process
+                far_end.close()
+            _watch(children)
+    finally:
+        for process in children.values():
+            process.kill()
+            process.join()
+
+
+def _watch(children: dict[Any, Any]) -> None:
+    """Wait for all ranks, or for the first that fails."""
+    running = dict(children)
+    while running:
+        wait([*running, *(process.sentinel for process in running.values())], timeout=1)
+        ended = [report for report, process in running.items() if report.poll() or not process.is_alive()]
+        failures = [f for report in ended if (f := _outcome(report, running.pop(report))) is not None]
+        if failures:
+            # When a rank fails, the others' collectives fail too. The cause is the more specific error.
+            raise min(failures, key=lambda failure: isinstance(failure, _RankError))
+
+
+def _outcome(report: Connection, process: Any) -> BaseException | None:
+    try:
+        if report.poll():
+            failure = report.recv()
+            process.join(_GRACE_SECONDS if failure is None else 0)
+            return failure
+    except EOFError:  # it was killed before it could report
+        process.join(_GRACE_SECONDS)
+    if -process.exitcode in STOP_SIGNALS:
+        return Preempted(-process.exitcode)
+    return ChildProcessError(f"{process.name} ended with the status {process.exitcode}.")
+
+
+class _RankError(RuntimeError):
+    """An exception in a spawned rank, as text."""
+
+
+def _child(report: Connection, topology: Topology, *rank_args: Any) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends the ranks
+    os.environ["LOCAL_RANK"] = str(topology.local_rank)
+    failure: BaseException | None = None
+    try:
+        _run_rank(topology, *rank_args)
+    except (UserError, SystemExit) as error:
+        failure = None if isinstance(error, SystemExit) and not error.code else error
+    except Exception:
+        failure = _RankError(f"Rank {topology.rank} failed:\n{traceback.format_exc()}")
+    sys.stdout.flush()
+    report.send(failure)

@@ -1,0 +1,104 @@
+"""One model on many ranks, by DDP or by FSDP2."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from uniloader.config import CfgNode
+from uniloader.config.tasks import require_choice
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
+
+
+def current_device() -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def parallelize(cfg: CfgNode, model: nn.Module) -> nn.Module:
+    """The model on this rank's device, as `SOLVER.PARALLELISM` asks. A lone rank needs neither kind."""
+    kind, device = require_choice(cfg.SOLVER, "PARALLELISM", ("ddp", "fsdp")), current_device()
+    if comm.get_world_size() == 1:
+        return model.to(device)
+    if kind == "fsdp":
+        return _shard(model, device)
+    # Each step leaves the other tasks' heads unused. Buffers are needed alike only to evaluate.
+    return DistributedDataParallel(model.to(device), find_unused_parameters=True, broadcast_buffers=False)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, "unshard")
+
+
+def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]:
+    """Spare DDP the all-reduce before a step's last batch. FSDP would pay for that with whole gradients."""
+    return model.no_sync() if isinstance(model, DistributedDataParallel) and not wanted else nullcontext()
+
+
+@contextmanager
+def ready_to_evaluate(model: nn.Module) -> Iterator[None]:
+    """Give every rank the same, whole model for the block.
+
+    Sharded weights are gathered once and for all, since ranks that generate texts of different lengths
+    would not make the same calls.
+    """
+    if comm.get_world_size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, src=0)
+    shards: list[Any] = [module for module in model.modules() if is_sharded(module)]
+    for shard in shards:
+        shard.set_reshard_after_forward(False, recurse=False)
+        shard.unshard()
+    try:
+        yield
+    finally:
+        for shard in shards:
+            shard.set_reshard_after_forward(shard is not model, recurse=False)
+            shard.reshard()
+
+
+def _shard(model: nn.Module, device: torch.device) -> nn.Module:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise ConfigError(
+                f"SOLVER.PARALLELISM: fsdp cannot shard the scalar {name}. Give it the shape (1,)."
+            )
+    mesh = init_device_mesh(device.type, (comm.get_world_size(),))
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for block in _repeated_blocks(model):
+        if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # tied weights stay in the root
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    register_fsdp_forward_method(model, "predict")
+    return model
+
+
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The layers of transformers and the blocks of CNNs: the members of a list of like, composite modules."""
+    members = list(module.children())
+    is_stack = isinstance(module, nn.ModuleList | nn.Sequential) and len(members) > 1
+    if is_stack and len({type(m) for m in members}) == 1 and _is_composite(members[0]):
+        yield from members
+    else:
+        for member in members:
+            yield from _repeated_blocks(member)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return bool(list(module.children())) and type(module).forward is not nn.Module.forward
