@@ -14,6 +14,8 @@ TASK_KEYS: dict[str, Any] = {
     "TRAIN": None,  # a name from DATASETS, a dataset, or a list of these read as one
     "TEST": {},  # {split: the same}
     "BATCH_SIZE": 32,  # over all ranks
+    "BATCH_FRAMES": 0,  # the frames per sample that BATCH_SIZE is meant for: with fewer, the batch grows
+    "MAX_BATCH_SIZE": 0,  # over all ranks, a cap on that growth in training; 0: none
     "TEST_BATCH_SIZE": 0,  # per rank; 0: the rank's share of BATCH_SIZE
     "SAMPLER": None,  # by default the dataset's own, else ShuffleSampler
     "TRANSFORMS": [],
@@ -71,5 +73,7 @@ def _check_values(task: CfgNode, place: str, hint: str) -> None:
         raise ConfigError(f"{place}: the task has no TYPE. Add one, such as `TYPE: Caption`.{hint}")
     if not task.TRAIN and not task.TEST:
         raise ConfigError(f"{place}: the task has no data. Add TRAIN, or TEST.{hint}")
+    for key in ("BATCH_FRAMES", "MAX_BATCH_SIZE"):
+        require_at_least(task, key, 0)
     for key, least in {"WEIGHT": 0, "LOSS_WEIGHT": 0, "BATCH_SIZE": 1, "TEST_BATCH_SIZE": 0}.items():
         require_at_least(task, key, least)

@@ -4,10 +4,12 @@ import torch
 
 from uniloader.config.components import located
 from uniloader.config.tasks import require_choice
+from uniloader.io.video.decoding import Decoding
 from uniloader.loader.finisher import Finisher, split_at_normalize
 from uniloader.loader.pipeline import Pipeline
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.loader.task_stream import TaskStream
+from uniloader.transforms.temporal import frames_first
 from uniloader.utils.errors import ConfigError
 
 
@@ -19,10 +21,12 @@ def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher
     if len(setup.dataset) == 0:
         raise ConfigError(f"{setup.data_place}: the dataset has no records. Check its files and options.")
     training = setup.stage == "train"
-    early, late = split_at_normalize(setup.transforms)
+    with located(setup.cfg.place("TRANSFORMS")):
+        early, late = split_at_normalize(frames_first(setup.transforms))
     pipeline = Pipeline(
         setup.name, setup.dataset, setup.task, early, training, decode == "exact" or not training
     )
+    pipeline.decoding = Decoding.of(setup.root_cfg, setup.topology.local_rank)
     with located(setup.cfg.place("TRANSFORMS")):
         return pipeline, Finisher(setup.task, late, device)
 

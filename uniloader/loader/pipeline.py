@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from uniloader.datasets.base import locate, metadata_of
 from uniloader.io.media import read_ahead
+from uniloader.io.video.clip import worth_reading_ahead
+from uniloader.io.video.decoding import Decoding
+from uniloader.loader.clips import DefaultFrames, with_frame_masks
 from uniloader.loader.parcel import Fault, Parcel
-from uniloader.loader.records import group_id, make_sample, media_of, missing_fields, open_pixels
+from uniloader.loader.records import group_id, make_sample, missing_fields, open_pixels
 from uniloader.structures import Dataset, Record, Sample, Task, Transform
 from uniloader.transforms.canvas import Canvas, own_pixels, run_chain
+from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils import activity
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
 from uniloader.utils.global_rng import seed_globals
 from uniloader.utils.keyed import hash_key, keyed_rng
@@ -44,16 +50,17 @@ class Pipeline:
     transforms: Sequence[Transform]
     training: bool
     exact: bool
+    decoding: Decoding = field(default_factory=Decoding)
 
     def load(self, wanted: Sequence[tuple[int, int]], blamed: Mapping[int, Fault]) -> list[Loaded | Fault]:
         """Load each (dataset index, key of its random numbers). Unreadable samples come back as faults."""
         records = [blamed.get(index) or self.record(index, key) for index, key in wanted]
-        pictures = [
-            media_of(record) for record in records if isinstance(record, Record) and self._uses_pixels
-        ]
-        frames = [f for media in pictures for f in (media if isinstance(media, list | tuple) else [media])]
+        sound = [record for record in records if isinstance(record, Record) and self._uses_pixels]
+        pictures = [worth_reading_ahead(r.video) if r.image is None else r.image for r in sound]
+        if self._default_frames is not None and any(record.image is not None for record in sound):
+            self._default_frames.look_for_videos(lambda index: blamed.get(index) or self.record(index, 0))
         activity.turn_to(activity.NO_SAMPLE)
-        with read_ahead([frame for frame in frames if frame is not None]):
+        with read_ahead(pictures):
             return [
                 record if isinstance(record, Fault) else self._guarded(self._load, index, key, record)
                 for (index, key), record in zip(wanted, records, strict=True)
@@ -71,7 +78,7 @@ class Pipeline:
             "keys": [sample.record.key for sample in samples],
             "group_ids": torch.tensor([self._group_id(one) for one in loaded]),
         }
-        pictures = self._pictures(samples)
+        pictures = self._pictures(samples, with_frame_masks(samples, batch))
         if pictures:
             batch["image_sizes"] = torch.tensor([picture.shape[-3:-1] for picture in pictures])
             batch["original_sizes"] = torch.tensor([s.original_size or s.image.shape[-3:-1] for s in samples])
@@ -88,6 +95,11 @@ class Pipeline:
     def _uses_pixels(self) -> bool:
         return getattr(self.task, "uses_pixels", True)
 
+    @cached_property
+    def _default_frames(self) -> DefaultFrames | None:
+        has_own = any(isinstance(transform, SampleFrames) for transform in self.transforms)
+        return None if has_own else DefaultFrames(self.dataset, self.task, self.training)
+
     def _record(self, index: int, key: int, _: None) -> Record:
         seed_globals(hash_key("record", key))
         with _reading():
@@ -102,11 +114,13 @@ class Pipeline:
         seed_globals(key)
         rng = keyed_rng(key)
         with _reading():
-            source = open_pixels(record) if self._uses_pixels else None
+            source = open_pixels(record, self.decoding) if self._uses_pixels else None
         activity.enter("transform")
         metadata = metadata_of(locate(self.dataset, index)[0])
         canvas = Canvas(source, self.exact)
         sample = make_sample(record, metadata, source, rng if self.training else None)
+        if self._default_frames is not None:
+            sample = self._default_frames.choose(canvas, sample, rng)
         sample = run_chain(self.transforms, canvas, sample, rng)
         # Built-in tasks only look at the image, so they are spared the copy that makes it contiguous.
         sample.image = (
@@ -120,7 +134,7 @@ class Pipeline:
         try:
             return work(index, key, record)
         except DataError as error:
-            return Fault(index, record.key if record else None, f"{_describe(index, record)}: {error}")
+            return Fault(index, record.key if record else None, redact(f"{_describe(index, record)}: {error}"))
         except (ConfigError, ResourceError) as error:
             raise type(error)(f"task {self.name}, {_describe(index, record)}: {error}") from error
         except Exception as error:
@@ -133,15 +147,16 @@ class Pipeline:
         part = next((number for number, candidate in enumerate(parts) if candidate is holder), 0)
         return group_id(loaded.sample.record, f"{part}:{type(holder).__name__}:{len(holder)}")
 
-    def _pictures(self, samples: Sequence[Sample]) -> list[Any]:
-        kinds = {None if s.image is None else s.image.shape[:-3]: s.record.key for s in samples}
+    def _pictures(self, samples: Sequence[Sample], images: list[Any]) -> list[Any]:
+        shapes = (None if image is None else image.shape[:-3] for image in images)
+        kinds = {shape: sample.record.key for shape, sample in zip(shapes, samples, strict=True)}
         if len(kinds) > 1:
             found = ", ".join(f"{key} has {_kind_in_words(frames)}" for frames, key in kinds.items())
             raise ConfigError(
                 f"task {self.name}: samples of different kinds meet in one batch ({found}). "
-                "Give each kind a task of its own."
+                "Give each kind a task of its own, or add SampleFrames to its TRANSFORMS."
             )
-        return [] if None in kinds else [sample.image for sample in samples]
+        return [] if None in kinds else images
 
 
 @contextmanager
@@ -159,7 +174,7 @@ def _reading() -> Iterator[None]:
 def _describe(index: int, record: Record | None) -> str:
     if record is None:
         return f"record {index}"
-    return f"sample {record.key}" + (f" ({record.source})" if record.source else "")
+    return f"sample {record.key}" + (f" ({redact(str(record.source))})" if record.source else "")
 
 
 def _kind_in_words(frames: tuple[int, ...] | None) -> str:

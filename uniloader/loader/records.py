@@ -10,6 +10,8 @@ from uniloader.io.media import location_of
 from uniloader.io.orientation import upright_boxes
 from uniloader.io.pictures import open_picture
 from uniloader.io.pixels import PixelSource
+from uniloader.io.video.clip import open_clip
+from uniloader.io.video.decoding import Decoding
 from uniloader.structures import Metadata, Record, Sample
 from uniloader.utils.errors import DataError
 from uniloader.utils.keyed import hash_key
@@ -32,7 +34,9 @@ def media_of(record: Record) -> Any:
     return record.image if record.image is not None else record.video
 
 
-def open_pixels(record: Record) -> PixelSource | None:
+def open_pixels(record: Record, decoding: Decoding | None = None) -> PixelSource | None:
+    if record.image is None and record.video is not None:
+        return open_clip(record, decoding)
     return None if record.image is None else open_picture(record.image)
 
 

@@ -11,9 +11,11 @@ from uniloader.config.tasks import task_config
 from uniloader.datasets.base import metadata_of
 from uniloader.datasets.build import build_dataset
 from uniloader.io.settings import apply_settings
+from uniloader.loader.clips import frames_per_sample
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.transforms.canvas import twins_for_test
 from uniloader.transforms.compose import flattened
+from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils.errors import ConfigError, suggest
 from uniloader.utils.keyed import hash_key
 from uniloader.utils.topology import Topology
@@ -66,6 +68,7 @@ class TaskSetup:
             ),
             "metadata": Lazy(lambda: metadata_of(self.dataset)),
             "task": Lazy(lambda: self.task),
+            "task_transforms": Lazy(lambda: self.transforms),
         }
 
     @property
@@ -76,8 +79,12 @@ class TaskSetup:
 
     @cached_property
     def batch_size(self) -> int:
-        """Of training, over all ranks."""
-        return self.cfg.BATCH_SIZE
+        """Of training, over all ranks. Evaluation, which takes its share of it, goes without the cap."""
+        size, cap = self.cfg.BATCH_SIZE, self.cfg.MAX_BATCH_SIZE
+        if self.cfg.BATCH_FRAMES:
+            frames = frames_per_sample(self.dataset, self.task, self.transforms)
+            size *= max(1, self.cfg.BATCH_FRAMES // frames)
+        return min(size, cap) if cap and self.stage == "train" else size
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -103,6 +110,8 @@ class TaskSetup:
         own_for_test = self.stage == "test" and self.cfg.TEST_TRANSFORMS is not None
         specs = self.cfg.components("TEST_TRANSFORMS" if own_for_test else "TRANSFORMS")
         transforms = [self._build(TRANSFORMS, spec) for spec in specs]
+        if own_for_test:  # it has no other way to be told that it evaluates
+            transforms = [t.for_test() if isinstance(t, SampleFrames) else t for t in transforms]
         return flattened(
             twins_for_test(transforms) if self.stage == "test" and not own_for_test else transforms
         )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from uniloader.io.pixels import Decoded, Pixels, PixelSource
+from uniloader.io.video.clip import Clip
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.labels import move_labels
 from uniloader.transforms.view import View, locate_window
@@ -51,7 +52,10 @@ class Canvas:
         while remaining and not self.exact and not remaining[0].leaves(fused.size):
             fused = fused.then(remaining.pop(0))
         activity.enter("decode")
-        decoded = self.source.decode(fused.scale)
+        if isinstance(self.source, Clip):
+            decoded = self.source.decode_scaled(fused.window, fused.size, fused.interpolation or "bilinear")
+        else:
+            decoded = self.source.decode(fused.scale)
         activity.enter("transform")
         pixels = fused.render(*decoded)
         for view in remaining:
@@ -108,7 +112,7 @@ def twins_for_test(transforms: Sequence[Transform]) -> list[Transform]:
 def own_pixels(canvas: Canvas) -> Pixels | None:
     """The canvas's image as a contiguous array that the receiver may write to."""
     pixels = canvas.pixels()
-    return None if pixels is None else np.require(pixels, requirements="CW")
+    return None if pixels is None else np.require(pixels, requirements=["C", "W"])
 
 
 def _check_result(transform: Transform, sample: Sample) -> None:

@@ -1,0 +1,99 @@
+"""The video recipes in configs/, with their data paths unchanged, on a few clips and a tiny model."""
+
+import json
+
+import pytest
+import torch
+
+from tests.io.video.painted import sequential_frames, write_frames, write_video
+from tests.recipes.test_image_text import TEXTS, recipe, train, write
+from tests.video.setups import bert, config, evaluation_batches, frame_cells
+from uniloader import ConfigError, DataError, build_train_loader
+from uniloader.config import HEADS
+from uniloader.evaluation.psnr import psnr
+from uniloader.loader.task_setup import TaskSetup
+
+
+def test_msrvtt_retrieval(tmp_path):
+    for number in range(4):
+        write_video(tmp_path / f"msrvtt/videos/video{number}.mp4", 10 + number)
+    rows = "".join(f"ret{i},msr{i},video{i},{text}\n" for i, text in enumerate(TEXTS))
+    for name in ("train.csv", "MSRVTT_JSFUSION_test.csv"):
+        write(tmp_path / "msrvtt" / name, "key,vid_key,video_id,sentence\n" + rows)
+    small = [f"TASKS.retrieval.TRANSFORMS.{i}.SIZE=32" for i in (1, 2)]
+    cfg = recipe(
+        "msrvtt_retrieval.yaml", tmp_path, *small, f"TOKENIZER.PATH={bert(tmp_path)}", "SOLVER.MAX_ITER=2"
+    )
+    assert train(cfg)["retrieval"]["test"]["t2i_R@5"] == 100
+
+
+def test_lavenders_mixture_of_videos_and_pictures(tmp_path):
+    for dataset, frames in {"webvid2.5m": 5, "cc3m": 1}.items():
+        rows = "".join(f"v{i}\t{frame_cells(range(i, i + frames))}\n" for i in range(8))
+        for part in ("train_0", "val"):
+            write(tmp_path / f"lavender/{dataset}_{part}.tsv", rows)
+        captions = {f"v{i}": [" ".join([TEXTS[i % 4]] * 5)] for i in range(8)}
+        write(tmp_path / f"lavender/txt_{dataset}.json", json.dumps({"train": captions, "val": captions}))
+    chains = ("TASK_DEFAULTS", "TASKS.image_mlm", "TASKS.image_matching")
+    small = [f"{chain}.TRANSFORMS.{i}.SIZE=32" for chain in chains for i in (1, 2)]
+    even = ["TASKS.video_mlm.WEIGHT=1", "TASKS.video_matching.WEIGHT=1", "SOLVER.MAX_ITER=12"]
+    cfg = recipe("lavender.yaml", tmp_path, *small, *even, f"TOKENIZER.PATH={bert(tmp_path)}")
+    with build_train_loader(cfg) as loader:
+        shapes = {name: batch["images"].shape[:2] for name, batch in (next(loader) for _ in range(12))}
+    assert shapes == {name: (2, 4) if "video" in name else (8, 1) for name in cfg.TASKS}
+    assert set(train(cfg)) == {"video_mlm", "video_matching"}
+
+
+def test_nvvl_from_videos_or_from_frames(tmp_path):
+    for split in ("train", "val"):
+        video = write_video(tmp_path / f"nvvl/videos/{split}/a.mp4", 6)
+        write_frames(tmp_path / f"nvvl/frames/{split}/a", sequential_frames(video))
+    crop = "TASKS.super_resolution.TYPE.OUTPUTS.frames"
+    small = [f"{crop}.WIDTH=64", f"{crop}.HEIGHT=40", f"{crop}.SIZE_MULTIPLE=16", "SOLVER.MAX_ITER=60"]
+    small.append("TASKS.super_resolution.BATCH_SIZE=2")
+    from_videos, from_frames = (
+        train(
+            recipe(
+                "nvvl_super_resolution.yaml",
+                tmp_path,
+                *small,
+                f"DATASETS.clips={source}",
+                f"OUTPUT_DIR={tmp_path / source}",
+            )
+        )
+        for source in ("videos", "frames")
+    )
+    assert from_videos == from_frames
+    scores = from_videos["super_resolution"]["val"]
+    assert scores["PSNR"] > scores["bicubic_PSNR"] > 15
+    with pytest.raises(ConfigError, match="there is no dataset tapes"):
+        build_train_loader(recipe("nvvl_super_resolution.yaml", tmp_path, "DATASETS.clips=tapes"))
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {},
+        {"TRANSFORMS": ["Normalize"]},
+        {
+            "TYPE": {
+                "NAME": "FrameSequence",
+                "OUTPUTS": {"a": {"NORMALIZED": True, "DIMENSION_ORDER": "whfc"}},
+            }
+        },
+    ],
+)
+def test_the_head_aims_at_the_middle_frame_in_any_form(tmp_path, task):
+    frames = list(sequential_frames(write_video(tmp_path / "a.mp4", 4)))
+    cfg = config(tmp_path, {"NAME": "VideoFolder", "ROOT": "."}, **task)
+    outputs = TaskSetup(cfg, "t").build_from_key(HEADS, "HEAD").predict(evaluation_batches(cfg)[0])
+    assert torch.allclose(
+        outputs["targets"][0], torch.tensor(frames[1].copy()).movedim(-1, 0) / 255, atol=1e-5
+    )
+
+
+def test_psnr():
+    assert psnr([0.1, 0.9], [0, 1]) == pytest.approx(20)
+    assert psnr([1.5], [1]) == 100
+    with pytest.raises(DataError, match="shape"):
+        psnr([0], [0, 0])

@@ -1,0 +1,89 @@
+"""What the datasets of every run of consecutive frames share."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from uniloader.config import CfgNode, plain_arguments
+from uniloader.datasets.base import media_root
+from uniloader.io import storage
+from uniloader.io.index import open_index
+from uniloader.io.video.clip import FrameWindow
+from uniloader.structures import Record
+from uniloader.utils import paths
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+_SCHEMA = pa.schema(
+    {"name": pa.string(), "count": pa.int64(), "frames": pa.list_(pa.string()), "note": pa.string()}
+)
+_SPLITS_OF_STAGE = {"train": ("train",), "test": ("val", "validation", "test"), None: ()}
+
+
+class WindowDataset:
+    """Windows are numbered clip by clip. A subclass calls `index_clips`, and gives `video`."""
+
+    def __init__(self, root: str, length: int, stride: int, split: str | None, stage: str | None) -> None:
+        if length < 1 or stride < 1:
+            raise ConfigError(f"LENGTH is {length} and STRIDE {stride}. Give 1 or more for each.")
+        self.length, self.stride = length, stride
+        root = media_root(root)
+        present = (name for name in _SPLITS_OF_STAGE[stage] if storage.is_folder(paths.join(root, name)))
+        split = split or next(present, ".")
+        self.root = root if split == "." else media_root(paths.join(root, split))
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return plain_arguments(cls, cfg)
+
+    def video(self, clip: int, window: FrameWindow) -> Any:
+        """What the record of a window holds as its `video`."""
+        raise NotImplementedError
+
+    def index_clips(
+        self, kind: str, listing: Iterable[str], parse: Callable[[], Iterator[dict[str, Any]]]
+    ) -> None:
+        """`parse` yields each clip's row. It runs only if `listing` has changed."""
+        digest = hashlib.sha256("\0".join(listing).encode(errors="surrogateescape")).hexdigest()
+        self.clips = open_index(kind, _SCHEMA, parse, options={"listing": digest})
+        counts = self.clips.table["count"].to_numpy()
+        self._ends = np.cumsum(((counts - self.length) // self.stride + 1).clip(0))
+        notes = self.clips.table["note"].drop_null().to_pylist()
+        for note in notes:
+            logger.warning("%s", note)
+        for clip in np.flatnonzero((counts > 0) & (counts < self.length)).tolist():
+            place = redact(paths.join(self.root, self._name(clip)))
+            logger.warning("Skipped %s, which has %d frames: LENGTH is %d.", place, counts[clip], self.length)
+        if not len(self):
+            advice = f"The longest has {counts.max()}: lower LENGTH." if counts.any() else notes[0]
+            raise DataError(f"no clip in {redact(self.root)} has {self.length} frames. {advice}")
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, position: int) -> Record:
+        position = range(len(self))[position]
+        clip = int(np.searchsorted(self._ends, position, side="right"))
+        first = (position - int(self._ends[clip - 1] if clip else 0)) * self.stride
+        name = self._name(clip)
+        window = FrameWindow(paths.join(self.root, name), first, self.length)
+        return Record(
+            key=f"{name}#{first}",
+            source=redact(window.file),
+            media_id=f"{window.file}#{first}+{self.length}",
+            video=self.video(clip, window),
+            extra={"window": window},
+        )
+
+    def fingerprint(self) -> str:
+        clips = [self.clips.table[column].to_pylist() for column in ("name", "count")]
+        return hashlib.sha256(repr([self.length, self.stride, *clips]).encode()).hexdigest()[:32]
+
+    def _name(self, clip: int) -> str:
+        return self.clips.table["name"][clip].as_py()

@@ -1,0 +1,1 @@
+"""Video files and lists of frames, as lazy clips."""

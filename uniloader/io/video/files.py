@@ -1,0 +1,96 @@
+"""A video's bytes, wherever a record keeps them, and FFmpeg's view of them."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from uniloader.io import storage
+from uniloader.io.file_errors import bad_file
+from uniloader.io.media import ByteRange, location_of, read_media
+from uniloader.io.ranged_file import open_ranged
+from uniloader.utils import paths
+from uniloader.utils.credentials import redact
+
+_WORTH_ONE_REQUEST = 1 << 22
+
+
+@dataclass(frozen=True)
+class VideoFile:
+    """`identity` changes whenever the content may have. `open` gives a new file, for the caller to close."""
+
+    name: str
+    identity: str
+    size: int
+    open: Callable[[], BinaryIO]
+
+    @classmethod
+    def of(cls, media: Any) -> "VideoFile":
+        """Of a path, a URL, bytes or a `MediaRef`."""
+        name = location_of(media) or "the video"
+        if not is_read_by_ranges(media):
+            content = read_media(media)
+            return cls(name, hashlib.sha256(content).hexdigest(), len(content), lambda: io.BytesIO(content))
+        if not isinstance(media, ByteRange):
+            stamp = storage.stamp(name)
+            return cls(name, f"{redact(name)} {stamp}", stamp.size, lambda: storage.open_binary(name))
+
+        def read(offset: int, length: int) -> bytes:
+            return storage.read_bytes(media.file, media.offset + offset, length)
+
+        identity = f"{redact(media.file)} {storage.stamp(media.file)} {media.offset} {media.length}"
+        return cls(name, identity, media.length, lambda: open_ranged(read, media.length))
+
+
+def is_read_by_ranges(media: Any) -> bool:
+    """Whether a read fetches only the parts of this video that it needs."""
+    if isinstance(media, ByteRange):
+        return not media.is_base64 and (media.length > _WORTH_ONE_REQUEST or not paths.is_url(media.file))
+    return isinstance(media, str | os.PathLike)
+
+
+@contextmanager
+def ffmpeg_errors(video: VideoFile) -> Iterator[None]:
+    import av
+
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise bad_file(
+            video.name, f"it is cut short, damaged or not a video ({error.strerror}). Replace or remove it."
+        ) from error
+
+
+@contextmanager
+def open_stream(video: VideoFile, threads: int = 1) -> Iterator[Any]:
+    """The video stream that a player would show."""
+    import av
+
+    if video.size == 0:
+        raise bad_file(video.name, "the file is empty. Replace or remove it.")
+    # FFmpeg knows a playlist by its content, whatever its name, and would open what it lists.
+    options = {"protocol_whitelist": "none"}
+    with (
+        video.open() as file,
+        ffmpeg_errors(video),
+        av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+    ):
+        cover = av.stream.Disposition.attached_pic
+        streams = [s for s in container.streams.video if not s.disposition & cover]
+        if not streams:
+            raise bad_file(video.name, "it has no video stream. Replace or remove it.")
+        best = container.streams.best("video")
+        stream = best if best in streams else streams[0]
+        if stream.codec_context is None:
+            raise bad_file(video.name, "FFmpeg has no decoder for its codec. Convert it, to H.264 for one.")
+        stream.codec_context.thread_count = threads
+        stream.codec_context.thread_type = "AUTO"
+        yield stream
+
+
+def packets_of(stream: Any) -> Iterator[Any]:
+    """From the container's position on, without the empty ones, which would drain a decoder."""
+    return (packet for packet in stream.container.demux(stream) if packet.size)

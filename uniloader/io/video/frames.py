@@ -1,0 +1,90 @@
+"""What a clip's frames come from: a video file, or pictures."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.io.media import read_ahead
+from uniloader.io.pictures import open_picture
+from uniloader.io.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.video.decoding import Decoding
+from uniloader.io.video.files import VideoFile
+from uniloader.io.video.scan import index_of
+from uniloader.utils.errors import DataError
+
+
+class Frames(Protocol):
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width), upright. Frames of another size than the first are resized to it."""
+
+    @property
+    def times(self) -> NDArray[np.float64] | None:
+        """Each frame's timestamp in seconds, if known."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
+        """The distinct frames `numbers` at `size`."""
+
+
+class VideoFrames:
+    """The frames of a path, a URL, bytes or a `MediaRef`."""
+
+    def __init__(self, media: Any, decoding: Decoding | None = None) -> None:
+        self.file = VideoFile.of(media)
+        self.index = index_of(self.file)
+        self.size, self.times = self.index.size, self.index.frames["time"]
+        self._decoding = decoding or Decoding()
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def read(
+        self,
+        numbers: Sequence[int],
+        size: tuple[int, int] | None = None,
+        interpolation: Interpolation = "bilinear",
+    ) -> Pixels:
+        return self._decoding.read(self.file, self.index, numbers, size or self.size, interpolation)
+
+
+class PictureFrames:
+    """A list of pictures, as `Record.image` may hold them, or of opened ones."""
+
+    times = None
+
+    def __init__(self, pictures: Sequence[Any]) -> None:
+        if not len(pictures):
+            raise DataError("its list of frames is empty. Complete or remove the record.")
+        self._pictures = pictures
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._first.size
+
+    def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
+        pixels = np.empty((len(numbers), *size, 3), np.uint8)
+        with read_ahead([self._pictures[number] for number in numbers if number]):
+            for row, number in enumerate(numbers):
+                picture = self._open(number) if number else self._first
+                height, width = picture.size
+                decoded, scale_x, scale_y = picture.decode(max(size[0] / height, size[1] / width))
+                pixels[row] = resample(
+                    decoded, (0, 0, width * scale_x, height * scale_y), size, interpolation
+                )
+        return pixels
+
+    @cached_property
+    def _first(self) -> PixelSource:
+        return self._open(0)
+
+    def _open(self, number: int) -> PixelSource:
+        picture = self._pictures[number]
+        return picture if hasattr(picture, "orientation") else open_picture(picture)

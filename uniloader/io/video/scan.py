@@ -1,0 +1,176 @@
+"""One pass through a video that finds its frames, their times and their keyframes."""
+
+import zlib
+from array import array
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.io.file_errors import bad_file
+from uniloader.io.pictures import MAX_PIXELS
+from uniloader.io.video import h264
+from uniloader.io.video.files import VideoFile, open_stream, packets_of
+from uniloader.io.video.index import FRAME, PACKET, Header, VideoIndex, cached_index, warn_once
+from uniloader.utils.activity import still_alive
+from uniloader.utils.credentials import redact
+
+_NO_TIME = -(1 << 63)
+_COLUMNS = ("offset", "size", "checksum", "pts", "dts", "duration", "is_key", "is_hidden", "has_side_data")
+_ROW = np.dtype([(name, np.int64) for name in _COLUMNS])
+# With these, each packet is one frame and carries its time of display. Other files are decoded to find out.
+_TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts"}
+_TIMED_CODECS = {"h264", "hevc", "av1", "vp9", "mpeg2video", "mjpeg", "prores"}
+_PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive"
+_DEFAULT_RATE = 25
+
+
+def index_of(video: VideoFile, warn: bool = True) -> VideoIndex:
+    index = cached_index(video.identity, lambda: _scan(video, decode_all=False))
+    if warn and index.header.warning:
+        warn_once(f"{redact(video.name)}: {index.header.warning}")
+    return index
+
+
+def _scan(video: VideoFile, decode_all: bool) -> VideoIndex:
+    with open_stream(video) as stream:
+        container, decoder = stream.container.format.name.partition(",")[0], stream.codec_context
+        codec = decoder.codec.canonical_name
+        if decoder.width * decoder.height > MAX_PIXELS:
+            raise bad_file(video.name, f"a frame has more than {MAX_PIXELS:,} pixels. Scale it down.")
+        is_timed = container in _TIMED_CONTAINERS and codec in _TIMED_CODECS
+        decode_all = decode_all or not is_timed or decoder.field_order not in _PROGRESSIVE
+        bare_decoder = (
+            _decoder_settings(decoder) if container == "mov" and codec in ("h264", "hevc") else None
+        )
+        rows, decoded, first = _read_through(video, stream, decode_all)
+        shown = decoded if decode_all else _shown_by_timestamps(rows, decoded)
+        if shown is not None:
+            step = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
+            frames = _frame_table(rows, shown, float(stream.time_base), step)
+            end = frames["time"][-1] + (float(rows["duration"][shown[-1]] * stream.time_base) or step)
+            header = Header(
+                stream=stream.index,
+                codec=codec,
+                height=first.height,
+                width=first.width,
+                orientation=_orientation(first),
+                end=float(end),
+                bare_decoder=None if rows["has_side_data"].any() else bare_decoder,
+                warning="" if rows["is_hidden"].any() else _overstatement(stream, frames, end),
+            )
+            return VideoIndex(header, _packet_table(rows), frames)
+    return _scan(video, decode_all=True)
+
+
+def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDArray[Any], NDArray[Any], Any]:
+    """A row per packet, the packets of the frames that were decoded, and the first of those frames."""
+    rows, decoded, first = array("q"), array("q"), None
+    cut_short = bad_file(video.name, "the file is cut short. Fetch it again, or remove it.")
+    entries = stream.index_entries
+    if len(entries) and entries[len(entries) - 1].pos + entries[len(entries) - 1].size > video.size:
+        raise cut_short
+    for number, packet in enumerate(packets_of(stream)):
+        still_alive()
+        if packet.is_corrupt and (packet.pos or 0) + packet.size >= video.size:
+            raise cut_short
+        times = (_NO_TIME if time is None else time for time in (packet.pts, packet.dts))
+        rows.extend((packet.pos or 0, packet.size, zlib.crc32(packet), *times, packet.duration or 0))
+        rows.extend(
+            (
+                _is_keyframe(packet, stream.codec_context),
+                packet.is_discard,
+                packet.has_sidedata("new_extradata"),
+            )
+        )
+        if decode_all or first is None:
+            packet.pts = number  # the decoder hands it on to the frame
+            for frame in stream.codec_context.decode(packet):
+                first = first or frame
+                decoded.append(frame.pts)
+    if decode_all or first is None:
+        for frame in stream.codec_context.decode(None):
+            first = first or frame
+            decoded.append(frame.pts)
+    if first is None:
+        raise bad_file(video.name, "it has no frame that can be decoded. Replace or remove it.")
+    return np.frombuffer(rows, _ROW), np.frombuffer(decoded, np.int64), first
+
+
+def _is_keyframe(packet: Any, decoder: Any) -> bool:
+    return packet.is_keyframe and (decoder.name != "h264" or h264.is_intra(bytes(packet), decoder.extradata))
+
+
+def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any]) -> NDArray[Any] | None:
+    """The frames' packets in order, or None where timestamps do not tell, as in a file cut inside a GOP."""
+    shown = np.flatnonzero(rows["is_hidden"] == 0)
+    shown = shown[np.argsort(rows["pts"][shown], kind="stable")]
+    times = rows["pts"][shown]
+    if not len(shown) or times[0] == _NO_TIME or (np.diff(times) == 0).any():
+        return None
+    return shown if np.array_equal(shown[: len(decoded)], decoded) and not _restarts_its_clock(rows) else None
+
+
+def _restarts_its_clock(rows: NDArray[Any]) -> bool:
+    """As a file of joined recordings may."""
+    return bool((np.diff(rows["pts"][rows["is_key"] == 1]) <= 0).any())
+
+
+def _frame_table(rows: NDArray[Any], shown: NDArray[Any], time_base: float, step: float) -> NDArray[Any]:
+    frames = np.zeros(len(shown), FRAME)
+    frames["packet"] = shown
+    times = np.sort(rows["pts"][shown])
+    is_untimed = times[0] == _NO_TIME or _restarts_its_clock(rows)
+    frames["time"] = np.arange(len(shown)) * step if is_untimed else times * time_base
+    # A frame that is stored after a keyframe but shown before it leans on the GOP before.
+    place = np.full(len(rows), -1)
+    place[shown] = np.arange(len(shown))
+    keys = np.union1d([0], np.flatnonzero(rows["is_key"]))
+    keys = keys[(place[keys] >= 0) | (keys <= shown[0])]
+    latest = np.searchsorted(keys, shown, side="right") - 1
+    latest -= place[keys[latest]] > np.arange(len(shown))
+    frames["keyframe"] = keys[latest.clip(0)]
+    return frames
+
+
+def _packet_table(rows: NDArray[Any]) -> NDArray[Any]:
+    packets = np.zeros(len(rows), PACKET)
+    for name in ("offset", "size", "checksum"):
+        packets[name] = rows[name]
+    packets["seek_time"] = np.where(rows["pts"] == _NO_TIME, rows["dts"], rows["pts"])
+    return packets
+
+
+def _decoder_settings(decoder: Any) -> dict[str, Any]:
+    names = ("width", "height", "colorspace", "color_range", "reorder_depth")
+    return {"extradata": (decoder.extradata or b"").hex(), **{n: int(getattr(decoder, n)) for n in names}}
+
+
+def _orientation(frame: Any) -> int:
+    """The EXIF orientation nearest to the frame's display matrix."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        return (5, 6, 8, 7)[(c < 0) + 2 * (b < 0)]
+    return (1, 2, 4, 3)[(a < 0) + 2 * (d < 0)]
+
+
+def _overstatement(stream: Any, frames: NDArray[Any], end: float) -> str:
+    import av
+
+    container, found = stream.container, end - min(frames["time"][0], 0)
+    claims = [float((stream.duration or 0) * stream.time_base)]
+    if stream.average_rate:
+        claims.append(float(stream.frames / stream.average_rate))
+    if len(container.streams) == 1:
+        claims.append((container.duration or 0) / av.time_base)
+    elif (tag := stream.metadata.get("DURATION", "")).replace(":", "").replace(".", "", 1).isdecimal():
+        claims.append(sum(float(part or 0) * 60**i for i, part in enumerate(reversed(tag.split(":")))))
+    if max(claims) <= found + max(0.1, 2 * found / len(frames)):
+        return ""
+    return (
+        f"its header promises {max(claims):.2f} s, but its {len(frames)} frames end after {found:.2f} s. "
+        "Those are used. If it was cut short, fetch it again."
+    )

@@ -1,0 +1,60 @@
+"""The same reads through TorchCodec, which can decode on a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from uniloader.io.concurrency import RecentValues
+from uniloader.io.file_errors import bad_file
+from uniloader.io.pixels import Interpolation, Pixels, resample
+from uniloader.io.video.files import VideoFile
+from uniloader.io.video.index import VideoIndex
+from uniloader.utils.errors import ConfigError, ResourceError
+
+MAX_OPEN_DECODERS = 4
+
+# TorchCodec scans a file each time that it opens it, so a few stay open.
+_decoders: RecentValues[Any] = RecentValues(MAX_OPEN_DECODERS)
+
+
+def decoder_class() -> Any:
+    try:
+        from torchcodec.decoders import VideoDecoder
+    except (ImportError, RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"TorchCodec cannot be loaded ({reason}). Install uniloader[torchcodec] in the version that "
+            "suits your torch, and FFmpeg's shared libraries; or set VIDEO.DECODER pyav."
+        ) from error
+    return VideoDecoder
+
+
+def read_frames(
+    video: VideoFile,
+    index: VideoIndex,
+    numbers: Sequence[int],
+    size: tuple[int, int],
+    interpolation: Interpolation,
+    threads: int,
+    device: str,
+) -> Pixels:
+    """The frames `numbers`, upright, at `size`, in the host's memory."""
+    kind = decoder_class()
+    options = {"stream_index": index.header.stream, "num_ffmpeg_threads": threads, "device": device}
+    try:
+        decoder = _decoders.get(
+            (video.identity, threads, device), lambda: kind(video.open(), seek_mode="exact", **options)
+        )
+        if len(decoder) != len(index.frames):
+            raise bad_file(
+                video.name,
+                f"TorchCodec finds {len(decoder)} of its {len(index.frames)} frames. Set VIDEO.DECODER pyav.",
+            )
+        frames = decoder.get_frames_at(list(numbers)).data
+    except torch.OutOfMemoryError as error:
+        raise ResourceError(f"{device} has no memory left for decoding. Use fewer workers.") from error
+    except (RuntimeError, ValueError) as error:
+        raise bad_file(video.name, f"TorchCodec cannot decode it ({error}). Replace or remove it.") from error
+    pixels = frames.permute(0, 2, 3, 1).cpu().numpy()
+    return resample(pixels, (0, 0, pixels.shape[2], pixels.shape[1]), size, interpolation)

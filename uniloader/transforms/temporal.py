@@ -1,0 +1,129 @@
+"""Choosing a clip's frames, before any is decoded."""
+
+import copy
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+from numpy.random import Generator
+
+from uniloader.config import TRANSFORMS
+from uniloader.io.pixels import Decoded, PixelSource
+from uniloader.io.video.clip import BLANK, TIME_SLACK, Clip
+from uniloader.structures import Sample, Transform
+from uniloader.transforms.canvas import Canvas, Deferred
+from uniloader.utils.errors import ConfigError
+
+DEFAULT_FRAMES = 4
+
+
+def spread(first: int, last: int, count: int) -> list[int]:
+    """`count` evenly spaced whole numbers from `first` to `last`, or their middle. Halves round to even."""
+    if count < 1:
+        raise ConfigError(f"cannot spread {count} frames. Ask for 1 or more.")
+    if count == 1:
+        return [round(Fraction(first + last, 2))]
+    return [round(first + Fraction(i * (last - first), count - 1)) for i in range(count)]
+
+
+@TRANSFORMS.register()
+class SampleFrames(Deferred):
+    """Take `num_frames` of a clip. It acts first, wherever it is listed, and makes a clip of a picture.
+
+    Training spreads them from a random start within the first stride; evaluation from first to last.
+
+    Args:
+        fps: Take them this many a second instead, from a random time on. Evaluation takes the middle.
+        stored_fps: The rate of clips that are lists of frames, which `fps` needs to know.
+        short: Repeat the frames of a clip that has too few, or pad it with black and add `frame_mask`.
+        test_clips: Evaluate this many clips of each video, or `all`: one from each possible start, or with
+            `fps` as many as cover it. `images` is then (B, clips, T, 3, H, W), with a `frame_mask`.
+    """
+
+    def __init__(
+        self,
+        num_frames: int = DEFAULT_FRAMES,
+        fps: float | None = None,
+        stored_fps: float | None = None,
+        short: Literal["repeat", "pad"] = "repeat",
+        test_clips: int | Literal["all"] = 1,
+    ) -> None:
+        numbers = {"NUM_FRAMES": num_frames, "FPS": fps, "STORED_FPS": stored_fps, "TEST_CLIPS": test_clips}
+        for name, value in numbers.items():
+            if isinstance(value, int | float) and not 0 < value < math.inf:
+                raise ConfigError(f"{name} is {value}. Give a number above 0.")
+        self.num_frames, self.fps, self.stored_fps = num_frames, fps, stored_fps
+        self.short, self.test_clips = short, test_clips
+        self._training = True
+
+    def for_test(self) -> "SampleFrames":
+        twin = copy.copy(self)
+        twin._training = False
+        return twin
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        if canvas.source is None:
+            return sample
+        clip = _as_clip(canvas.source)
+        count = len(clip.span)
+        places = np.array(
+            self._by_rate(clip, self.fps, rng) if self.fps and count > 1 else self._by_stride(count, rng)
+        )
+        canvas.source = clip.choose(places.ravel().tolist())
+        if self._takes_several_clips or self.short == "pad":
+            sample.extra["frame_mask"] = (places if self._takes_several_clips else places[0]) != BLANK
+        sample.extra["frames"] = canvas.source.chosen
+        return sample
+
+    @property
+    def _takes_several_clips(self) -> bool:
+        return not self._training and self.test_clips != 1
+
+    def _by_stride(self, count: int, rng: Generator) -> list[list[int]]:
+        wanted, stride = self.num_frames, -(-count // self.num_frames)
+        starts = self._starts(stride, stride, rng)
+        if count < wanted and self.short == "pad":
+            return [[*range(count), *[BLANK] * (wanted - count)] for _ in starts]
+        if not self._training and self.test_clips == 1:
+            return [spread(0, count - 1, wanted)]
+        return [spread(start, min(start + (wanted - 1) * stride, count - 1), wanted) for start in starts]
+
+    def _by_rate(self, clip: Clip, fps: float, rng: Generator) -> list[list[int]]:
+        """The frames that are on screen at evenly spaced times."""
+        times = clip.times
+        if times is None:
+            if self.stored_fps is None:
+                raise ConfigError("a list of frames has no times for FPS to go by. Set STORED_FPS as well.")
+            times = np.arange(len(clip.span)) / self.stored_fps
+        offsets, end = np.arange(self.num_frames) / fps, 2 * times[-1] - times[-2]
+        choices = max(1, int(np.searchsorted(times, times[-1] - offsets[-1] + TIME_SLACK)))
+        to_cover = math.ceil((end - times[0] - TIME_SLACK) * fps / self.num_frames)
+        moments = (
+            times[self._starts(choices, max(1, min(choices, to_cover)), rng), None] + offsets + TIME_SLACK
+        )
+        places = np.searchsorted(times, moments) - 1
+        if self.short == "pad":
+            places[moments > end + TIME_SLACK / 2] = BLANK
+        return places.tolist()
+
+    def _starts(self, choices: int, all_clips: int, rng: Generator) -> list[int]:
+        if self._training:
+            return [int(rng.integers(choices))]
+        return spread(0, choices - 1, all_clips if self.test_clips == "all" else self.test_clips)
+
+
+def frames_first(transforms: Sequence[Transform]) -> list[Transform]:
+    """The chain with its `SampleFrames` in front, so that no transform before it decodes a whole video."""
+    if sum(isinstance(transform, SampleFrames) for transform in transforms) > 1:
+        raise ConfigError("SampleFrames is listed twice. Keep one.")
+    return sorted(transforms, key=lambda transform: not isinstance(transform, SampleFrames))
+
+
+def _as_clip(source: PixelSource) -> Clip:
+    if isinstance(source, Clip):
+        return source
+    if isinstance(source, Decoded) and source.pixels.ndim == 4:
+        return Clip.of_pictures(list(source.pixels))
+    return Clip.of_pictures([source])
