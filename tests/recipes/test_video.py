@@ -7,7 +7,7 @@ import torch
 
 from tests.io.video.painted import sequential_frames, write_frames, write_video
 from tests.recipes.test_image_text import TEXTS, recipe, train, write
-from tests.video.setups import bert, config, evaluation_batches, frame_cells
+from tests.video.setups import bert, captioned, config, evaluation_batches, frame_cells
 from uniloader import ConfigError, DataError, build_train_loader
 from uniloader.config import HEADS
 from uniloader.evaluation.psnr import psnr
@@ -42,6 +42,22 @@ def test_lavenders_mixture_of_videos_and_pictures(tmp_path):
         shapes = {name: batch["images"].shape[:2] for name, batch in (next(loader) for _ in range(12))}
     assert shapes == {name: (2, 4) if "video" in name else (8, 1) for name in cfg.TASKS}
     assert set(train(cfg)) == {"video_mlm", "video_matching"}
+
+
+def test_captioning_takes_clips(tmp_path):
+    cfg = config(tmp_path, captioned(tmp_path, [9, 12]), "SOLVER.MAX_ITER", 2, TYPE="Caption")
+    assert "CIDEr" in train(cfg)["t"]["val"]
+
+
+def test_multiple_choice_takes_clips(tmp_path):
+    write(tmp_path / "img.tsv", "".join(f"v{i}\t{frame_cells(range(i, i + 5))}\n" for i in range(2)))
+    options = {"question": "a dog", "option_0": "dogs run", "option_1": "a cat"}
+    items = [{"video": f"v{i}", "answer": i, **options} for i in range(2)]
+    write(tmp_path / "txt.json", json.dumps({"train": items, "val": items}))
+    data = {"NAME": "TsvVideoText", "FILES": "img.tsv", "ANNOTATIONS": "txt.json"}
+    cfg = config(tmp_path, data, "SOLVER.MAX_ITER", 2, TYPE="MultipleChoice")
+    assert evaluation_batches(cfg)[0]["images"].shape[:2] == (2, 4)
+    assert train(cfg)["t"]["val"]["accuracy"] in (0, 50, 100)
 
 
 def test_nvvl_from_videos_or_from_frames(tmp_path):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.config import DATASETS
 from uniloader.datasets.media_names import is_media, media_field
 from uniloader.datasets.windows import WindowDataset
 from uniloader.io import storage
@@ -24,16 +24,7 @@ class FrameFolder(WindowDataset):
     are skipped, each with a warning. `stride` and `split` are as in `VideoFolder`.
     """
 
-    @configurable
-    def __init__(
-        self,
-        root: DataPath,
-        length: int = 3,
-        stride: int = 1,
-        split: str | None = None,
-        stage: str | None = None,
-    ) -> None:
-        super().__init__(root, length, stride, split, stage)
+    def find_clips(self) -> None:
         names = [
             name
             for name in storage.list_files(self.root, recursive=True)

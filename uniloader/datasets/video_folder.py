@@ -3,7 +3,7 @@
 import posixpath
 from typing import Any
 
-from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.config import DATASETS
 from uniloader.datasets.media_names import media_field
 from uniloader.datasets.windows import WindowDataset
 from uniloader.io import storage
@@ -28,16 +28,7 @@ class VideoFolder(WindowDataset):
             default, and evaluation the first of `val`, `validation` and `test`.
     """
 
-    @configurable
-    def __init__(
-        self,
-        root: DataPath,
-        length: int = 3,
-        stride: int = 1,
-        split: str | None = None,
-        stage: str | None = None,
-    ) -> None:
-        super().__init__(root, length, stride, split, stage)
+    def find_clips(self) -> None:
         files = [paths.join(self.root, name) for name in storage.list_files(self.root)]
         files = [file for file in files if "video" in media_field(file)]
         if not files:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from uniloader.config import CfgNode, plain_arguments
+from uniloader.config import CfgNode, DataPath, configurable, plain_arguments
 from uniloader.datasets.base import media_root
 from uniloader.io import storage
 from uniloader.io.index import open_index
@@ -27,9 +27,17 @@ _SPLITS_OF_STAGE = {"train": ("train",), "test": ("val", "validation", "test"), 
 
 
 class WindowDataset:
-    """Windows are numbered clip by clip. A subclass calls `index_clips`, and gives `video`."""
+    """Windows are numbered clip by clip. A subclass gives `find_clips` and `video`."""
 
-    def __init__(self, root: str, length: int, stride: int, split: str | None, stage: str | None) -> None:
+    @configurable
+    def __init__(
+        self,
+        root: DataPath,
+        length: int = 3,
+        stride: int = 1,
+        split: str | None = None,
+        stage: str | None = None,
+    ) -> None:
         if length < 1 or stride < 1:
             raise ConfigError(f"LENGTH is {length} and STRIDE {stride}. Give 1 or more for each.")
         self.length, self.stride = length, stride
@@ -37,10 +45,15 @@ class WindowDataset:
         present = (name for name in _SPLITS_OF_STAGE[stage] if storage.is_folder(paths.join(root, name)))
         split = split or next(present, ".")
         self.root = root if split == "." else media_root(paths.join(root, split))
+        self.find_clips()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         return plain_arguments(cls, cfg)
+
+    def find_clips(self) -> None:
+        """List `root`, and call `index_clips`."""
+        raise NotImplementedError
 
     def video(self, clip: int, window: FrameWindow) -> Any:
         """What the record of a window holds as its `video`."""

@@ -24,6 +24,7 @@ from uniloader.io.video import pyav_decoder, scan
 from uniloader.io.video.clip import open_clip
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames
+from uniloader.utils.errors import ResourceError
 
 COUNT = 40
 OPEN_GOP = {"x264-params": "keyint=10:min-keyint=10:scenecut=0:bframes=3:b-adapt=0:open-gop=1"}
@@ -93,6 +94,17 @@ def test_a_file_that_starts_inside_a_gop_has_the_frames_that_can_be_decoded(tmp_
     assert all(np.array_equal(video.read([n])[0], expected[n]) for n in range(len(video)))
 
 
+def test_b_frames_whose_timestamps_are_in_the_order_of_decoding(tmp_path):
+    with av.open(write_video(tmp_path / "a.mp4", COUNT)) as source, av.open(tmp_path / "b.mp4", "w") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(p for p in source.demux() if p.size):
+            packet.pts = packet.dts = number * packet.duration
+            packet.stream = stream
+            copy.mux(packet)
+    video = VideoFrames(tmp_path / "b.mp4")
+    assert [numbers_in(video.read([n]))[0] for n in range(COUNT)] == list(range(COUNT))
+
+
 def test_every_real_file(real_data):
     files = [f for f in sorted(real_data.glob("video-*/*")) if f.suffix not in ("", ".json")]
     assert len(files) == 26
@@ -135,6 +147,12 @@ def test_colours_follow_the_matrix_and_the_range(tmp_path, container, full_range
         file.mux([*stream.encode(frame), *stream.encode()])
     for size in (None, (16, 16)):
         assert VideoFrames(path).read([0], size)[0, 8, 8].tolist() == pytest.approx(rgb.tolist(), abs=3)
+
+
+@pytest.mark.parametrize("size", [(30, 50), (30, 53), (31, 50), (31, 53), (40, 71), (2, 1)])
+def test_scaled_frames_are_right_up_to_their_edges(tmp_path, size):
+    video = VideoFrames(write_video(tmp_path / "a.mp4", [np.full((48, 80, 3), (200, 40, 90), np.uint8)]))
+    assert np.abs(video.read([0], size).astype(int) - (200, 40, 90)).max() <= 5
 
 
 def test_a_read_decodes_from_the_keyframe_and_skips_unreferenced_frames(tmp_path, monkeypatch):
@@ -242,6 +260,24 @@ def test_a_file_that_overstates_its_length_gives_the_frames_that_it_has(tmp_path
     assert len(video) == len(expected)
     assert np.array_equal(video.read([len(video) - 1])[0], expected[-1])
     assert f"{name}: its header promises" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_store_that_goes_down_is_not_blamed_on_the_video(tmp_path, monkeypatch, name):
+    path = write_video(tmp_path / name, COUNT)
+    media = ByteRange("a", path, 0, os.path.getsize(path))
+
+    def refuse(*where):
+        raise ResourceError("the store is down")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "read_bytes", refuse)
+        with pytest.raises(ResourceError):
+            VideoFrames(media)
+    video = VideoFrames(media)
+    monkeypatch.setattr(storage, "read_bytes", refuse)
+    with pytest.raises(ResourceError):
+        video.read([20])
 
 
 def test_no_file_stays_open(tmp_path):

@@ -98,7 +98,11 @@ def open_clip(record: Record, decoding: Decoding | None = None) -> Clip:
     """The record's `video`. A list of frames is the clip itself, so `start` and `end` bound only files."""
     if isinstance(record.video, list | tuple | np.ndarray):
         return Clip.of_pictures(record.video)  # type: ignore[arg-type]
-    frames = VideoFrames(record.video, decoding)
+    return clip_in(VideoFrames(record.video, decoding), record)
+
+
+def clip_in(frames: VideoFrames, record: Record) -> Clip:
+    """The part of its video file that the record is about."""
     if window := window_of(record):
         span = range(window.first, window.first + window.length)
         if span.stop > len(frames):

@@ -32,10 +32,10 @@ class Frames(Protocol):
 
 
 class VideoFrames:
-    """The frames of a path, a URL, bytes or a `MediaRef`."""
+    """The frames of a path, a URL, bytes, a `MediaRef` or a `VideoFile`."""
 
     def __init__(self, media: Any, decoding: Decoding | None = None) -> None:
-        self.file = VideoFile.of(media)
+        self.file = media if isinstance(media, VideoFile) else VideoFile.of(media)
         self.index = index_of(self.file)
         self.size, self.times = self.index.size, self.index.frames["time"]
         self._decoding = decoding or Decoding()
@@ -71,7 +71,7 @@ class PictureFrames:
 
     def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
         pixels = np.empty((len(numbers), *size, 3), np.uint8)
-        with read_ahead([self._pictures[number] for number in numbers if number]):
+        with read_ahead(self._to_read([self._pictures[number] for number in numbers if number])):
             for row, number in enumerate(numbers):
                 picture = self._open(number) if number else self._first
                 height, width = picture.size
@@ -84,6 +84,9 @@ class PictureFrames:
     @cached_property
     def _first(self) -> PixelSource:
         return self._open(0)
+
+    def _to_read(self, pictures: list[Any]) -> list[Any]:
+        return pictures
 
     def _open(self, number: int) -> PixelSource:
         picture = self._pictures[number]

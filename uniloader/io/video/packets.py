@@ -52,7 +52,7 @@ def _read_in_place(
         content = block[offset - block_start :][:size]
         if zlib.crc32(content) != checksum:
             raise bad_file(video.name, "its bytes differ from those that were indexed. Fetch it again.")
-        packet = av.Packet(size)  # allocated by FFmpeg, with the padding that decoders read into
+        packet: Any = av.Packet(size)  # allocated by FFmpeg, with the padding that decoders read into
         packet.update(content)
         yield packet
 

@@ -44,7 +44,7 @@ def _scan(video: VideoFile, decode_all: bool) -> VideoIndex:
             _decoder_settings(decoder) if container == "mov" and codec in ("h264", "hevc") else None
         )
         rows, decoded, first = _read_through(video, stream, decode_all)
-        shown = decoded if decode_all else _shown_by_timestamps(rows, decoded)
+        shown = decoded if decode_all else _shown_by_timestamps(rows, decoded, decoder.has_b_frames)
         if shown is not None:
             step = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
             frames = _frame_table(rows, shown, float(stream.time_base), step)
@@ -87,13 +87,15 @@ def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDAr
             packet.pts = number  # the decoder hands it on to the frame
             for frame in stream.codec_context.decode(packet):
                 first = first or frame
-                decoded.append(frame.pts)
+                decoded.append(-1 if frame.pts is None else frame.pts)
     if decode_all or first is None:
         for frame in stream.codec_context.decode(None):
             first = first or frame
-            decoded.append(frame.pts)
+            decoded.append(-1 if frame.pts is None else frame.pts)
     if first is None:
         raise bad_file(video.name, "it has no frame that can be decoded. Replace or remove it.")
+    if min(decoded) < 0 or len(np.unique(decoded)) < len(decoded):
+        raise bad_file(video.name, "its frames cannot be told apart. Convert it, to H.264 in MP4 for one.")
     return np.frombuffer(rows, _ROW), np.frombuffer(decoded, np.int64), first
 
 
@@ -101,12 +103,14 @@ def _is_keyframe(packet: Any, decoder: Any) -> bool:
     return packet.is_keyframe and (decoder.name != "h264" or h264.is_intra(bytes(packet), decoder.extradata))
 
 
-def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any]) -> NDArray[Any] | None:
+def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any], reorders: bool) -> NDArray[Any] | None:
     """The frames' packets in order, or None where timestamps do not tell, as in a file cut inside a GOP."""
     shown = np.flatnonzero(rows["is_hidden"] == 0)
     shown = shown[np.argsort(rows["pts"][shown], kind="stable")]
     times = rows["pts"][shown]
     if not len(shown) or times[0] == _NO_TIME or (np.diff(times) == 0).any():
+        return None
+    if reorders and (np.diff(shown) > 0).all():  # as after a copy from AVI, which has no times of display
         return None
     return shown if np.array_equal(shown[: len(decoded)], decoded) and not _restarts_its_clock(rows) else None
 
