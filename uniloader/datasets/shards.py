@@ -104,6 +104,11 @@ class GroupCell:
     address: tuple[int, int, int]
     fallback: str | None = None
 
+    @property
+    def cache_version(self) -> str | None:
+        """The index is named after the files' versions. Only a read tells whether the fallback is used."""
+        return None if self.fallback else self.dataset.index.version
+
     def read(self) -> bytes:
         cell = self.dataset.cell(*self.address)
         if data := (cell.get("bytes") if isinstance(cell, dict) else cell):

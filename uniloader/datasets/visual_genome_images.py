@@ -109,6 +109,10 @@ class StoredPixels:
     def location(self) -> str:
         return f"{self.file}@/images/{self.row}"
 
+    @property
+    def cache_version(self) -> str:
+        return f"{self.stamp} {self.size} {self.bgr}"
+
     def read(self) -> NDArray[np.uint8]:
         with hdf5_errors(self.location):
             images = _pixel_array(self.file, os.getpid(), self.stamp)

@@ -34,6 +34,7 @@ class Index:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.version = path.stem  # it changes when a file does, or an option
         with pa.memory_map(str(path)) as file:  # the mapping outlives the descriptor
             self.table = pa.ipc.open_file(file).read_all()
         self.digest: str = self.table.schema.metadata[b"digest"].decode()

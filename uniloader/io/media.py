@@ -12,6 +12,7 @@ from typing import Any
 from uniloader.io import storage
 from uniloader.io.concurrency import thread_pool
 from uniloader.io.file_errors import bad_file
+from uniloader.structures import Record
 from uniloader.utils import paths
 
 _reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]] | None] = ContextVar(
@@ -48,10 +49,29 @@ def location_of(media: Any) -> str | None:
     return getattr(media, "location", None)
 
 
+def media_of(record: Record) -> Any:
+    """The record's picture or else its video, if it has either."""
+    return record.image if record.image is not None else record.video
+
+
+def media_identity(record: Record, whole_video: bool = False) -> str | None:
+    """Equal for the records of one picture or clip or, with `whole_video`, for all clips of one video.
+
+    None where nothing tells: the record has no `media_id`, and its media is absent or in memory.
+    """
+    if record.media_id is not None:
+        return str(record.media_id)
+    media = media_of(record)
+    locations = [location_of(part) for part in (media if isinstance(media, list | tuple) else [media])]
+    if not locations or not all(locations):
+        return None
+    return repr(locations if whole_video else (locations, record.start, record.end))
+
+
 def read_media(media: Any) -> bytes:
     """The encoded bytes of a path, a URL, bytes or a `MediaRef`."""
     reads = _reads_ahead.get()
-    if reads and (url := _url_of(media)) in reads:
+    if reads and (url := remote_url(media)) in reads:
         announced, future = reads[url]
         if announced == media:  # locations leave credentials out, so two files may share one
             return future.result()
@@ -65,7 +85,7 @@ def read_ahead(media: Sequence[Any]) -> Iterator[None]:
     An item may also be a list of frames. A read that fails raises in `read_media`, for its own sample.
     """
     pictures = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
-    remote = {url: picture for picture in pictures if (url := _url_of(picture))}
+    remote = {url: picture for picture in pictures if (url := remote_url(picture))}
     if not remote:
         yield
         return
@@ -81,7 +101,7 @@ def read_ahead(media: Sequence[Any]) -> Iterator[None]:
             _reads_ahead.reset(token)
 
 
-def _url_of(media: Any) -> str:
+def remote_url(media: Any) -> str:
     location = media if isinstance(media, str) else getattr(media, "location", None)
     return location if isinstance(location, str) and "://" in location and paths.is_url(location) else ""
 

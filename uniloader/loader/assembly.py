@@ -2,13 +2,15 @@
 
 import torch
 
-from uniloader.config.components import located
+from uniloader.config import CACHES
+from uniloader.config.components import build_component, located
 from uniloader.config.tasks import require_choice
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.finisher import Finisher, split_at_normalize
 from uniloader.loader.pipeline import Pipeline
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.loader.task_stream import TaskStream
+from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.temporal import frames_first
 from uniloader.utils.errors import ConfigError
 
@@ -16,8 +18,6 @@ from uniloader.utils.errors import ConfigError
 def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher]:
     """The workers' part of a batch's way, and the consumer's."""
     decode = require_choice(setup.root_cfg.DATALOADER, "DECODE", ("fast", "exact"))
-    if setup.cfg.CACHE is not None:
-        raise ConfigError(f"{setup.cfg.place('CACHE')}: there are no media caches yet. Remove this key.")
     if len(setup.dataset) == 0:
         raise ConfigError(f"{setup.data_place}: the dataset has no records. Check its files and options.")
     training = setup.stage == "train"
@@ -27,8 +27,19 @@ def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher
         setup.name, setup.dataset, setup.task, early, training, decode == "exact" or not training
     )
     pipeline.decoding = Decoding.of(setup.root_cfg, setup.topology.local_rank)
+    if setup.cfg.CACHE is not None:
+        _add_cache(setup, pipeline)
     with located(setup.cfg.place("TRANSFORMS")):
         return pipeline, Finisher(setup.task, late, device)
+
+
+def _add_cache(setup: TaskSetup, pipeline: Pipeline) -> None:
+    context = {**setup.context, "sizing": sizing_for(pipeline.transforms, pipeline.exact)}
+    cache = build_component(CACHES, setup.cfg.component("CACHE"), context)
+    if pipeline.training or not cache.changes_pixels:
+        pipeline.cache = cache
+        # Such a cache has done the exact resize. Done view by view, it would first be undone.
+        pipeline.exact = pipeline.exact and not cache.changes_pixels
 
 
 def build_stream(setup: TaskSetup, pipeline: Pipeline) -> TaskStream:

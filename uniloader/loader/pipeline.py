@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from uniloader.datasets.base import locate, metadata_of
+from uniloader.io.caches.base import MediaCache
 from uniloader.io.media import read_ahead
 from uniloader.io.video.clip import worth_reading_ahead
 from uniloader.io.video.decoding import Decoding
@@ -51,6 +52,7 @@ class Pipeline:
     training: bool
     exact: bool
     decoding: Decoding = field(default_factory=Decoding)
+    cache: MediaCache | None = None
 
     def load(self, wanted: Sequence[tuple[int, int]], blamed: Mapping[int, Fault]) -> list[Loaded | Fault]:
         """Load each (dataset index, key of its random numbers). Unreadable samples come back as faults."""
@@ -60,7 +62,7 @@ class Pipeline:
         if self._default_frames is not None and any(record.image is not None for record in sound):
             self._default_frames.look_for_videos(lambda index: blamed.get(index) or self.record(index, 0))
         activity.turn_to(activity.NO_SAMPLE)
-        with read_ahead(pictures):
+        with read_ahead(pictures if self.cache is None else self.cache.lacking(pictures)):
             return [
                 record if isinstance(record, Fault) else self._guarded(self._load, index, key, record)
                 for (index, key), record in zip(wanted, records, strict=True)
@@ -114,7 +116,7 @@ class Pipeline:
         seed_globals(key)
         rng = keyed_rng(key)
         with _reading():
-            source = open_pixels(record, self.decoding) if self._uses_pixels else None
+            source = open_pixels(record, self.decoding, self.cache) if self._uses_pixels else None
         activity.enter("transform")
         metadata = metadata_of(locate(self.dataset, index)[0])
         canvas = Canvas(source, self.exact)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from uniloader.io.media import location_of
+from uniloader.io.caches.base import MediaCache
+from uniloader.io.media import media_identity, media_of
 from uniloader.io.orientation import upright_boxes
 from uniloader.io.pictures import open_picture
 from uniloader.io.pixels import PixelSource
@@ -30,25 +31,20 @@ def missing_fields(record: Record, required: Iterable[str]) -> list[str]:
     return [field for field in required if not has(field)]
 
 
-def media_of(record: Record) -> Any:
-    return record.image if record.image is not None else record.video
-
-
-def open_pixels(record: Record, decoding: Decoding | None = None) -> PixelSource | None:
-    if record.image is None and record.video is not None:
-        return open_clip(record, decoding)
-    return None if record.image is None else open_picture(record.image)
+def open_pixels(
+    record: Record, decoding: Decoding | None = None, cache: MediaCache | None = None
+) -> PixelSource | None:
+    if record.image is not None:
+        return open_picture(record.image) if cache is None else cache.open_picture(record.image)
+    if record.video is not None:
+        return open_clip(record, decoding) if cache is None else cache.open_clip(record, decoding)
+    return None
 
 
 def group_id(record: Record, dataset_name: str) -> int:
     """A 63-bit number that is equal for records of one picture or clip."""
-    identity = record.media_id
-    if identity is None:
-        media = media_of(record)
-        locations = [location_of(part) for part in (media if isinstance(media, list | tuple) else [media])]
-        if locations and all(locations):
-            identity = repr((locations, record.start, record.end))
-    return hash_key(*((dataset_name, record.key) if identity is None else (str(identity),))) >> 1
+    identity = media_identity(record)
+    return hash_key(*((dataset_name, record.key) if identity is None else (identity,))) >> 1
 
 
 def make_sample(
@@ -89,6 +85,10 @@ def _add_regions(sample: Sample) -> None:
         ) from None
     sample.box_ids = np.arange(count)
     sample.attributes = None if record.attributes is None else _padded_ids(record.attributes)
+    if sample.attributes is not None and len(sample.attributes) != count:
+        raise DataError(
+            f"it has {count} boxes, but attributes for {len(sample.attributes)}. Give a row each."
+        )
     if not np.isfinite(sample.boxes).all():
         raise DataError("a box is not a number. Mend the annotation.")
     named = [] if sample.relations is None else sample.relations[:, :2].ravel().tolist()

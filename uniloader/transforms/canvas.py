@@ -8,7 +8,7 @@ from numpy.random import Generator
 from uniloader.io.pixels import Decoded, Pixels, PixelSource
 from uniloader.io.video.clip import Clip
 from uniloader.structures import Sample, Transform
-from uniloader.transforms.labels import move_labels
+from uniloader.transforms.labels import check_rows, move_labels
 from uniloader.transforms.view import View, locate_window
 from uniloader.utils import activity
 
@@ -57,7 +57,11 @@ class Canvas:
         else:
             decoded = self.source.decode(fused.scale)
         activity.enter("transform")
-        pixels = fused.render(*decoded)
+        if remaining and len(remaining) == len(self._pending) and decoded[1:] != (1, 1):
+            # A cached picture is padded at the size that it has, not blown up first.
+            pixels, remaining[0] = decoded[0], remaining[0].of_scaled_input(*decoded[1:])
+        else:
+            pixels = fused.render(*decoded)
         for view in remaining:
             pixels = view.render_padded(pixels)
         self.replace(pixels)
@@ -119,6 +123,7 @@ def _check_result(transform: Transform, sample: Sample) -> None:
     name = type(transform).__name__
     if not isinstance(sample, Sample):
         raise TypeError(f"{name} returned {type(sample).__name__}; a transform returns the Sample.")
+    check_rows(sample, name)
     image = sample.image
     is_rgb = isinstance(image, np.ndarray) and image.ndim in (3, 4) and image.shape[-1] == 3
     if image is not None and not (is_rgb and image.dtype == np.uint8):

@@ -44,6 +44,11 @@ class View:
         interpolation = later.interpolation or self.interpolation
         return View((min(x1, x2), y1, max(x1, x2), y2), later.size, x1 > x2, interpolation)
 
+    def of_scaled_input(self, scale_x: float, scale_y: float) -> "View":
+        x1, y1, x2, y2 = self.window
+        window = (x1 * scale_x, y1 * scale_y, x2 * scale_x, y2 * scale_y)
+        return View(window, self.size, self.flipped, self.interpolation)
+
     def render(self, pixels: Pixels, scale_x: float = 1.0, scale_y: float = 1.0) -> Pixels:
         """Apply the view, which lies inside its input, to that input decoded at the given scales."""
         x1, y1, x2, y2 = self.window

@@ -1,0 +1,118 @@
+"""What the two caches share that keep pictures at the size that a task needs."""
+
+import functools
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from uniloader.io.caches.base import MediaCache
+from uniloader.io.caches.frames import ShrunkVideoFrames
+from uniloader.io.pictures import open_picture
+from uniloader.io.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.video.decoding import Decoding
+from uniloader.io.video.frames import VideoFrames
+from uniloader.utils import activity
+from uniloader.utils.errors import ConfigError
+
+Size = tuple[int, int]
+
+_HEADER = struct.Struct("<5I")  # the picture's height, width and orientation; the stored height and width
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How a task's pictures may shrink. The `description` tells all that `needed` depends on."""
+
+    description: str
+    needed: Callable[[Size], Size]
+    interpolation: Interpolation = "bicubic"
+    exact: bool = False
+
+
+class ShrunkPicture:
+    """A `PixelSource` with the original's size and orientation, and fewer pixels."""
+
+    __slots__ = ("_body", "_stored_size", "_unpack", "orientation", "size")
+
+    def __init__(self, entry: memoryview, unpack: Callable[[memoryview, Size], Pixels]) -> None:
+        height, width, self.orientation, stored_height, stored_width = _HEADER.unpack_from(entry)
+        self.size, self._stored_size = (height, width), (stored_height, stored_width)
+        self._body, self._unpack = entry[_HEADER.size :], unpack
+
+    def decode(self, scale: float = 1.0) -> tuple[Pixels, float, float]:
+        height, width = self._stored_size
+        return self._unpack(self._body, self._stored_size), width / self.size[1], height / self.size[0]
+
+
+class ShrinkingCache(MediaCache):
+    """A miss makes the entry and then reads it as a hit would, so the two cannot differ."""
+
+    changes_pixels = True
+
+    def __init__(
+        self, folder: str | None, max_gb: float, size: int | None, sizing: Sizing | None, encoding: str
+    ) -> None:
+        if size is not None and size < 1:
+            raise ConfigError(f"SIZE is {size}. Give a short side of 1 pixel or more.")
+        self._short_side, self.sizing = size, sizing or Sizing("full size", _unchanged)
+        variant = [
+            self.sizing.description if size is None else f"short side {size}",
+            self.sizing.interpolation + (" as in Pillow" if self.sizing.exact else ""),
+            encoding,
+        ]
+        super().__init__(folder, max_gb, f"{', '.join(variant)}\n{_makers()}\n")
+
+    def stored_size(self, size: Size) -> Size:
+        if self._short_side is None:
+            return self.sizing.needed(size)
+        short = min(*size, self._short_side)
+        return size[0] * short // min(size), size[1] * short // min(size)
+
+    def held(self, key: bytes) -> ShrunkPicture | None:
+        entry = self._entry(key)
+        return None if entry is None else ShrunkPicture(entry, self._unpack)
+
+    def add(self, key: bytes | None, pixels: Pixels, size: Size, orientation: int = 1) -> ShrunkPicture:
+        """Offer the store these shrunk `pixels` of a picture of `size`."""
+        entry = _HEADER.pack(*size, orientation, *pixels.shape[:2]) + self._pack(pixels)
+        if key is not None:
+            self.store.put(key, entry)
+        return ShrunkPicture(memoryview(entry), self._unpack)
+
+    def _open(self, key: bytes | None, media: Any) -> PixelSource:
+        if key is not None and (held := self.held(key)) is not None:
+            return held
+        picture = open_picture(media)
+        (height, width), stored = picture.size, self.stored_size(picture.size)
+        activity.enter("decode")
+        scale = 1.0 if self.sizing.exact else max(stored[0] / height, stored[1] / width)
+        pixels, scale_x, scale_y = picture.decode(scale)
+        activity.enter("cache")
+        pixels = resample(
+            pixels, (0, 0, width * scale_x, height * scale_y), stored, self.sizing.interpolation
+        )
+        return self.add(key, pixels, picture.size, picture.orientation)
+
+    def _open_video(self, media: Any, decoding: Decoding | None) -> VideoFrames:
+        return ShrunkVideoFrames(media, decoding, self)
+
+    def _entry(self, key: bytes) -> memoryview | None:
+        return self.store.get(key)
+
+    def _pack(self, pixels: Pixels) -> bytes:
+        raise NotImplementedError
+
+    def _unpack(self, body: memoryview, size: Size) -> Pixels:
+        raise NotImplementedError
+
+
+@functools.cache
+def _makers() -> str:
+    """Another release of any of these may round otherwise, and then a hit would differ from a miss."""
+    return ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "simplejpeg", "pillow", "av"))
+
+
+def _unchanged(size: Size) -> Size:
+    return size

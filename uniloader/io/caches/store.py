@@ -1,0 +1,221 @@
+"""Byte strings by key, in two files that all processes of a node share.
+
+`entries` only grows: an entry is a checksum of its key and payload, and the payload. `table` is a hash table
+in levels, each eight times the size of the one before; a key whose bucket is full goes to the next level, so
+nothing ever moves. Readers take no lock. They trust the checksum alone, so whatever a kill, a crash of the
+machine or a full disk leaves behind is a miss.
+"""
+
+import errno
+import fcntl
+import logging
+import mmap
+import os
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+logger = logging.getLogger(__name__)
+
+ENTRIES, TABLE, ABOUT = "entries", "table", "about.txt"
+
+_SLOT = struct.Struct("<16sQQ")  # key, offset, length
+_BUCKET_BYTES = 16 * _SLOT.size
+_FIRST_BUCKETS, _GROWTH = 64, 8
+_NO_KEY = bytes(16)
+_CHECKSUM_BYTES = 8
+_MAX_RESERVE = 4 << 30
+_LOCK_SECONDS, _PAUSE_SECONDS = 2.0, 60.0
+# A mapping is renewed after so much, which bounds the page tables of a store of any size.
+_MAX_VIEWS, _MAX_VIEWED_BYTES = 1 << 14, 4 << 30
+_READS_BEFORE_REMAP = 64
+
+_writing = threading.Lock()  # a POSIX lock does not keep a process's own threads apart
+
+
+def _after_fork() -> None:
+    global _writing
+    _writing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def key_of(text: str) -> bytes:
+    return xxhash.xxh3_128_digest(text.encode("utf-8", "surrogatepass"))
+
+
+def count_entries(folder: Path) -> int:
+    count = 0
+    with open(folder / TABLE, "rb") as table:
+        while len(block := table.read(_SLOT.size << 15)) >= _SLOT.size:
+            slots = _SLOT.iter_unpack(block[: len(block) - len(block) % _SLOT.size])
+            count += sum(key != _NO_KEY for key, _, _ in slots)
+    return count
+
+
+class Store:
+    """Takes entries until its files would pass `limit` bytes, or leave their disk nearly full."""
+
+    def __init__(self, folder: Path, limit: int, about: str = "") -> None:
+        self.folder, self._limit, self._about = folder, limit, about
+        self.refusal = ""
+        """Why this process last failed to add an entry."""
+        self._descriptors: tuple[int, int] | None = None
+        self._paused_until = 0.0
+        self._forget_mapping()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self._limit, self._about)
+
+    @property
+    def takes_entries(self) -> bool:
+        return time.monotonic() >= self._paused_until
+
+    def __contains__(self, key: bytes) -> bool:
+        return self._locate(key) is not None
+
+    def get(self, key: bytes) -> memoryview | None:
+        """A copy of the payload."""
+        if (found := self._locate(key)) is None:
+            return None
+        entries, offset, length = found
+        return _verified(key, memoryview(os.pread(entries, length, offset)))
+
+    def view(self, key: bytes) -> memoryview | None:
+        """The payload in place, read-only. It stays valid, even if the store is cleared."""
+        if (payload := self._views.get(key)) is not None:
+            return payload
+        if (found := self._locate(key)) is None:
+            return None
+        entries, offset, length = found
+        if len(self._views) >= _MAX_VIEWS or self._viewed_bytes >= _MAX_VIEWED_BYTES:
+            self._forget_mapping()
+        if offset + length > len(self._mapping):
+            self._reads_past_mapping += 1
+            if self._mapping and self._reads_past_mapping < _READS_BEFORE_REMAP:  # it is still growing
+                return self.get(key)
+            self._forget_mapping()
+            try:
+                self._mapping = memoryview(mmap.mmap(entries, 0, access=mmap.ACCESS_READ))
+            except OSError:  # as under `ulimit -v`, or on a file system that cannot map
+                return self.get(key)
+        if (payload := _verified(key, self._mapping[offset : offset + length])) is not None:
+            self._views[key] = payload
+            self._viewed_bytes += length
+        return payload
+
+    def put(self, key: bytes, payload: bytes, overwrite: bool = False) -> None:
+        """Add the entry, if it can be done. `overwrite` changes one in place, so it must never be viewed."""
+        if not (self.takes_entries or overwrite) or (descriptors := self._open()) is None:
+            return
+        entries, table = descriptors
+        entry = _checksum(key, payload) + payload
+        try:
+            with _writing, _locked(table):
+                position, offset, length = _find_slot(table, key)
+                if overwrite and length == len(entry) and self._locate(key):
+                    os.pwrite(entries, entry, offset)
+                elif self.takes_entries and (overwrite or not length or self.get(key) is None):
+                    self._append(entries, table, position, key, entry)
+        except OSError as error:
+            self._pause(error)
+
+    def _append(self, entries: int, table: int, position: int, key: bytes, entry: bytes) -> None:
+        offset, table_bytes = os.fstat(entries).st_size, max(os.fstat(table).st_size, position + _SLOT.size)
+        if offset + len(entry) + table_bytes + len(self._about) > self._limit:
+            raise OSError(errno.EDQUOT, f"it has reached its MAX_GB of {self._limit / 1e9:g}")
+        disk = os.fstatvfs(entries)
+        reserve = min(disk.f_blocks * disk.f_frsize // 10, _MAX_RESERVE)  # for checkpoints, and for batches
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize - len(entry) < reserve:
+            raise OSError(errno.ENOSPC, "its disk is nearly full")
+        if os.pwrite(entries, entry, offset) < len(entry):
+            raise OSError(errno.ENOSPC, "its disk is full")
+        os.pwrite(table, _SLOT.pack(key, offset, len(entry)), position)
+
+    def _locate(self, key: bytes) -> tuple[int, int, int] | None:
+        """The descriptor of the entries, and the entry's offset and length."""
+        if (descriptors := self._open()) is None:
+            return None
+        _, offset, length = _find_slot(descriptors[1], key)
+        is_inside = length and offset + length <= os.lseek(descriptors[0], 0, os.SEEK_END)
+        return (descriptors[0], offset, length) if is_inside else None
+
+    def _open(self) -> tuple[int, int] | None:
+        """These survive a fork: no file position is used, and a POSIX lock is not inherited."""
+        if self._descriptors is None and self.takes_entries:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._descriptors = self._open_file(ENTRIES), self._open_file(TABLE)
+                if not (self.folder / ABOUT).exists():
+                    (self.folder / ABOUT).write_text(self._about, encoding="utf-8")
+            except OSError as error:
+                self._pause(error)
+        return self._descriptors
+
+    def _open_file(self, name: str) -> int:
+        path = self.folder / name
+        read_only = path.exists() and not os.access(path, os.W_OK)
+        descriptor = os.open(path, os.O_RDONLY if read_only else os.O_RDWR | os.O_CREAT, 0o666)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        return descriptor
+
+    def _pause(self, error: OSError) -> None:
+        reason = "it is read-only" if error.errno == errno.EBADF else error.strerror or str(error)
+        if reason != self.refusal:
+            logger.warning("The cache %s serves what it holds, but takes no more: %s.", self.folder, reason)
+        self.refusal, self._paused_until = reason, time.monotonic() + _PAUSE_SECONDS
+
+    def _forget_mapping(self) -> None:
+        self._mapping = memoryview(b"")
+        self._views: dict[bytes, memoryview] = {}
+        self._viewed_bytes = self._reads_past_mapping = 0
+
+
+def _find_slot(table: int, key: bytes) -> tuple[int, int, int]:
+    """The position of the key's slot, and its offset and length. Those are 0 in a free slot."""
+    number, start, buckets = int.from_bytes(key, "little"), 0, _FIRST_BUCKETS
+    while True:
+        position = start + number % buckets * _BUCKET_BYTES
+        bucket = os.pread(table, _BUCKET_BYTES, position).ljust(_BUCKET_BYTES, b"\0")
+        if (at := bucket.find(key)) >= 0 and at % _SLOT.size == 0:
+            _, offset, length = _SLOT.unpack_from(bucket, at)
+            return position + at, offset, length
+        if bucket.startswith(_NO_KEY, _BUCKET_BYTES - _SLOT.size):
+            free = next(at for at in range(0, _BUCKET_BYTES, _SLOT.size) if bucket.startswith(_NO_KEY, at))
+            return position + free, 0, 0
+        start, buckets = start + buckets * _BUCKET_BYTES, buckets * _GROWTH
+
+
+def _checksum(key: bytes, payload: bytes | memoryview) -> bytes:
+    return xxhash.xxh3_64_digest(payload, int.from_bytes(key[8:], "little"))
+
+
+def _verified(key: bytes, entry: memoryview) -> memoryview | None:
+    payload = entry[_CHECKSUM_BYTES:]
+    return payload if entry[:_CHECKSUM_BYTES] == _checksum(key, payload) else None
+
+
+@contextmanager
+def _locked(descriptor: int) -> Iterator[None]:
+    """The kernel frees this lock when its holder dies. One that is merely stopped is not waited for long."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() > deadline:
+                raise OSError(errno.EBUSY, "another process keeps it locked") from None
+            time.sleep(0.0002)
+    try:
+        yield
+    finally:
+        fcntl.lockf(descriptor, fcntl.LOCK_UN)
