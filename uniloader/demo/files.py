@@ -52,7 +52,9 @@ def _write_data(data: Path, sizes: dict[str, int], seed: int) -> None:
     for number, (split, count) in enumerate(sizes.items()):
         rng = np.random.default_rng([seed, number])
         first_id = 1 + number * sizes["train"]
-        formats.write_coco(data / "coco", split, [random_scene(rng) for _ in range(count)], first_id)
+        # Lone objects teach the shapes' names much sooner than pairs do. All held-out scenes are pairs.
+        objects = [1 if split == "train" and row % 4 == 3 else 2 for row in range(count)]
+        formats.write_coco(data / "coco", split, [random_scene(rng, n) for n in objects], first_id)
         formats.write_corpus(data / "text" / f"{split}.txt", (random_scene(rng) for _ in range(count)))
         graphs[split] = [random_scene(rng, objects=int(rng.integers(3, 5))) for _ in range(count)]
     formats.write_scene_graphs(data / "vg", graphs)

@@ -52,7 +52,7 @@ def write_scene_graphs(folder: Path, splits: Mapping[str, Sequence[Scene]]) -> N
     classes, predicates, colours = (
         {name: number for number, name in enumerate(names, 1)} for names in (SHAPES, PREDICATES, COLOURS)
     )
-    names = "split boxes_1024 labels attributes relationships predicates".split()
+    names = ["split", "boxes_1024", "labels", "attributes", "relationships", "predicates"]
     names += [f"img_to_{end}_{kind}" for end in ("first", "last") for kind in ("box", "rel")]
     arrays: dict[str, list[Any]] = {name: [] for name in names}
     images: list[dict[str, int]] = []

@@ -64,9 +64,16 @@ class Scene:
 
     @property
     def captions(self) -> list[str]:
-        """One for each relation."""
+        """One for each pair of objects, or the name of a lone object.
+
+        Pairs are named in reading order. With both orders, a small model takes far longer to learn them.
+        """
+        if len(self.objects) == 1:
+            return [f"a {self.objects[0].name}"]
         return [
-            f"a {self.objects[a].name} {where} a {self.objects[b].name}" for a, b, where in self.relations
+            f"a {self.objects[a].name} {where} a {self.objects[b].name}"
+            for a, b, where in self.relations
+            if where in ("left of", "above")
         ]
 
     def picture(self) -> Image.Image:

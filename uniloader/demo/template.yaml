@@ -3,7 +3,10 @@ DATA_ROOT: $data
 OUTPUT_DIR: $output
 TOKENIZER: {NAME: HuggingFaceTokenizer, PATH: tokenizer}
 DATALOADER: {NUM_WORKERS: 1}
-MODEL: {NAME: MultiTaskModel}   # small and untrained; BACKBONE takes any timm model
+MODEL:
+  NAME: MultiTaskModel
+  BACKBONE: resnet10t   # untrained; for another timm model, also remove the options
+  BACKBONE_OPTIONS: {channels: [16, 32, 64, 96], stem_type: "", output_stride: 16, zero_init_last: false}
 SOLVER: {MAX_ITER: 1600, BASE_LR: 1.5e-3, WARMUP_ITERS: 50, CLIP_GRAD_NORM: 1.0, CHECKPOINT_PERIOD: 0}
 
 DATASETS:
@@ -26,7 +29,7 @@ TASK_DEFAULTS:
     - Normalize
 
 TASKS:
-  caption: {TYPE: Caption, WEIGHT: 8, TRAIN: shapes_train, TEST: {val: shapes_test}}
-  retrieval: {TYPE: Retrieval, WEIGHT: 4, TRAIN: shapes_train, TEST: {val: shapes_test}}
+  caption: {TYPE: Caption, WEIGHT: 9, TRAIN: shapes_train, TEST: {val: shapes_test}}
+  retrieval: {TYPE: Retrieval, WEIGHT: 3, TRAIN: shapes_train, TEST: {val: shapes_test}}
   mlm: {TYPE: MaskedLM, WEIGHT: 3, TRAIN: text_train, TEST: {val: text_test}}
   scene_graph: {TYPE: SceneGraph, WEIGHT: 1, TRAIN: graphs, TEST: {val: graphs}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from uniloader.modeling.image_encoder import ImageEncoder
 from uniloader.modeling.image_features import ImageFeatures
@@ -42,9 +42,9 @@ class Encoders:
         """(B, L, `text_dim`), for the batch's `input_ids` and `attention_mask`."""
         return self._text()(batch["input_ids"], batch["attention_mask"])
 
-    def word_vectors(self) -> Tensor:
-        """A copy of the text encoder's input embeddings, from which a constructor may start its own."""
-        return self._text().model.get_input_embeddings().weight.detach().clone()
+    def new_word_classifier(self) -> nn.Module:
+        """For a constructor: a module from `text_dim` to token logits, pretrained where there is one."""
+        return self._text().new_word_classifier()
 
     def _seal(self) -> None:
         """An encoder made after this would be unknown to the optimiser."""

@@ -39,7 +39,6 @@ class ImageEncoder(nn.Module):
         if described.get("fixed_input_size") and not getattr(self.backbone, "dynamic_img_size", False):
             size = options.get("img_size", described["input_size"][1:])
             self._only_size = (size, size) if isinstance(size, int) else tuple(size)
-        self._batch_norms = [m for m in self.backbone.modules() if isinstance(m, _BatchNorm)]
         with torch.no_grad():
             self.backbone.eval()
             self.dim: int = self._frame_maps(torch.zeros(1, *described["input_size"])).shape[1]
@@ -55,12 +54,11 @@ class ImageEncoder(nn.Module):
         """`images` are (B, 3, H, W) or (B, T, 3, H, W), and `sizes` their heights and widths unpadded."""
         whole = torch.tensor(images.shape[-2:], device=images.device).expand(len(images), 2)
         sizes = whole if sizes is None else sizes.to(images.device).minimum(whole)
-        # Batch statistics need the batch in one piece. Otherwise the backbone never sees any padding.
-        if any(norm.training for norm in self._batch_norms) or torch.equal(sizes, whole):
+        if torch.equal(sizes, whole) or self._needs_whole_batch():
             maps = self._maps(images)
             cells = whole.new_tensor(maps.shape[-2:])
             return ImageFeatures(maps, (sizes * cells + whole - 1) // whole, cells / whole)
-        by_row: dict[int, Tensor] = {}
+        by_row: dict[int, Tensor] = {}  # size by size, so that the backbone never sees any padding
         for size in sizes.unique(dim=0):
             rows = (sizes == size).all(1).nonzero()[:, 0]
             by_row.update(
@@ -71,6 +69,12 @@ class ImageEncoder(nn.Module):
         height, width = grids.amax(0).tolist()
         padded = [functional.pad(m, (0, width - m.shape[-1], 0, height - m.shape[-2])) for m in own]
         return ImageFeatures(torch.stack(padded), grids, grids / sizes)
+
+    def _needs_whole_batch(self) -> bool:
+        """Batch statistics do; so do sharded blocks, which every rank must call equally often."""
+        return any(isinstance(m, _BatchNorm) and m.training for m in self.backbone.modules()) or any(
+            hasattr(weights, "device_mesh") for weights in self.backbone.parameters()
+        )
 
     def _maps(self, images: Tensor) -> Tensor:
         if images.dtype == torch.uint8:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from uniloader.structures import Tokenizer
@@ -38,6 +39,7 @@ class TextEncoder(nn.Module):
             self.model.pooler = None
         self.model.train()  # from_pretrained leaves it in eval mode
         self.dim: int = model.config.hidden_size
+        self._pretrained_name = name if pretrained else ""
         self._max_length = getattr(model.config, "max_position_embeddings", None)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -48,9 +50,27 @@ class TextEncoder(nn.Module):
             )
         return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
+    def new_word_classifier(self) -> nn.Module:
+        """A module from vectors to token logits. It shares no weights, so it can be sharded on its own."""
+        import transformers
+
+        config = self.model.config
+        has_own = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+        if self._pretrained_name and has_own:
+            whole = transformers.AutoModelForMaskedLM.from_pretrained(
+                self._pretrained_name, config=config, dtype=torch.float32
+            )
+            parts = [part for name, part in whole.named_children() if name != whole.base_model_prefix]
+            if len(parts) == 1 and getattr(whole, "cls", getattr(whole, "lm_head", None)) is parts[0]:
+                return parts[0].train()
+        vectors = self.model.get_input_embeddings().weight.detach()
+        count, width = vectors.shape
+        words = nn.Linear(width, count)
+        words.weight = nn.Parameter(vectors.clone())
+        return nn.Sequential(nn.Linear(self.dim, width), nn.GELU(), nn.LayerNorm(width), words)
+
 
 def _create_model(name: str, pretrained: bool, options: Mapping[str, Any], tokenizer: Tokenizer) -> Any:
-    import torch
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name) if name else transformers.BertConfig(**_SMALL_BERT)

@@ -2,33 +2,24 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
-from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
+from uniloader.structures import IGNORE_LABEL, Batch
 
 
 @HEADS.register()
 class MaskedLMHead(nn.Module):
     """A classifier on the text encoder. Where a batch has pictures, `layers` layers attend to them first."""
 
-    def __init__(
-        self, encoders: Encoders, tokenizer: Tokenizer, layers: int = 1, dropout: float = 0.0
-    ) -> None:
+    def __init__(self, encoders: Encoders, layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
-        self.encoders, dim = encoders, encoders.text_dim
-        self.fusion = Fusion(dim, encoders.image_dim, layers, dropout)
-        # The classifier starts as a copy of the word vectors. Tied, the two could not be sharded apart.
-        vectors = encoders.word_vectors()[: tokenizer.vocab_size]
-        width = vectors.shape[1]
-        self.transform = nn.Sequential(nn.Linear(dim, width), nn.GELU(), nn.LayerNorm(width))
-        self.words = nn.Linear(width, len(vectors))
-        with torch.no_grad():
-            self.words.weight.copy_(vectors)
+        self.encoders = encoders
+        self.fusion = Fusion(encoders.text_dim, encoders.image_dim, layers, dropout)
+        self.words = encoders.new_word_classifier()
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         _, _, losses = self._score(batch)
@@ -48,5 +39,5 @@ class MaskedLMHead(nn.Module):
             memory = self.fusion.memory(self.encoders.images(batch))
             hidden = self.fusion(hidden, batch["attention_mask"], *memory)
         masked = batch["labels"] != IGNORE_LABEL
-        logits = self.words(self.transform(hidden[masked])).float()
+        logits = self.words(hidden[masked]).float()
         return masked, logits, functional.cross_entropy(logits, batch["labels"][masked], reduction="none")
