@@ -60,9 +60,9 @@ class TextEncoder(nn.Module):
             whole = transformers.AutoModelForMaskedLM.from_pretrained(
                 self._pretrained_name, config=config, dtype=torch.float32
             )
-            parts = [part for name, part in whole.named_children() if name != whole.base_model_prefix]
-            if len(parts) == 1 and getattr(whole, "cls", getattr(whole, "lm_head", None)) is parts[0]:
-                return parts[0].train()
+            parts = [name for name, _ in whole.named_children() if name != whole.base_model_prefix]
+            if parts in (["cls"], ["lm_head"]):  # other architectures spread it over several modules
+                return whole.get_submodule(parts[0]).train()
         vectors = self.model.get_input_embeddings().weight.detach()
         count, width = vectors.shape
         words = nn.Linear(width, count)

@@ -103,7 +103,7 @@ class SceneGraphHead(nn.Module):
         firsts = np.cumsum([0, *map(len, boxes)])[:-1].tolist()
         subjects, others = torch.cat([ends + first for ends, first in zip(pairs, firsts, strict=True)]).T
         hidden = self.geometry(_pair_geometry(places[subjects], places[others]).to(vectors.dtype))
-        # The gradient of index_select is summed in a fixed order; that of indexing, on several threads, is not.
+        # Unlike plain indexing, index_select sums its gradient in a fixed order on several CPU threads.
         hidden = hidden + self.as_subject(vectors).index_select(0, subjects)
         return self.predicates(hidden + self.as_object(vectors).index_select(0, others)).float()
 
