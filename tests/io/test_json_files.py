@@ -42,9 +42,22 @@ def test_a_field_is_found_under_any_of_its_names_and_null_is_absent():
     [
         ({}, '"a" is missing'),
         ({"a": [1]}, '"a" should be text or a whole number'),
+        ({"a": 10.5}, '"a" should be text or a whole number, not 10.5'),
+        ({"a": float("nan")}, '"a" should be text or a whole number, not nan'),
+        ({"a": 2.0**53}, '"a" .* may have lost digits'),
         (7, "expected a JSON object"),
     ],
 )
 def test_a_bad_field_is_named_with_its_place(entry, message):
     with pytest.raises(DataError, match=f"row 3: {message}"):
         field(entry, "a", (str, int), "row 3")
+
+
+@pytest.mark.parametrize(("kinds", "text"), [(int, "10"), ((str, int), "10"), ((int, float), "10.0")])
+def test_a_whole_number_may_be_written_with_a_point(kinds, text):
+    assert str(field({"id": 10.0}, "id", kinds, "here")) == text
+
+
+def test_any_number_is_asked_for_as_a_number():
+    with pytest.raises(DataError, match="should be a number, not 'wide'"):
+        field({"width": "wide"}, "width", (int, float), "here")

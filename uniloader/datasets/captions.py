@@ -111,11 +111,8 @@ def refuse_empty(index: Index, location: str) -> None:
 
 
 def id_field(entry: Any, name: str, where: str, *default: int | str) -> int | str:
-    """A JSON field that identifies something. pandas writes 42 as 42.0 once a column has had a gap."""
-    value = field(entry, name, (int, str, float), where, *default)
-    if isinstance(value, float) and not value.is_integer():
-        raise DataError(f'{where}: "{name}" should be a whole number or text, not {value}. Mend the entry.')
-    return int(value) if isinstance(value, float) else value
+    """A JSON field that identifies something."""
+    return field(entry, name, (int, str), where, *default)
 
 
 def texts_field(

@@ -8,6 +8,7 @@ from uniloader.utils.errors import DataError
 
 _KINDS = {str: "text", int: "a whole number", float: "a number", list: "a list", dict: "an object"}
 _REQUIRED: Any = object()
+_EXACT_FLOATS = 2**53
 
 
 def read_json(location: str) -> Any:
@@ -38,10 +39,15 @@ def field(
         value = entry.get(name)
         if value is None:
             continue
-        if not isinstance(value, kinds):
-            expected = " or ".join(_KINDS[kind] for kind in (kinds if isinstance(kinds, tuple) else [kinds]))
-            raise DataError(f'{where}: "{name}" should be {expected}, not {value!r:.60}. Mend the entry.')
-        return value
+        if isinstance(value, kinds):
+            return value
+        allowed = kinds if isinstance(kinds, tuple) else (kinds,)
+        if int in allowed and isinstance(value, float) and value.is_integer():
+            if abs(value) < _EXACT_FLOATS:  # pandas writes 42 as 42.0 once a column has had a gap
+                return int(value)
+            raise DataError(f'{where}: "{name}" {value} may have lost digits. Write it as an integer.')
+        expected = " or ".join(_KINDS[kind] for kind in allowed if kind is not int or float not in allowed)
+        raise DataError(f'{where}: "{name}" should be {expected}, not {value!r:.60}. Mend the entry.')
     if default is _REQUIRED:
         raise DataError(f'{where}: "{names[0]}" is missing. Add it, or check that this is the right format.')
     return default
