@@ -4,22 +4,19 @@ from typing import Any
 
 from uniloader.utils import paths
 
-_PICTURES = frozenset(
-    {"avif", "bmp", "gif", "jfif", "jpeg", "jpg", "mpo", "png", "ppm", "tif", "tiff", "webp"}
-)
-_VIDEOS = frozenset(
-    {"3gp", "avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "ts", "webm", "wmv"}
-)
+# Where a sample offers a choice, the earlier extension is preferred.
+PICTURES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "jfif", "mpo")
+VIDEOS = ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg", "3gp", "flv", "ogv", "ts", "wmv")
 
 
 def is_media(name: str) -> bool:
     extension = _extension(name)
-    return extension in _PICTURES or extension in _VIDEOS
+    return extension in PICTURES or extension in VIDEOS
 
 
 def media_field(location: str | None) -> dict[str, Any]:
     """`location` as a record's `video` if its extension is a video's, and otherwise as its `image`."""
-    return {"video" if location and _extension(location) in _VIDEOS else "image": location}
+    return {"video" if location and _extension(location) in VIDEOS else "image": location}
 
 
 def stem(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
+from uniloader.datasets.media_names import PICTURES, VIDEOS
 from uniloader.datasets.shards import ShardedDataset, shard_files
 from uniloader.io import storage
 from uniloader.io.concurrency import ordered_map
@@ -23,8 +24,6 @@ from uniloader.utils.credentials import redact
 
 MAX_TEXT_BYTES = 1 << 24
 
-_IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm")
-_VIDEOS = ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg")
 _TEXTS = ("txt", "text", "caption")
 _JSON_TEXTS = ("caption", "captions", "text", "txt")
 _MEMBER = re.compile(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
@@ -55,11 +54,11 @@ class WebDataset(ShardedDataset):
         self, files: DataPaths, media_field: str | None = None, text_field: str | None = None
     ) -> None:
         self.files = shard_files(files, ".tar")
-        self._media_fields = (media_field.lower(),) if media_field else (*_VIDEOS, *_IMAGES)
+        self._media_fields = (media_field.lower(),) if media_field else (*VIDEOS, *PICTURES)
         self._text_fields = (text_field.lower(),) if text_field else _TEXTS
         self._json_names = (text_field,) if text_field else _JSON_TEXTS
         options = {"media": media_field, "text": text_field}
-        self.index = open_index("webdataset-1", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("webdataset-2", _SCHEMA, self._parse, containers=self.files, options=options)
 
     def record(self, row: dict[str, Any]) -> Record:
         file = self.files[row["shard"]]
@@ -68,7 +67,7 @@ class WebDataset(ShardedDataset):
             raise bad_file(stem, row["fault"])
         media: dict[str, Any] = {}
         if field := row["field"]:
-            kind = "video" if field.rpartition(".")[2].lower() in _VIDEOS else "image"
+            kind = "video" if field.rpartition(".")[2].lower() in VIDEOS else "image"
             media[kind] = ByteRange(f"{stem}.{field}", file, row["offset"], row["length"])
         return Record(key=row["key"], source=stem, captions=row["captions"], **media)
 
