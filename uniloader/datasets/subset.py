@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from uniloader.config import DATASETS, CfgNode, configurable, plain_arguments
 from uniloader.datasets.base import fingerprint_of, metadata_of
 from uniloader.datasets.build import build_dataset
-from uniloader.io.media import location_of
+from uniloader.io.media import media_identity
 from uniloader.structures import Dataset, Record
 from uniloader.structures.shards import shard_ids_of, shard_sizes_of
 from uniloader.utils.errors import ConfigError
@@ -94,8 +94,6 @@ def _picture_numbers(dataset: Dataset) -> NDArray[np.int64]:
     """Each record's picture, numbered by first appearance, so that moving the files changes no choice."""
     hashes = np.empty(len(dataset), np.uint64)
     for index in range(len(dataset)):
-        record = dataset[index]
-        identity = record.media_id or location_of(record.video if record.image is None else record.image)
-        hashes[index] = hash_key(index if identity is None else str(identity))
+        hashes[index] = hash_key(media_identity(dataset[index], whole_video=True) or index)
     _, first_records, pictures = np.unique(hashes, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first_records))[pictures]

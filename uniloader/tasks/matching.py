@@ -10,7 +10,7 @@ import torch
 from numpy.random import Generator
 
 from uniloader.config import TASKS, configurable
-from uniloader.io.media import location_of
+from uniloader.io.media import media_identity
 from uniloader.structures import IGNORE_LABEL, Batch, Dataset, Record, Sample, Tokenizer
 from uniloader.tasks.text_task import TextTask
 from uniloader.text.encoding import TextEncoder, word_id
@@ -92,11 +92,7 @@ class Matching(TextTask):
 
 
 def _picture_of(record: Record) -> Any:
-    if record.media_id is not None:
-        return record.media_id
-    media = record.image if record.image is not None else record.video
-    location = location_of(media[0] if isinstance(media, list | tuple) and media else media)
-    return (location, record.start, record.end) if location else (record.key,)
+    return media_identity(record) or (record.key,)
 
 
 def _plain(caption: str) -> str:
