@@ -203,3 +203,18 @@ def test_without_zero_shot_the_training_set_is_not_built():
     spec = CfgNode({"NAME": "SceneGraphEvaluator", "ZERO_SHOT": False, "KS": [5]})
     evaluator = build_component(EVALUATORS, spec, {"train_dataset": Lazy(lambda: pytest.fail("built"))})
     assert set(evaluate(evaluator, *rider())) == {f"PredCls_{name}@5" for name in ("R", "mR", "ngR", "ngmR")}
+
+
+def test_an_unknown_predicate_is_a_miss_but_no_class_of_the_mean():
+    prediction, target = rider()
+    known = {**target, "relations": [[0, 1, ON]]}
+    mixed = {**target, "relations": [[0, 1, ON], [0, 2, 0]]}
+    before, after = (scene_graph_scores({1: prediction}, {1: graph}) for graph in (known, mixed))
+    assert (before["PredCls_R@20"], after["PredCls_R@20"], after["PredCls_ngR@20"]) == (100, 50, 50)
+    assert before["PredCls_mR@20"] == after["PredCls_mR@20"] == pytest.approx(100 / 3)
+    evaluator = SceneGraphEvaluator()
+    batch = batch_of([0], original_targets=[{**target, "relations": [[0, 2, 0]]}], to_original=[[1, 1, 0, 0]])
+    evaluator.process(batch, {"graphs": [prediction]})
+    assert evaluator.evaluate() == dict.fromkeys(before, 0)
+    with pytest.raises(DataError, match="negative"):
+        scene_graph_scores({}, {1: {**target, "relations": [[0, 1, -1]]}})

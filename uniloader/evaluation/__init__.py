@@ -1,22 +1,30 @@
 """One metric family per file: a plain function, and an evaluator that feeds it from batches."""
 
+from uniloader.evaluation.accuracy import AccuracyEvaluator, accuracy_scores
 from uniloader.evaluation.caption import CaptionEvaluator
 from uniloader.evaluation.caption_metrics import caption_scores
 from uniloader.evaluation.evaluator import DatasetEvaluator, inference_on_dataset
 from uniloader.evaluation.masked_lm import MaskedLMEvaluator, masked_lm_scores
+from uniloader.evaluation.multiple_choice import MultipleChoiceEvaluator
+from uniloader.evaluation.referring_expression import ReferringExpressionEvaluator, referring_scores
 from uniloader.evaluation.retrieval import RetrievalEvaluator, retrieval_scores
 from uniloader.evaluation.scene_graph import SceneGraphEvaluator
 from uniloader.evaluation.scene_graph_metrics import scene_graph_scores
 
 __all__ = [
+    "AccuracyEvaluator",
     "CaptionEvaluator",
     "DatasetEvaluator",
     "MaskedLMEvaluator",
+    "MultipleChoiceEvaluator",
+    "ReferringExpressionEvaluator",
     "RetrievalEvaluator",
     "SceneGraphEvaluator",
+    "accuracy_scores",
     "caption_scores",
     "inference_on_dataset",
     "masked_lm_scores",
+    "referring_scores",
     "retrieval_scores",
     "scene_graph_scores",
 ]

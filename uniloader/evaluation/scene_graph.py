@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.config import EVALUATORS, CfgNode, configurable, plain_arguments
+from uniloader.evaluation.boxes import in_original_pixels
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
 from uniloader.evaluation.scene_graph_matching import read_prediction, read_target, top_triples
 from uniloader.evaluation.scene_graph_metrics import (
@@ -82,7 +83,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
             return {}
         groups = by_predicate(matches)
         named = len(self.predicate_names) - 1
-        count = max(named if named > 0 else max(s.result.num_predicates for s in samples), *groups)
+        count = max([named if named > 0 else max(s.result.num_predicates for s in samples), *groups])
         if self._train_dataset is not None and self._train_triples is None:
             self._train_triples = _class_triples(self._train_dataset)
         self.write_text("per_predicate.csv", self._predicate_table(groups, count))
@@ -92,8 +93,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
     def _judge(self, key: str, graph: Any, target: Any, to_original: NDArray[np.float64]) -> _Judged:
         truth = read_target(target, f"image {key}")
         prediction = read_prediction(graph, f"image {key}", self.mode != "PredCls")
-        corners = prediction.boxes.reshape(-1, 2, 2) * to_original[:2] + to_original[2:]
-        boxes = np.sort(corners, axis=1).reshape(-1, 4)  # a flip swaps the corners
+        boxes = in_original_pixels(prediction.boxes, to_original)
         if self.mode != "SGDet":
             boxes = _snapped(boxes, truth.boxes)
         rankings = top_triples(prediction._replace(boxes=boxes), max(self.ks))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from uniloader.evaluation.boxes import box_iou
 from uniloader.evaluation.evaluator import to_numpy
 from uniloader.utils.errors import DataError
 
@@ -39,8 +40,8 @@ def read_target(target: Mapping[str, Any] | None, where: str) -> Graph:
     labels = _rows(target.get("labels"), np.int64, None, f"{where}: the true labels")
     relations = _rows(target.get("relations"), np.int64, 3, f"{where}: the true relations")
     _check_ends(relations[:, :2], min(len(boxes), len(labels)), f"{where}: a true relation")
-    if (relations[:, 2] < 1).any():
-        raise DataError(f"{where}: a true predicate is below 1. Number them from 1; 0 is the background.")
+    if (relations[:, 2] < 0).any():
+        raise DataError(f"{where}: a true predicate is negative. Number them from 1; 0 is an unknown one.")
     return Graph(boxes, labels, relations)
 
 
@@ -104,21 +105,11 @@ def top_triples(prediction: Prediction, limit: int) -> list[tuple[Graph, NDArray
 
 def first_hits(truth: Graph, ranked: Graph, iou_threshold: float) -> NDArray[np.float64]:
     """For each true triple, the rank from 1 of the first prediction that recalls it, or infinity."""
-    overlaps = _inclusive_iou(truth.boxes, ranked.boxes) >= iou_threshold
+    overlaps = box_iou(truth.boxes[:, None], ranked.boxes[None], inclusive=True) >= iou_threshold
     hits = (truth.class_triples()[:, None] == ranked.class_triples()).all(2)
     for end in (0, 1):
         hits &= overlaps[np.ix_(truth.relations[:, end], ranked.relations[:, end])]
     return np.where(hits, np.arange(1, hits.shape[1] + 1), np.inf).min(1, initial=np.inf)
-
-
-def _inclusive_iou(first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
-    def area(corner: NDArray[np.float64], opposite: NDArray[np.float64]) -> NDArray[np.float64]:
-        return (opposite - corner + 1).clip(0).prod(-1)
-
-    a, b = first[:, None], second[None]
-    shared = area(np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:]))
-    union = area(a[..., :2], a[..., 2:]) + area(b[..., :2], b[..., 2:]) - shared
-    return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
 
 
 def _rows(values: Any, dtype: Any, width: int | None, what: str) -> NDArray[Any]:

@@ -86,14 +86,14 @@ def recall_metrics(
     train_triples: Collection[Triple] | None,
 ) -> dict[str, float]:
     """All metrics, or none if no picture has a true relation."""
-    if not (groups := by_predicate(matches)):
+    if not (metrics := recalls(matches, ks)):
         return {}
+    groups = by_predicate(matches)
     per_predicate = [recalls(group, ks) for group in groups.values()]
-    metrics = recalls(matches, ks)
     for prefix in CONSTRAINTS:
         for k in ks:
             total = sum(own[f"{prefix}R@{k}"] for own in per_predicate)
-            metrics[f"{prefix}mR@{k}"] = total / max(num_predicates, *groups)
+            metrics[f"{prefix}mR@{k}"] = total / max(1, num_predicates, *groups)
     if train_triples is not None:
         seen = set(train_triples)
         unseen = [m.only([tuple(triple) not in seen for triple in m.triples.tolist()]) for m in matches]
@@ -112,9 +112,9 @@ def recalls(matches: Iterable[Matches], ks: Sequence[int]) -> dict[str, float]:
 
 
 def by_predicate(matches: Iterable[Matches]) -> dict[int, list[Matches]]:
-    """For each predicate that occurs, its triples in each picture that has it."""
+    """For each predicate that occurs, its triples in each picture that has it. 0, the unknown, is none."""
     groups: dict[int, list[Matches]] = {}
     for picture in matches:
-        for predicate in set(picture.triples[:, 2].tolist()):
+        for predicate in set(picture.triples[:, 2].tolist()) - {0}:
             groups.setdefault(predicate, []).append(picture.only(picture.triples[:, 2] == predicate))
     return dict(sorted(groups.items()))

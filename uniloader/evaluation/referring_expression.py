@@ -1,0 +1,70 @@
+"""Accuracy of the boxes found for texts, in the original pictures' pixels."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uniloader.config import EVALUATORS
+from uniloader.evaluation.boxes import box_iou, in_original_pixels
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.structures import Batch
+from uniloader.utils.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+
+def referring_scores(boxes: Any, true_boxes: Any, iou_threshold: float = 0.5) -> dict[str, float]:
+    """`accuracy@0.5` and `mean_IoU`, in percent, of (N, 4) xyxy `boxes` in the pixels of `true_boxes`."""
+    boxes, true_boxes = to_numpy(boxes, np.float64), to_numpy(true_boxes, np.float64)
+    if not boxes.size and not true_boxes.size:
+        return {}
+    if boxes.shape != true_boxes.shape or boxes.shape[1:] != (4,):
+        raise DataError(f"got boxes of shape {boxes.shape} for true ones of {true_boxes.shape}. Give (N, 4).")
+    overlaps = box_iou(boxes, true_boxes)
+    return {
+        f"accuracy@{iou_threshold:g}": 100 * float(np.mean(overlaps >= iou_threshold)),
+        "mean_IoU": 100 * float(overlaps.mean()),
+    }
+
+
+@EVALUATORS.register()
+class ReferringExpressionEvaluator(DatasetEvaluator):
+    """The percentage of texts whose box reaches an IoU of `iou_threshold` with the referent's.
+
+    `predict` returns `boxes`, one for each text, in the pixels of `images`. Writes `referents.json`, where
+    records without a referent appear too.
+    """
+
+    def __init__(self, output_dir: str | Path | None = None, iou_threshold: float = 0.5) -> None:
+        super().__init__(output_dir)
+        if not 0 < iou_threshold <= 1:
+            raise ConfigError(f"IOU_THRESHOLD is {iou_threshold}. Give a number above 0, up to 1.")
+        self.iou_threshold = iou_threshold
+
+    def per_sample(self, batch: Batch, outputs: Any) -> list[Any]:
+        owners = to_numpy(batch["text_to_image"])
+        boxes = to_numpy(self.output(outputs, "boxes", len(owners)), np.float64)
+        if boxes.shape[1:] != (4,):
+            raise DataError(f"the predicted boxes have the shape {boxes.shape}. Give ({len(owners)}, 4).")
+        boxes[~np.isfinite(boxes).all(1)] = 0  # an empty box, which misses
+        mappings, truths = (
+            to_numpy(batch[k], np.float64) for k in ("to_original", "original_referent_boxes")
+        )
+        return [(in_original_pixels(boxes[owners == row], mappings[row]), t) for row, t in enumerate(truths)]
+
+    def summarize(self, samples: list[Scored]) -> dict[str, float]:
+        written, boxes, truths = [], [], []
+        for sample in samples:
+            found, truth = sample.result
+            for number, box in enumerate(found):
+                written.append({"key": sample.key, "caption_index": number, "bbox": box.round(2)})
+                if not np.isnan(truth).any():
+                    written[-1]["iou"] = box_iou(box[None], truth[None])[0].round(4)
+                    boxes.append(box)
+                    truths.append(truth)
+        self.write_json("referents.json", written)
+        if unlabelled := len(written) - len(boxes):
+            logger.warning("%d of %d texts have no referent, and are not scored.", unlabelled, len(written))
+        return referring_scores(boxes, truths, self.iou_threshold)

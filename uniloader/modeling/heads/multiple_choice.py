@@ -1,0 +1,70 @@
+"""Scoring each choice of a question about a picture or clip."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from uniloader.config import HEADS
+from uniloader.modeling.encoders import Encoders
+from uniloader.modeling.fusion import Fusion
+from uniloader.modeling.image_features import ImageFeatures, masked_mean
+from uniloader.structures import IGNORE_LABEL, Batch
+
+_REGION_SIZE = 2
+
+
+@HEADS.register()
+class MultipleChoiceHead(nn.Module):
+    """Scores a question joined to a choice, after `layers` layers have attended to the picture.
+
+    A token that names a box also gets that box's looks and place.
+    """
+
+    def __init__(self, encoders: Encoders, layers: int = 1, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.encoders, dim = encoders, encoders.text_dim
+        self.fusion = Fusion(dim, encoders.image_dim, layers, dropout)
+        self.looks = nn.Sequential(
+            nn.Flatten(), nn.Linear(encoders.image_dim * _REGION_SIZE**2, dim), nn.LayerNorm(dim)
+        )
+        self.place = nn.Linear(4, dim)
+        self.wording = nn.Sequential(nn.Linear(dim, dim), nn.LayerNorm(dim))
+        self.score = nn.Sequential(nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, 1))
+
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        answers = batch["answers"]
+        loss = functional.cross_entropy(
+            self._logits(batch), answers, ignore_index=IGNORE_LABEL, reduction="sum"
+        )
+        return {"loss_choice": (loss, int((answers != IGNORE_LABEL).sum()))}
+
+    def predict(self, batch: Batch) -> dict[str, Any]:
+        return {"choice_scores": self._logits(batch).softmax(1)}
+
+    def _logits(self, batch: Batch) -> Tensor:
+        """(questions, choices)."""
+        exists, images = batch["choice_mask"], self.encoders.images(batch)
+        rows = batch["question_to_image"][exists.nonzero()[:, 0]]
+        ids, text_mask, mentions = (batch[k][exists] for k in ("input_ids", "attention_mask", "mentions"))
+        text = self.encoders.text({"input_ids": ids, "attention_mask": text_mask})
+        named = self._named_regions(batch, images, rows, mentions)
+        memory, mask = self.fusion.memory(images)
+        hidden = self.fusion(text + named, text_mask, memory.index_select(0, rows), mask[rows])
+        # A direct comparison of the words with what they are about, which attention is slow to find.
+        seen = masked_mean(named, mentions >= 0) + masked_mean(memory, mask).index_select(0, rows)
+        agreement = (self.wording(masked_mean(text, text_mask)) * seen).sum(1) / text.shape[-1] ** 0.5
+        scores = (self.score(masked_mean(hidden, text_mask))[:, 0] + agreement).float()
+        return scores.new_full(exists.shape, -torch.inf).masked_scatter(exists, scores)
+
+    def _named_regions(self, batch: Batch, images: ImageFeatures, rows: Tensor, mentions: Tensor) -> Tensor:
+        """For each token, the vector of the box that it names, or zeros."""
+        boxes = [target["boxes"] for target in batch["targets"]]
+        counts = rows.new_tensor([len(own) for own in boxes])
+        sizes = batch["image_sizes"].flip(1).repeat(1, 2).repeat_interleave(counts, 0)
+        dtype = self.place.weight.dtype
+        vectors = self.looks(images.regions(boxes, _REGION_SIZE).to(dtype))
+        vectors = vectors + self.place((torch.cat(boxes) / sizes).to(dtype))
+        numbers = torch.where(mentions >= 0, mentions + 1 + (counts.cumsum(0) - counts)[rows, None], 0)
+        return functional.embedding(numbers, functional.pad(vectors, (0, 0, 1, 0)))

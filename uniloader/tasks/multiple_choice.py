@@ -1,0 +1,110 @@
+"""Choosing the answer to a question about a picture or clip, and the reason for it."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from uniloader.config import TASKS
+from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
+from uniloader.tasks.mentions import NO_BOX, Tokens, grounded_tokens
+from uniloader.tasks.regions import as_target
+from uniloader.text.encoding import pad_rows
+from uniloader.utils.errors import ConfigError, DataError
+
+
+@TASKS.register()
+class MultipleChoice:
+    """Q questions with up to C choices: `input_ids` (Q, C, L) join the question to each choice.
+
+    `choice_mask` (Q, C) marks the choices that exist, `answers` (Q,) has the right ones, -100 if unknown,
+    and `question_to_image` (Q,) their rows among the images. `mentions` (Q, C, L) has the box of `targets`
+    that a token names, or -1.
+
+    A record is one question. With `rationales`, one that has `rationale_choices`, as VCR's do, is followed
+    by a second: the question with its right answer or, where that is unknown, one with each answer.
+    """
+
+    default_head = "MultipleChoiceHead"
+    default_evaluator = "MultipleChoiceEvaluator"
+
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int = 96, rationales: bool = True, stage: str = "train"
+    ) -> None:
+        self.tokenizer, self.rationales, self.stage = tokenizer, rationales, stage
+        self.requires = ("image", "question", "choices", *(("answer",) if stage == "train" else ()))
+        self._room = max_length - len(tokenizer.prefix_ids) - 2 * len(tokenizer.suffix_ids)
+        if self._room < 2:
+            raise ConfigError(
+                f"MAX_LENGTH is {max_length}, which leaves no room for a question and a choice. "
+                f"Give {max_length - self._room + 2} or more."
+            )
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        record, named = sample.record, sample.record.extra.get("mentions", {})
+
+        def tokens_of(kind: str, texts: Sequence[str]) -> list[Tokens]:
+            boxes = named.get(kind) or [()] * len(texts)
+            return [grounded_tokens(self.tokenizer, *own, sample) for own in zip(texts, boxes, strict=True)]
+
+        answer = _position(record.answer, record.choices, "answer")
+        question = grounded_tokens(self.tokenizer, record.question or "", named.get("question", ()), sample)
+        choices = tokens_of("choices", record.choices or ())
+        questions = [([self._joined(question, choice) for choice in choices], answer)]
+        if self.rationales and (texts := record.extra.get("rationale_choices")):
+            right = _position(record.extra.get("rationale_answer"), texts, "rationale")
+            reasons = tokens_of("rationale_choices", texts)
+            for given in choices if answer == IGNORE_LABEL else [choices[answer]]:
+                rows = [self._joined(question + given, reason) for reason in reasons]
+                questions.append((rows, IGNORE_LABEL if answer == IGNORE_LABEL else right))
+        if sample.boxes is None:
+            return {"questions": questions, "target": as_target(boxes=np.zeros((0, 4), np.float32))}
+        return {"questions": questions, "target": as_target(boxes=sample.boxes, labels=sample.labels)}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        questions, answers = zip(*(question for item in items for question in item["questions"]), strict=True)
+        most = max(map(len, questions))
+        rows = [row for choices in questions for row in [*choices, *[[]] * (most - len(choices))]]
+
+        def stacked(values: list[list[int]], fill: int) -> torch.Tensor:
+            return pad_rows(values, max(map(len, rows)), fill).unflatten(0, (len(questions), most))
+
+        return {
+            "input_ids": stacked([[token for token, _ in row] for row in rows], self.tokenizer.pad_id),
+            "attention_mask": stacked([[1] * len(row) for row in rows], 0),
+            "mentions": stacked([[box for _, box in row] for row in rows], NO_BOX),
+            "choice_mask": torch.arange(most)
+            < torch.tensor([len(choices) for choices in questions])[:, None],
+            "answers": torch.tensor(answers),
+            "question_to_image": torch.tensor([i for i, item in enumerate(items) for _ in item["questions"]]),
+            "targets": [item["target"] for item in items],
+        }
+
+    def _joined(self, question: Tokens, choice: Tokens) -> Tokens:
+        """The longer of the two is cut first. A question loses its start, as a given answer ends it."""
+        choice = choice[: max(self._room // 2, self._room - len(question))]
+        question = question[len(choice) - self._room :]
+        start, end = (
+            [(token, NO_BOX) for token in ids]
+            for ids in (self.tokenizer.prefix_ids, self.tokenizer.suffix_ids)
+        )
+        return [*start, *question, *end, *choice, *end]
+
+
+def _position(answer: Any, choices: Sequence[str] | None, kind: str) -> int:
+    """An answer, given as a position or as a choice's text."""
+    if choices is None or isinstance(choices, str) or not len(choices):
+        raise DataError(f"its choices are {choices!r:.60}. Give a list of texts.")
+    if answer is None:
+        return IGNORE_LABEL
+    if isinstance(answer, str) and answer in choices:
+        return list(choices).index(answer)
+    if not isinstance(answer, Integral) or not 0 <= int(answer) < len(choices):
+        raise DataError(
+            f"its {kind} {answer!r:.60} is none of its {len(choices)} choices. "
+            "Give a choice's text, or its position from 0."
+        )
+    return int(answer)
