@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup bench demo docs test test-slow lint
 
 setup: .venv/installed
 
@@ -12,6 +12,9 @@ setup: .venv/installed
 
 demo: setup
 	$(BIN)/uniloader demo
+
+docs: setup
+	$(BIN)/uniloader list --markdown > docs/components.md
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
@@ -24,3 +27,16 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The peers get an environment of their own, which borrows torch and uniloader from the main one.
+PEERS := .tools/peers
+SITE := import site; print(site.getsitepackages()[0])
+
+$(PEERS)/installed: benchmarks/throughput/requirements.txt .venv/installed
+	$(PYTHON) -m venv $(PEERS)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" > "$$($(PEERS)/bin/python -c '$(SITE)')/main.pth"
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@
+
+bench: $(PEERS)/installed
+	$(PEERS)/bin/python benchmarks/throughput/run.py $(ARGS)

@@ -20,7 +20,7 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one message and the status 2."""
-    argv = list(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else [*argv]  # here, `list` is the command of that name
     parser = argparse.ArgumentParser(
         prog="uniloader", description="Multi-task vision-language training data."
     )

@@ -7,11 +7,13 @@ import os
 import sys
 
 from uniloader.config.node import CfgNode
+from uniloader.config.plugins import load_plugins
 from uniloader.utils.errors import ConfigError
 
 
 def run_imports(cfg: CfgNode) -> None:
-    """Import each entry of `IMPORTS`, once per process."""
+    """Import the installed plug-ins and each entry of `IMPORTS`, once per process."""
+    load_plugins()
     for position, name in enumerate(map(str, cfg.IMPORTS)):
         place = cfg.place(f"IMPORTS.{position}")
         if name.endswith(".py"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fvcore.common.registry import Registry as FvcoreRegistry
 
+from uniloader.config.plugins import load_plugins
 from uniloader.utils.errors import ConfigError, suggest
 
 
@@ -39,6 +40,7 @@ class Registry(FvcoreRegistry):
 
     def get(self, name: str) -> Any:
         """The component called `name`."""
+        load_plugins()
         if name in self._obj_map:
             return self._obj_map[name]
         known = dict(iter(self))
@@ -57,6 +59,7 @@ class Registry(FvcoreRegistry):
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         self._load_built_in()
+        load_plugins()
         return iter({**self._built_in, **self._obj_map}.items())
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from uniloader.config.recipes import SCHEME, recipe_file
 from uniloader.utils.errors import ConfigError
 
 _BASE_KEY = "_BASE_"
@@ -72,6 +73,7 @@ def load_with_bases(path: str) -> list[Located]:
     layers: dict[str, Located] = {}
 
     def visit(file: str, chain: tuple[str, ...], named_at: str) -> None:
+        file = recipe_file(file, named_at) if file.startswith(SCHEME) else file
         identity = os.path.realpath(file)
         if identity in map(os.path.realpath, chain):
             raise ConfigError(f"{named_at}the bases form a cycle: {' -> '.join((*chain, file))}. Break it.")
@@ -79,7 +81,8 @@ def load_with_bases(path: str) -> list[Located]:
             return
         layer = _load_file(file, named_at)
         for base in _as_names(layer, _BASE_KEY):
-            visit(_beside(file, base), (*chain, file), f"{layer.place(_BASE_KEY)}: ")
+            base = base if base.startswith(SCHEME) else _beside(file, base)
+            visit(base, (*chain, file), f"{layer.place(_BASE_KEY)}: ")
         layer.pop(_BASE_KEY, None)
         if layer.get("IMPORTS"):
             layer["IMPORTS"] = absolute_imports(_as_names(layer, "IMPORTS"), file)

@@ -9,6 +9,7 @@ from pathlib import Path
 from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
 from uniloader.datasets.base import metadata_of
+from uniloader.datasets.exclusion import exclusion_files
 from uniloader.engine.random_state import seed_all
 from uniloader.engine.terminal import setup_logger
 from uniloader.loader.task_setup import prepare_process
@@ -60,6 +61,7 @@ def portable(cfg: CfgNode) -> CfgNode:
     for key in ("DATA_ROOT", "CACHE_DIR", "OUTPUT_DIR"):
         cfg[key] = paths.absolute(cfg[key])
     cfg.IMPORTS = [paths.absolute(name) if name.endswith(".py") else name for name in cfg.IMPORTS]
+    cfg.EXCLUDE = exclusion_files(cfg) or None
     if cfg.MODEL.get("WEIGHTS"):
         cfg.MODEL.WEIGHTS = paths.absolute(cfg.MODEL.WEIGHTS)
     tokenizers = [holder.get("TOKENIZER") for holder in (cfg, cfg.TASK_DEFAULTS, *cfg.TASKS.values())]

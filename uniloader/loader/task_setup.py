@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from uniloader.config import SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
-from uniloader.config.components import Lazy, build_component
+from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import task_config
 from uniloader.datasets.base import metadata_of
 from uniloader.datasets.build import build_dataset
+from uniloader.datasets.exclusion import Excluding, exclusion_files, read_exclusions, without_excluded
+from uniloader.datasets.parts import Part, parts_of, with_parts
 from uniloader.io.settings import apply_settings
 from uniloader.loader.clips import frames_per_sample
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
@@ -17,6 +19,7 @@ from uniloader.transforms.canvas import twins_for_test
 from uniloader.transforms.compose import flattened
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.global_rng import preserved_globals, seed_globals
 from uniloader.utils.keyed import hash_key
 from uniloader.utils.topology import Topology
 
@@ -59,6 +62,7 @@ class TaskSetup:
             "root_cfg": self.root_cfg,
             "stage": self.stage,
             "topology": self.topology,
+            "task_name": self.name,
             "stream_key": hash_key(self.root_cfg.SEED, self.name),
             "batch_size": Lazy(lambda: self.batch_size),
             "tokenizer": Lazy(lambda: self.tokenizer),
@@ -93,8 +97,22 @@ class TaskSetup:
 
     @cached_property
     def dataset(self) -> Dataset:
+        members = [part.dataset for part in self.parts]
+        if not any(isinstance(member, Excluding) for member in members):
+            return self._whole_dataset()
+        return with_parts(self._whole_dataset(), iter(members))
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The single datasets that make up `dataset`. Those for training lack what EXCLUDE lists."""
         node, key = self._data_entry()
-        return self._dataset(node, key, "train" if node is self.cfg else "test")
+        place = f"{self.name}.TRAIN" if node is self.cfg else f"{self.name}.TEST.{key}"
+        parts = parts_of(self._whole_dataset(), node.components(key), self.root_cfg.DATASETS, place)
+        if node is not self.cfg or not (locations := exclusion_files(self.root_cfg)):
+            return parts
+        with located(self.root_cfg.place("EXCLUDE")):
+            files = self._once(("EXCLUDE", *locations), lambda: list(map(read_exclusions, locations)))
+        return [part._replace(dataset=without_excluded(part.dataset, part.name, files)) for part in parts]
 
     @cached_property
     def task(self) -> Task:
@@ -134,13 +152,18 @@ class TaskSetup:
         return self.cfg.component(key)
 
     def _build(self, registry: Registry, spec: CfgNode, without: tuple[str, ...] = ()) -> Any:
-        return build_component(registry, spec, {k: v for k, v in self.context.items() if k not in without})
+        context = {k: v for k, v in self.context.items() if k not in without}
+        return self._seeded(lambda: build_component(registry, spec, context))
 
     def _data_entry(self) -> tuple[CfgNode, str]:
         if self.split is None and self.cfg.TRAIN:
             return self.cfg, "TRAIN"
         # A task that only evaluates still has a head to build, which may need the metadata.
         return self.cfg.TEST, self.split or next(iter(self.cfg.TEST))
+
+    def _whole_dataset(self) -> Dataset:
+        node, key = self._data_entry()
+        return self._dataset(node, key, "train" if node is self.cfg else "test")
 
     def _dataset(self, node: CfgNode, key: str, stage: str) -> Dataset:
         context = {name: self.context[name] for name in ("root_cfg", "topology", "tokenizer")}
@@ -150,5 +173,11 @@ class TaskSetup:
 
     def _once(self, identity: Any, make: Callable[[], Any]) -> Any:
         if identity not in self._shared:
-            self._shared[identity] = make()
+            self._shared[identity] = self._seeded(make)
         return self._shared[identity]
+
+    def _seeded(self, make: Callable[[], Any]) -> Any:
+        """A constructor that shuffles or splits with the global generators does so alike on every rank."""
+        with preserved_globals():
+            seed_globals(hash_key(self.root_cfg.SEED, "build"))
+            return make()

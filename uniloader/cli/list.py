@@ -1,0 +1,26 @@
+"""Show the registered components with their options and defaults, and the packaged recipes."""
+
+import argparse
+
+from uniloader.config import get_cfg
+from uniloader.config.imports import run_imports
+from uniloader.utils.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="only these kinds (datasets, recipes ...) or components")
+    add("--config-file", metavar="FILE", help="also show what this config's IMPORTS register")
+    add("--markdown", action="store_true", help="write the reference, with each component's description")
+
+
+def run(args: argparse.Namespace) -> None:
+    from uniloader.inspection.catalogue import catalogue
+    from uniloader.inspection.catalogue_text import as_markdown, as_text
+
+    cfg = get_cfg()
+    if args.config_file:
+        cfg.merge_from_file(args.config_file)
+    run_imports(cfg)
+    kinds = catalogue(args.names)
+    print(printable(as_markdown(kinds) if args.markdown else as_text(kinds, described=args.names)))

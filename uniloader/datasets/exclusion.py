@@ -1,0 +1,155 @@
+"""Exclusion files, which take records out of every task's training data.
+
+A file is JSON: `{"version": 1, "datasets": [{"names", "fingerprint", "records": [[index, key], ...]}]}`. It
+lists every dataset that was searched, also the clean ones. It holds no path, so the data may move.
+"""
+
+import copy
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.config import CfgNode
+from uniloader.config.conversion import convert
+from uniloader.datasets.base import fingerprint_of, metadata_of, spread_indices
+from uniloader.io import storage
+from uniloader.structures import Dataset, Record
+from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.utils import atomic, paths
+from uniloader.utils.errors import ConfigError, DataError, printable
+from uniloader.utils.keyed import mix
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_KEYS_VERIFIED = 16
+_AGAIN = "Run `uniloader check --leaks` again."
+
+
+class Exclusion(NamedTuple):
+    """What is left out of one dataset, which a config calls by these `names`."""
+
+    names: list[str]
+    fingerprint: str
+    records: list[tuple[int, str]]
+
+
+class Excluding:
+    """`dataset` without some `records`, given as {index: key}. It keeps nothing per remaining record."""
+
+    def __init__(self, dataset: Dataset, records: dict[int, str]) -> None:
+        self.dataset, self.records = dataset, records
+        self.metadata = metadata_of(dataset)
+        self.default_sampler = getattr(dataset, "default_sampler", None)
+        self._gone = np.array(sorted(records), np.int64)
+        self._kept_before = self._gone - np.arange(len(records))
+
+    def __len__(self) -> int:
+        return len(self.dataset) - len(self._gone)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.dataset[self.locate(index)[1]]
+
+    def locate(self, index: int) -> tuple[Dataset, int]:
+        index = range(len(self))[index]
+        return self.dataset, index + int(np.searchsorted(self._kept_before, index, side="right"))
+
+    def fingerprint(self) -> str:
+        return f"{fingerprint_of(self.dataset)}/-{len(self._gone)}-{int(mix(self._gone, 0).sum()):016x}"
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        sizes = shard_sizes_of(self.dataset)
+        if sizes is None:
+            return None
+        return sizes - np.diff(np.searchsorted(self._gone, np.cumsum(sizes)), prepend=0)
+
+    def shard_ids(self) -> NDArray[np.int64] | None:
+        ids = shard_ids_of(self.dataset)
+        return None if ids is None else np.delete(ids, self._gone)
+
+
+def exclusion_files(cfg: CfgNode) -> list[str]:
+    """Those of `EXCLUDE`. A relative path starts at the working directory, or else at `DATA_ROOT`."""
+    named = convert(cfg.EXCLUDE or [], str | list[str], cfg.place("EXCLUDE"))
+    return [
+        cfg.resolve(name)
+        if not os.path.exists(name) and os.path.exists(cfg.resolve(name))
+        else paths.absolute(name)
+        for name in ([named] if isinstance(named, str) else named)
+    ]
+
+
+def write_exclusions(path: str, exclusions: Sequence[Exclusion]) -> None:
+    entries = ",\n".join(json.dumps(exclusion._asdict()) for exclusion in exclusions)
+    atomic.write_text(path, f'{{"version": {_VERSION}, "datasets": [\n{entries}\n]}}\n')
+
+
+def read_exclusions(location: str) -> list[Exclusion]:
+    if not storage.exists(location):
+        raise ConfigError(f"there is no file {location}. `uniloader check --leaks` writes one.")
+    try:
+        document = json.loads(storage.read_bytes(location))
+        if document["version"] <= _VERSION:
+            return [
+                Exclusion(
+                    list(entry["names"]),
+                    entry["fingerprint"],
+                    [(int(index), str(key)) for index, key in entry["records"]],
+                )
+                for entry in document["datasets"]
+            ]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{location} is not an exclusion file ({error!r}). {_AGAIN}") from error
+    raise ConfigError(f"{location} has the newer version {document['version']}. Upgrade uniloader.")
+
+
+def without_excluded(dataset: Dataset, name: str, files: Sequence[Sequence[Exclusion]]) -> Dataset:
+    """`dataset`, which the config calls `name`, without what the files list for it."""
+    probe = copy.copy(dataset)  # so that handles which reading opens are not inherited by forked workers
+    fingerprint = fingerprint_of(probe)
+    exclusions = [exclusion for file in files for exclusion in _entries_for(file, name, fingerprint)]
+    if not exclusions:
+        logger.warning("The files of EXCLUDE do not cover the dataset %s. %s", printable(name), _AGAIN)
+    records: dict[int, str] = {}
+    moved: set[str] = set()
+    for exclusion in exclusions:
+        if exclusion.fingerprint == fingerprint and _are_in_place(probe, exclusion.records):
+            records.update(exclusion.records)
+        else:
+            moved.update(key for _, key in exclusion.records)
+            logger.warning(
+                "The dataset %s has changed since it was searched for leaks. The known ones are looked up "
+                "by key, which is slow, and new ones stay in. %s",
+                printable(name),
+                _AGAIN,
+            )
+    if moved:
+        records.update((index, key) for index, key in _keys(probe, range(len(probe))) if key in moved)
+    return Excluding(dataset, records) if records else dataset
+
+
+def _entries_for(file: Sequence[Exclusion], name: str, fingerprint: str) -> list[Exclusion]:
+    """Content comes first, as a dataset may be renamed. The name tells apart those with equal keys."""
+    same_content = [entry for entry in file if entry.fingerprint == fingerprint]
+    same_name = [entry for entry in file if name in entry.names]
+    return [entry for entry in same_content if name in entry.names] or same_content or same_name
+
+
+def _are_in_place(dataset: Dataset, records: Sequence[tuple[int, str]]) -> bool:
+    if not all(0 <= index < len(dataset) for index, _ in records):
+        return False
+    some = dict(records[i] for i in spread_indices(len(records), _KEYS_VERIFIED))
+    return all(some[index] == key for index, key in _keys(dataset, list(some)))
+
+
+def _keys(dataset: Dataset, indices: Sequence[int]) -> Iterator[tuple[int, str]]:
+    for index in indices:
+        try:
+            yield index, dataset[index].key
+        except (DataError, OSError):  # a bad sample is reported when the stream reaches it
+            continue

@@ -1,0 +1,1 @@
+"""Looking at the data before a run, and after it."""

@@ -1,0 +1,102 @@
+"""What can be wrong with a record's annotations. Each fault is a (kind, message)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from uniloader.datasets.regions import outside
+from uniloader.io.orientation import upright_size
+from uniloader.loader.records import make_sample
+from uniloader.structures import Metadata, Record, Sample
+from uniloader.utils.errors import DataError
+
+Faults = Iterator[tuple[str, str]]
+
+
+class Geometry(NamedTuple):
+    """Of a picture or video: its upright (height, width), and its EXIF orientation."""
+
+    size: tuple[int, int]
+    orientation: int
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return upright_size(self.size, self.orientation)  # swapping the sides undoes itself
+
+    def size_in(self, frame: str) -> tuple[int, int]:
+        return self.stored_size if frame == "stored" else self.size
+
+
+def geometry_faults(record: Record, metadata: Metadata, geometry: Geometry) -> Faults:
+    """Where the annotations and the file disagree."""
+    listed = None if record.size is None else tuple(record.size)
+    if listed is not None and listed not in (geometry.size, geometry.stored_size):
+        yield (
+            "wrong_size",
+            f"the annotations say {listed[1]}x{listed[0]}, but the file has "
+            f"{geometry.size[1]}x{geometry.size[0]}. Use the files that were annotated, or mend the size.",
+        )
+    if geometry.orientation == 1 or record.boxes is None or not len(record.boxes):
+        return
+    frame = metadata.box_frame
+    other = "upright" if frame == "stored" else "stored"
+    tag = f"it has the EXIF orientation {geometry.orientation}, and its boxes are taken as {frame}"
+    if geometry.size == geometry.stored_size or listed not in (geometry.size, geometry.stored_size):
+        advice = f"Look at it: if they are misplaced, remove the tag or set BOX_FRAME {other}."
+        yield "exif_orientation", f"{tag}, which no size can confirm. {advice}"
+    elif listed != geometry.size_in(frame):
+        advice = f"Remove the tag, or set BOX_FRAME {other}."
+        yield "exif_orientation", f"{tag}, but the annotated size is the {other} one. {advice}"
+
+
+def caption_faults(record: Record) -> Faults:
+    for number, caption in enumerate(record.captions):
+        if not isinstance(caption, str) or not caption.strip():
+            yield "empty_caption", f"caption {number} is empty, or is no text. Write one, or remove it."
+
+
+def noted_fault(problem: str) -> tuple[str, str]:
+    """One that a dataset worked around as it read its files."""
+    return "bad_box" if problem.endswith("clipped.") else "bad_relation", problem
+
+
+def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None) -> Faults:
+    noted = [noted_fault(problem) for problem in record.extra.get("problems", ())]
+    yield from noted
+    if record.boxes is None:
+        return
+    try:
+        sample = make_sample(record, metadata, None, None)
+    except DataError as error:
+        yield "bad_relation" if "refers to box" in str(error) else "bad_box", str(error)
+        return
+    if not any(kind == "bad_box" for kind, _ in noted):  # clipping leaves empty boxes, which are no news
+        # Against the annotated size where there is one, so that a wrong size is reported only as that.
+        yield from _box_faults(
+            sample, record.size or (geometry.size_in(metadata.box_frame) if geometry else None)
+        )
+    if sample.labels is not None:
+        for row in _unknown(sample.labels, len(metadata.class_names)):
+            yield "bad_box", f"box {row} has the unknown class {sample.labels[row]}. Mend the annotation."
+    if sample.relations is not None:
+        subjects, objects, predicates = sample.relations.T
+        for row in np.flatnonzero(subjects == objects):
+            yield "bad_relation", f"relation {row} joins box {subjects[row]} to itself. Mend or remove it."
+        for row in _unknown(predicates, len(metadata.predicate_names)):
+            yield "bad_relation", f"relation {row} has the unknown predicate {predicates[row]}. Mend it."
+
+
+def _box_faults(sample: Sample, size: tuple[int, int] | None) -> Faults:
+    boxes = sample.boxes
+    is_empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
+    picture = f"its {size[1]}x{size[0]} image" if size else "its image"
+    for row in np.flatnonzero(is_empty | outside(boxes, size)):
+        corners = ", ".join(f"{value:g}" for value in boxes[row])
+        fault = "has no area" if is_empty[row] else f"reaches outside {picture}"
+        yield "bad_box", f"box {row} at ({corners}) {fault}. Mend or remove it."
+
+
+def _unknown(ids: np.ndarray, known: int) -> list[int]:
+    """The rows whose id has no name. A dataset that gives no names may use any id from 0."""
+    return np.flatnonzero((ids < 0) | (ids >= (known or np.inf))).tolist()

@@ -1,0 +1,130 @@
+"""Finding the pictures of any test set in any training data."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from uniloader.config import CfgNode
+from uniloader.datasets.base import fingerprint_of
+from uniloader.datasets.exclusion import Excluding, Exclusion
+from uniloader.inspection.check.examiner import Seen
+from uniloader.inspection.check.findings import Finding
+from uniloader.inspection.check.hash_index import HashIndex
+from uniloader.inspection.check.scan import scan
+from uniloader.inspection.check.signature import look_alike
+from uniloader.inspection.check.sources import Source
+
+_Picture = tuple[Source, Seen]
+_Matches = dict[int, str]
+"""How each test picture matched, by its row."""
+
+_MOST_PAIRS = 8  # per training record, or a placeholder picture would pair all with all
+_WORDS = {"identity": "is the picture of", "content": "has the pixels of", "perceptual": "looks the same as"}
+
+
+class LeakSearch:
+    """Takes all test records, then the training records. Only the test pictures' signatures are kept."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._pictures: list[_Picture] = []
+        self._by_identity: defaultdict[int | None, list[int]] = defaultdict(list)
+        self._by_content: defaultdict[bytes, list[int]] = defaultdict(list)
+        self._looks: list[Any] = []
+        self._index: HashIndex | None = None
+        self._identities: defaultdict[Source, array[int]] = defaultdict(lambda: array("q"))
+        self._leaked: defaultdict[Source, dict[int, str]] = defaultdict(dict)
+        self._leaked_identities: dict[int, _Matches] = {}
+
+    def add(self, source: Source, chunk: Sequence[Seen]) -> None:
+        """Give every record of a dataset, in order."""
+        if source.stage == "test":
+            for seen in chunk:
+                self._add_test_picture(source, seen)
+            return
+        self._identities[source].extend(-1 if seen.identity is None else seen.identity for seen in chunk)
+        similar = self._similar(chunk)
+        for seen in chunk:
+            same_pixels = self._by_content.get(seen.signature.content, []) if seen.signature else []
+            matches: _Matches = {}
+            for how, rows in zip(
+                _WORDS,
+                (self._by_identity.get(seen.identity, []), same_pixels, similar[seen.index]),
+                strict=True,
+            ):
+                for row in rows[:_MOST_PAIRS]:
+                    matches.setdefault(row, how)
+            self._note(source, seen, matches)
+
+    def conclude(self, cfg: CfgNode) -> None:
+        """Add the records that have a leaked picture's identity but not its pixels."""
+        known, others = list(self._leaked_identities), {}
+        for source, identities in self._identities.items():
+            sharing = np.flatnonzero(np.isin(identities, known)).tolist()
+            others[source] = [index for index in sharing if index not in self._leaked[source]]
+        for source, chunk in scan(cfg, others):
+            for seen in chunk:
+                self._note(source, seen, self._leaked_identities[self._identities[source][seen.index]])
+
+    def exclusions(self, sources: Iterable[Source]) -> list[Exclusion]:
+        """The leaks, together with what the config excludes already."""
+        exclusions = []
+        for source in (source for source in sources if source.stage == "train"):
+            dataset, records = source.dataset, self._leaked[source]
+            if isinstance(dataset, Excluding):
+                records = dataset.records | {dataset.locate(index)[1]: key for index, key in records.items()}
+                dataset = dataset.dataset
+            exclusions.append(Exclusion(source.names, fingerprint_of(dataset), sorted(records.items())))
+        return exclusions
+
+    def _add_test_picture(self, source: Source, seen: Seen) -> None:
+        if seen.identity is None and seen.signature is None:
+            return
+        content = seen.signature.content if seen.signature else None
+        for holder, other in (self._pictures[row] for row in self._by_identity.get(seen.identity, ())):
+            if holder is source and content == (other.signature.content if other.signature else None):
+                return  # a further record of one picture
+        if seen.identity is not None:
+            self._by_identity[seen.identity].append(len(self._pictures))
+        if seen.signature is not None:
+            if seen.signature.bits is not None and content not in self._by_content:
+                self._looks.append(seen.signature)
+            self._by_content[seen.signature.content].append(len(self._pictures))
+        self._pictures.append((source, seen))
+
+    def _similar(self, chunk: Sequence[Seen]) -> defaultdict[int, list[int]]:
+        if self._index is None:
+            self._index = HashIndex([look.bits for look in self._looks])
+        hashed = [(s.index, s.signature) for s in chunk if s.signature and s.signature.bits is not None]
+        similar = defaultdict(list)
+        for query, row in self._index.near([signature.bits or 0 for _, signature in hashed]).tolist():
+            (index, signature), look = hashed[query], self._looks[row]
+            if look_alike(look.thumbnail, signature.thumbnail):
+                similar[index] += self._by_content[look.content]
+        return similar
+
+    def _note(self, source: Source, seen: Seen, matches: _Matches) -> None:
+        if not matches or seen.key is None:
+            return
+        self._leaked[source][seen.index] = seen.key
+        if seen.identity is not None:
+            self._leaked_identities.setdefault(seen.identity, matches)
+        for row, how in list(matches.items())[:_MOST_PAIRS]:
+            holder, test = self._pictures[row]
+            message = f"it {_WORDS[how]} the key {test.key} of the test set {holder.name}"
+            message += f" ({test.file})." if test.file else "."
+            details = {
+                "match": how,
+                "evaluation_key": test.key,
+                "evaluation_dataset": holder.name,
+                "evaluation_tasks": list(holder.tasks),
+                "evaluation_file": test.file,
+            }
+            self.findings.append(
+                source.finding(
+                    "leak", message, key=seen.key, file=seen.file, source=seen.source, details=details
+                )
+            )

@@ -1,0 +1,63 @@
+"""What a run will do and need: its shares, its passes and its memory."""
+
+import multiprocessing
+import re
+import resource
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from uniloader.config import CfgNode
+from uniloader.loader.pool import _SLOTS_PER_WORKER
+from uniloader.loader.schedule import Schedule
+from uniloader.loader.shared_slot import shared_folder, with_headroom
+from uniloader.loader.task_stream import TaskStream
+
+
+def shares(steps: int, schedule: Schedule, streams: Mapping[str, TaskStream]) -> dict[str, Any]:
+    """Each task's part in a run of so many steps. A mixer that follows the losses gives its first shares."""
+    batches: dict[str, int] = {}
+    if steps > 0:
+        schedule.decide(steps)
+        batches = schedule.segment_at(steps - 1).batches_before(steps, schedule.seed)
+    tasks = {
+        name: {
+            "share": batches.get(name, 0) / (sum(batches.values()) or 1),
+            "steps": batches.get(name, 0) // schedule.accum_steps,
+            "batch_size": stream.batch_size,
+            "samples": batches.get(name, 0) * stream.batch_size,
+            "passes": batches.get(name, 0) / stream.batches_per_pass,
+        }
+        for name, stream in streams.items()
+    }
+    return {"steps": steps, "follows_losses": hasattr(schedule.mixer, "observe"), "tasks": tasks}
+
+
+def memory(cfg: CfgNode, batch_bytes: int, ranks_per_machine: int, model: Any) -> dict[str, Any]:
+    """In bytes. Call it while the loader's workers are alive."""
+    workers = cfg.DATALOADER.NUM_WORKERS
+    slot = with_headroom(batch_bytes)
+    affordable = max(1, cfg.DATALOADER.PREFETCH_MB * 2**20 // max(slot, 1))
+    return {
+        "ranks_per_machine": ranks_per_machine,
+        "batch": batch_bytes,
+        "shared": slot * min(workers * _SLOTS_PER_WORKER, affordable),
+        "shared_folder": shared_folder(),
+        "shared_free": shutil.disk_usage(shared_folder()).free,
+        "workers": workers * max(map(_private_memory, multiprocessing.active_children()), default=0),
+        "weights": None if model is None else sum(parameter.nbytes for parameter in model.parameters()),
+    }
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _private_memory(process: Any) -> int:
+    """What a worker does not share with its parent. Only Linux tells; elsewhere it counts as the parent."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup")
+    if not rollup.exists():
+        return peak_memory()
+    return 1024 * sum(map(int, re.findall(r"^Private_\w+: +(\d+) kB", rollup.read_text(), re.MULTILINE)))

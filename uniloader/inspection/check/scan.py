@@ -1,0 +1,122 @@
+"""Going through datasets with the worker pool, and what only shows across records."""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from uniloader.config import CfgNode
+from uniloader.inspection.check.annotations import noted_fault
+from uniloader.inspection.check.examiner import RECORDS_PER_JOB, Examiner, Seen, text_encoders
+from uniloader.inspection.check.findings import Finding, Report, Truncation
+from uniloader.inspection.check.sources import Source
+from uniloader.loader.parcel import Job
+from uniloader.loader.pool import WorkerPool
+from uniloader.utils.errors import printable
+from uniloader.utils.keyed import Permutation, hash_key
+
+SAMPLE_SIZE = 512
+
+_MOST_TRUNCATED = 0.5
+_EXAMPLES = 5
+
+
+def sample_of(source: Source, seed: int) -> list[int]:
+    size = len(source.dataset)
+    if size <= SAMPLE_SIZE:
+        return list(range(size))
+    return sorted(Permutation(size, hash_key(seed, "check")).take(np.arange(SAMPLE_SIZE)).tolist())
+
+
+def scan(
+    cfg: CfgNode, wanted: Mapping[Source, Sequence[int]], signatures: bool = False
+) -> Iterator[tuple[Source, list[Seen]]]:
+    """The wanted records, a few at a time and in order. A terminal shows the progress."""
+    examiners = {
+        f"{number} ({source.name})": Examiner(source, indices, signatures)
+        for number, (source, indices) in enumerate(wanted.items())
+        if len(indices)
+    }
+    pool, console = WorkerPool(cfg, examiners, rank=0), Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    # Without a thread that refreshes it, since workers are forked meanwhile.
+    progress = Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
+    try:
+        with progress:
+            for name, examiner in examiners.items():
+                bar = progress.add_task(printable(examiner.source.name), total=len(examiner.indices))
+                jobs = -(-len(examiner.indices) // RECORDS_PER_JOB)
+                for number in range(jobs):
+                    upcoming = (Job(name, later) for later in range(number + 1, jobs))
+                    seen = pool.fetch(Job(name, number), upcoming).batch["seen"]
+                    progress.update(bar, advance=len(seen), refresh=True)
+                    yield examiner.source, seen
+    finally:
+        pool.close()
+
+
+class Tally:
+    """What was seen of one dataset. It keeps two numbers per record, and no text."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.findings: list[Finding] = []
+        self._indices, self._key_hashes = array("q"), array("Q")
+        self._truncation = {
+            task: Truncation(task, source.name, encoder.max_length)
+            for task, encoder in text_encoders(source).items()
+        }
+
+    def add(self, seen: Seen) -> None:
+        self.findings += seen.findings
+        if seen.key is None:
+            return
+        self._indices.append(seen.index)
+        self._key_hashes.append(hash_key(seen.key))
+        for task, (texts, truncated) in seen.texts.items():
+            figure = self._truncation[task]
+            figure.texts += texts
+            figure.truncated += truncated
+            if truncated and len(figure.keys) < _EXAMPLES:
+                figure.keys.append(seen.key)
+
+    def conclude(self, cfg: CfgNode, report: Report) -> None:
+        report.findings += [*self.findings, *self._noted_elsewhere(), *self._duplicates(cfg)]
+        for figure in self._truncation.values():
+            report.truncation += [figure] if figure.texts else []
+            if figure.truncated > _MOST_TRUNCATED * figure.texts:
+                message = (
+                    f"{figure.truncated / figure.texts:.0%} of the texts are cut at {figure.max_length} "
+                    "tokens, as in this record. Raise the task's MAX_LENGTH, or split the texts."
+                )
+                report.findings.append(
+                    self.source.finding("truncated_text", message, tasks=[figure.task], key=figure.keys[0])
+                )
+
+    def _noted_elsewhere(self) -> list[Finding]:
+        """What the dataset says of the records that were not read."""
+        reported = {finding.message for finding in self.findings}
+        problems = getattr(self.source.dataset, "problems", list)()
+        return [self.source.finding(*noted_fault(problem)) for problem in problems if problem not in reported]
+
+    def _duplicates(self, cfg: CfgNode) -> Iterator[Finding]:
+        _, groups, counts = np.unique(self._key_hashes, return_inverse=True, return_counts=True)
+        suspects = np.asarray(self._indices)[counts[groups] > 1].tolist()
+        firsts: dict[str | None, Seen] = {}
+        for _, chunk in scan(cfg, {self.source: suspects}):
+            for seen in chunk:
+                if (first := firsts.setdefault(seen.key, seen)) is not seen:
+                    other = ", ".join(filter(None, (f"record {first.index}", first.source, first.file)))
+                    message = f"record {seen.index} has the same key as {other}. Rename or remove one."
+                    yield self.source.finding(
+                        "duplicate_key", message, key=seen.key, file=seen.file, source=seen.source
+                    )

@@ -1,0 +1,72 @@
+"""A config's datasets, each once, with the tasks that use it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from uniloader.config import CfgNode
+from uniloader.config.tasks import task_config
+from uniloader.inspection.check.findings import Finding
+from uniloader.loader.task_setup import TaskSetup
+from uniloader.samplers.mixture import MixtureSampler
+from uniloader.structures import Dataset, Task
+from uniloader.utils.errors import ConfigError, DataError
+
+
+@dataclass(eq=False)
+class Source:
+    dataset: Dataset
+    stage: str
+    names: list[str] = field(default_factory=list)
+    tasks: dict[str, Task] = field(default_factory=dict)
+    readers: list[tuple[str, float]] = field(default_factory=list)
+    """Each task that lists the dataset, as often as it does, with the dataset's share of its samples."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def finding(self, kind: str, message: str, **fields: Any) -> Finding:
+        return Finding(kind=kind, message=message, dataset=self.name, **{"tasks": list(self.tasks), **fields})
+
+
+def open_sources(cfg: CfgNode) -> tuple[list[Source], list[Finding]]:
+    """The test sets and then the training data, and a finding for each that is too malformed to open."""
+    if not cfg.TASKS:
+        raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
+    tasks = {name: task_config(cfg, name) for name in cfg.TASKS}
+    uses: list[tuple[str, str | None]] = [
+        (name, split) for name, task in tasks.items() for split in task.TEST
+    ]
+    uses += [(name, None) for name, task in tasks.items() if task.TRAIN]
+    shared: dict[Any, Any] = {}
+    sources: dict[Any, Source] = {}
+    findings = []
+    for name, split in uses:
+        setup = TaskSetup(cfg, name, split, shared=shared)
+        try:
+            parts, task = setup.parts, setup.task
+        except DataError as error:
+            if "DATA_ROOT" in str(error):  # a path that leads nowhere is a mistake in the config
+                raise
+            findings.append(Finding(kind="bad_annotations", message=str(error), tasks=[name]))
+            continue
+        for part, share in zip(parts, _shares(setup), strict=True):
+            identity = setup.stage, part.spec, len(part.dataset)
+            source = sources.setdefault(identity, Source(part.dataset, setup.stage))
+            source.names = list(dict.fromkeys([*source.names, part.name]))
+            source.tasks[name] = task
+            source.readers.append((name, share))
+    return list(sources.values()), findings
+
+
+def _shares(setup: TaskSetup) -> list[float]:
+    """Of each part, in the task's samples."""
+    sizes = np.array([len(part.dataset) for part in setup.parts])
+    members = getattr(setup.dataset, "parts", [])
+    if setup.stage != "train" or not members or not isinstance(setup.sampler, MixtureSampler):
+        return list(sizes / max(sizes.sum(), 1))
+    weights, lengths = np.array(setup.cfg.SAMPLER.WEIGHTS), np.array([len(member) for member in members])
+    holders = np.searchsorted(np.cumsum(lengths), np.cumsum(sizes))
+    return list(weights[holders] / weights.sum() * sizes / np.maximum(lengths[holders], 1))
