@@ -46,14 +46,15 @@ class _PillowPicture:
         self._image, self._name = image, name
         _refuse_if_huge((image.height, image.width), name)
         with _decode_errors(name):
+            self.orientation = self._turn = _exif_orientation(image, name)
             if image.format == "TIFF":  # Pillow turns these upright by itself as it loads them
                 image.load()
-            self.orientation = _exif_orientation(image, name)
-        self.size = upright_size((image.height, image.width), self.orientation)
+                self._turn = 1
+        self.size = upright_size((image.height, image.width), self._turn)
 
     def decode(self, scale: float = 1.0) -> tuple[Pixels, float, float]:
         with _decode_errors(self._name):
-            return upright_pixels(_to_rgb(self._image), self.orientation), 1.0, 1.0
+            return upright_pixels(_to_rgb(self._image), self._turn), 1.0, 1.0
 
 
 class _JpegPicture:
@@ -71,10 +72,16 @@ class _JpegPicture:
         if min(height, width) < 8:  # so few pixels do not tell the scales apart
             reduction, (height, width) = 1, (0, 0)
         try:
-            pixels = simplejpeg.decode_jpeg(self._content, min_height=height, min_width=width)
+            pixels = simplejpeg.decode_jpeg(
+                self._content, min_height=height, min_width=width, fastdct=scale < 1
+            )
         except ValueError:
             # simplejpeg also stops at harmless oddities. Pillow tells those from real damage.
             return _PillowPicture(_open_with_pillow(self._content, self._name), self._name).decode()
+        if self.orientation != 1:
+            # The last row and column may stand for a sliver only. Mirrored, they would shift the rest.
+            rows, columns = (round(side / reduction) for side in self._stored_size)
+            pixels = pixels[:rows, :columns]
         return upright_pixels(pixels, self.orientation), 1 / reduction, 1 / reduction
 
 

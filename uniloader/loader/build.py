@@ -56,9 +56,9 @@ def build_test_loader(
     device: torch.device | str = "cpu",
 ) -> EvaluationLoader:
     """One pass over this rank's share of the task's test set `split`. It can be iterated again."""
-    return EvaluationLoader(
-        TaskSetup(cfg, task_name, split, _topology(rank, world_size)), torch.device(device)
-    )
+    topology = _topology(rank, world_size)
+    assumed_alone = world_size is None and topology.world_size == 1
+    return EvaluationLoader(TaskSetup(cfg, task_name, split, topology), torch.device(device), assumed_alone)
 
 
 def _topology(rank: int | None, world_size: int | None) -> Topology:

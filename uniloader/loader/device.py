@@ -17,7 +17,8 @@ def move_to_device(data: Any, device: torch.device | str) -> Any:
         return data.to(device)
     if isinstance(data, dict):
         moved = copy.copy(data)
-        moved.update({key: move_to_device(value, device) for key, value in data.items()})
+        for key, value in data.items():
+            moved[key] = move_to_device(value, device)
         return moved
     if isinstance(data, Mapping):
         return type(data)({key: move_to_device(value, device) for key, value in data.items()})  # type: ignore[call-arg]
@@ -25,6 +26,8 @@ def move_to_device(data: Any, device: torch.device | str) -> Any:
         items = [move_to_device(item, device) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        fields = {f.name: getattr(data, f.name) for f in dataclasses.fields(data) if f.init}
-        return dataclasses.replace(data, **move_to_device(fields, device))
+        instance = copy.copy(data)  # not built anew, which would run __post_init__ a second time
+        for field in dataclasses.fields(data):
+            object.__setattr__(instance, field.name, move_to_device(getattr(data, field.name), device))
+        return instance
     return data

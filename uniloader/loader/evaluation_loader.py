@@ -12,6 +12,7 @@ from uniloader.loader.assembly import assemble
 from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel
 from uniloader.loader.pipeline import Loaded, Pipeline
 from uniloader.loader.pool import WorkerPool
+from uniloader.loader.source import refuse_late_process_group
 from uniloader.loader.survey import survey
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.structures import Batch
@@ -58,7 +59,8 @@ class EvaluationLoader:
     out, a batch holds one sample marked `is_padding`. `skipped` lists the last pass's unreadable samples.
     """
 
-    def __init__(self, setup: TaskSetup, device: torch.device) -> None:
+    def __init__(self, setup: TaskSetup, device: torch.device, assumed_alone: bool = False) -> None:
+        self._assumed_alone = assumed_alone
         self.setup, self.task_name, self.dataset = setup, setup.name, setup.dataset
         self.skipped: list[Fault] = []
         pipeline, self._finish = assemble(setup, device)
@@ -74,6 +76,8 @@ class EvaluationLoader:
         return self._length
 
     def __iter__(self) -> Iterator[Batch]:
+        if self._assumed_alone:
+            refuse_late_process_group()
         self.skipped = []
         with self:
             for number in range(len(self)):

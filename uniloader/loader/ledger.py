@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,25 +21,27 @@ _WARNINGS_PER_TASK = 10
 
 
 class Ledger:
-    """All ranks append to one file: a line for each bad record, the first time that a rank meets it."""
+    """All ranks append to one file: a line for each bad record, from each rank that finds it unlisted."""
 
     def __init__(self, path: Path, max_failure_rate: float, rank: int) -> None:
         self.path, self._limit, self._rank = path, max_failure_rate, rank
         self._tried: Counter[str] = Counter()
         self._failed: Counter[str] = Counter()
-        self._written: dict[str, set[int]] = {}
+        self._listed: set[tuple[str, int, bool]] = set()
+        self._warned: defaultdict[str, set[int]] = defaultdict(set)
 
     def note(self, job: Job, delivered: int, faults: Sequence[Fault], fingerprint: Mapping[str, Any]) -> None:
         """Account for a consumed batch. Raises once the task's failure rate is past the limit."""
         self._tried[job.task] += delivered + len(faults)
         self._failed[job.task] += len(faults)
-        written = self._written.setdefault(job.task, set())
+        warned = self._warned[job.task]
         for fault in faults:
-            if fault.dataset_index not in written:
-                written.add(fault.dataset_index)
+            if (entry := (job.task, fault.dataset_index, fault.blamed)) not in self._listed:
                 self._append(job, fault, fingerprint)
-                if len(written) <= _WARNINGS_PER_TASK:
-                    logger.warning("Task %s, %s It is substituted; see %s.", job.task, fault.error, self.path)
+                self._listed.add(entry)
+            if fault.dataset_index not in warned and len(warned) < _WARNINGS_PER_TASK:
+                warned.add(fault.dataset_index)
+                logger.warning("Task %s, %s It is substituted; see %s.", job.task, fault.error, self.path)
         tried, failed = self._tried[job.task], self._failed[job.task]
         # Three standard deviations of slack, so that bad luck early on does not stop a sound run.
         allowed = tried * self._limit + 3 * math.sqrt(tried * self._limit * max(0.0, 1 - self._limit))
@@ -50,13 +52,12 @@ class Ledger:
                 "raise DATALOADER.MAX_FAILURE_RATE."
             )
 
-    def blamed(self, task: str, fingerprint: Mapping[str, Any]) -> dict[int, Fault]:
-        """The samples of this task and data that earlier runs found to crash or hang a worker."""
-        return {
-            entry["index"]: Fault(entry["index"], entry["key"], entry["error"], blamed=True)
-            for entry in self._entries()
-            if entry.get("blamed") and (entry["task"], entry["data"]) == (task, _data_id(fingerprint))
-        }
+    def recall(self, task: str, fingerprint: Mapping[str, Any]) -> dict[int, Fault]:
+        """Read what earlier runs listed for this task and data. Returns what crashed or hung a worker."""
+        wanted = task, _data_id(fingerprint)
+        entries = [entry for entry in self._entries() if (entry.get("task"), entry.get("data")) == wanted]
+        self._listed.update((task, entry["index"], entry["blamed"]) for entry in entries)
+        return {e["index"]: Fault(e["index"], e["key"], e["error"], True) for e in entries if e["blamed"]}
 
     def _entries(self) -> list[dict[str, Any]]:
         entries = []

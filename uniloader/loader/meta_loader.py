@@ -4,7 +4,7 @@ import copy
 import logging
 import operator
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Integral
 from typing import Any, Self
 
@@ -53,6 +53,7 @@ class MetaLoader:
         self._blocks: deque[Block] = deque()
         self._segments_sent = 0
         self._absent_tasks: dict[str, Any] = {}
+        self.on_batch: Callable[[Job, Any], None] | None = None  # for the trainer's history
 
     @property
     def step(self) -> int:
@@ -81,6 +82,8 @@ class MetaLoader:
         jobs = self._jobs()
         job = next(jobs)
         batch = self._source.batch(job, jobs)
+        if self.on_batch is not None:
+            self.on_batch(job, batch)
         self._batch_in_step += 1
         if self._batch_in_step >= self._blocks[0].accum_steps:
             self._step, self._batch_in_step = self._step + 1, 0
@@ -127,7 +130,7 @@ class MetaLoader:
             raise ConfigError(
                 "shares that follow the losses are not known ahead. Set SOLVER.MAX_ITER instead."
             )
-        return self._schedule.steps_for_batches(task, passes * per_pass)
+        return self._schedule.steps_for_batches(task, round(passes * per_pass, 6))  # 0.1 × 30 is above 3
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches consumed so far, as JSON data. It never communicates."""

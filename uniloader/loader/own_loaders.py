@@ -1,5 +1,6 @@
 """A user's own loaders behind a `MetaLoader`."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ class _Endless:
         if self.length == 0:
             raise ConfigError(f"The loader {name} is empty. Give it data, or a smaller batch.")
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        self._first_state = loader.state_dict() if self.is_stateful else None
+        self._first_state: Any = None
         self._iterator: Iterator[Any] | None = None
         self._restored: Any = None
         self._epoch = self._given = self._given_in_epoch = 0
@@ -51,7 +52,9 @@ class _Endless:
             self._epoch, self._given, self._given_in_epoch = (
                 state[k] for k in ("epoch", "given", "given_in_epoch")
             )
-            self._iterator, self._restored = None, state["loader"]
+            self._iterator, self._restored = None, copy.deepcopy(state["loader"])
+        else:  # a pass under way may have been shuffled with another seed than the state's
+            self._rewind(0, 0)
 
     def close(self) -> None:
         if self._iterator is not None and self.is_stateful:
@@ -65,8 +68,11 @@ class _Endless:
         epoch = number // self.length if self.length and not self.is_stateful else 0
         first = epoch * (self.length or 0)
         if not first <= self._given <= number:
-            self._epoch, self._given, self._given_in_epoch = epoch, first, 0
-            self._iterator, self._restored = None, self._first_state
+            self._rewind(epoch, first)
+
+    def _rewind(self, epoch: int, first: int) -> None:
+        self._epoch, self._given, self._given_in_epoch = epoch, first, 0
+        self._iterator, self._restored = None, copy.deepcopy(self._first_state)
 
     def _next(self, seed: int) -> Any:
         while True:
@@ -86,6 +92,9 @@ class _Endless:
             self._iterator, self._epoch, self._given_in_epoch = None, self._epoch + 1, 0
 
     def _start(self) -> Iterator[Any]:
+        # Not taken sooner, since asking a loader for its state may start it, and so draw its shuffle.
+        if self.is_stateful and self._first_state is None:
+            self._first_state = copy.deepcopy(self.loader.state_dict())
         batch_sampler = getattr(self.loader, "batch_sampler", None)
         samplers = [getattr(holder, "sampler", None) for holder in (self.loader, batch_sampler)]
         parts: list[Any] = [self.loader, batch_sampler, *samplers, getattr(self.loader, "dataset", None)]

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
 
@@ -14,7 +14,7 @@ import torch.multiprocessing
 from uniloader.config import CfgNode
 from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel, Producer
-from uniloader.loader.shared_slot import Contents, SharedSlot
+from uniloader.loader.shared_slot import Contents, SharedSlot, with_headroom
 from uniloader.loader.worker import Answer, Order, Worker
 from uniloader.utils.activity import NO_SAMPLE
 from uniloader.utils.global_rng import preserved_globals
@@ -33,6 +33,8 @@ class _Pending:
     worker: int
     answered: bool = False
     answer: Answer = None
+    suspects: set[int] = field(default_factory=set)
+    """The samples at which a worker was lost while making this parcel."""
 
 
 class WorkerPool:
@@ -49,9 +51,8 @@ class WorkerPool:
         )
         self._cfg, self._producers, self._rank = cfg, producers, rank
         self.blamed: defaultdict[str, dict[int, Fault]] = defaultdict(dict)
-        self._strikes: Counter[tuple[str, int]] = Counter()
         self._blameless_losses = 0
-        self._largest_batch = 0
+        self._slot_bytes: dict[str, int] = {}
         self._generation = self._context.RawValue("q", 0)
         self._workers: dict[int, Worker] = {}
         self._slots: list[SharedSlot] = []
@@ -65,6 +66,7 @@ class WorkerPool:
             return self._produce_here(job)
         if self._pending and self._pending[0].job != job:
             self._abandon_pending()
+        self._empty_spare_slots()
         if not self._pending:
             self._dispatch(job)
         self._prefetch(upcoming)
@@ -92,13 +94,21 @@ class WorkerPool:
         for ahead, job in enumerate(upcoming, start=1):
             if ahead < len(self._pending):
                 continue
-            if len(self._pending) >= self._depth():
+            # A task's first batch is made alone, as it may take up the whole budget.
+            is_measured = {self._pending[0].job.task, job.task} <= self._slot_bytes.keys()
+            if not is_measured or len(self._pending) >= self._depth():
                 return
             self._dispatch(job)
 
     def _depth(self) -> int:
         """How many parcels may be under way. Any slot may come to hold the largest batch seen so far."""
-        return min(len(self._slots), self._budget // self._largest_batch) if self._largest_batch else 1
+        return max(1, min(len(self._slots), self._budget // max(self._slot_bytes.values(), default=1)))
+
+    def _empty_spare_slots(self) -> None:
+        """Give back the memory of the slots that went out of use when a larger batch turned up."""
+        taken = {pending.slot for pending in self._pending}
+        for number in set(range(self._depth(), len(self._slots))) - taken:
+            self._slots[number].empty()
 
     def _dispatch(self, job: Job) -> None:
         if not self._slots:
@@ -145,7 +155,8 @@ class WorkerPool:
     def _note_answer(self, pending: _Pending, answer: Answer) -> None:
         pending.answered, pending.answer, self._blameless_losses = True, answer, 0
         if isinstance(answer, Contents) and pending.job.number != SURVEY:
-            self._largest_batch = max(self._largest_batch, answer.total_bytes)
+            task = pending.job.task
+            self._slot_bytes[task] = max(self._slot_bytes.get(task, 0), with_headroom(answer.total_bytes))
 
     def _replace(self, number: int, owed: list[_Pending], hung: bool) -> None:
         worker = self._workers.pop(number)
@@ -154,12 +165,13 @@ class WorkerPool:
         worker.kill()
         if owed:
             event = f"hung for {self._timeout:g} s" if hung else f"died with status {worker.process.exitcode}"
-            self._account_for_loss(worker, owed[0].job, event)
+            self._account_for_loss(worker, owed[0], event)
         for pending in owed:
             self._send(pending)
 
-    def _account_for_loss(self, worker: Worker, job: Job, event: str) -> None:
-        """A sample is blamed at its second strike, so that a kill from outside changes nothing."""
+    def _account_for_loss(self, worker: Worker, pending: _Pending, event: str) -> None:
+        """A sample is blamed only if the retry ends at it too, so that kills from outside change nothing."""
+        job = pending.job
         stage, key = worker.board.stage.decode(), worker.board.key.decode(errors="replace")
         index = worker.board.index if stage else NO_SAMPLE
         sample = "no sample" if index == NO_SAMPLE else f"sample {key}" if key else f"record {index}"
@@ -170,12 +182,11 @@ class WorkerPool:
             self._blameless_losses += 1
             if self._blameless_losses >= _MAX_BLAMELESS_LOSSES:
                 raise RuntimeError(f"{report}, and so did those before it. See their output above.")
-        else:
-            self._strikes[job.task, index] += 1
-        if self._strikes[job.task, index] >= 2:
+        if index != NO_SAMPLE and index in pending.suspects:
             self.blamed[job.task][index] = Fault(index, key or None, f"{what}, twice.", blamed=True)
             logger.warning("%s, for the second time. The sample is left out from now on.", report)
         else:
+            pending.suspects.add(index)
             logger.warning("%s. A new worker tries again.", report)
 
 

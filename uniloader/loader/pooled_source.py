@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from uniloader.loader.assembly import assemble, build_stream
 from uniloader.loader.ledger import LEDGER_NAME, Ledger
 from uniloader.loader.parcel import SURVEY, Job
 from uniloader.loader.pool import WorkerPool
-from uniloader.loader.source import BatchSource
+from uniloader.loader.source import BatchSource, refuse_late_process_group
 from uniloader.loader.survey import same_data
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.structures import Batch
-from uniloader.utils import comm, paths
-from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils import paths
+from uniloader.utils.errors import DataError
 from uniloader.utils.topology import Topology
 
 logger = logging.getLogger(__name__)
@@ -48,17 +49,17 @@ class PooledSource(BatchSource):
         self._ledger = Ledger(Path(paths.absolute(cfg.OUTPUT_DIR), LEDGER_NAME), limit, topology.rank)
         self.pool = WorkerPool(cfg, self.streams, topology.rank)
         self._fingerprints = {}
-        for name, setup in setups.items():
-            with located(setup.data_place):
-                self._fingerprints[name] = self.pool.fetch(Job(name, SURVEY)).batch
-            self.pool.blamed[name].update(self._ledger.blamed(name, self._fingerprints[name]))
+        with ExitStack() as on_failure:
+            on_failure.callback(self.pool.close)
+            for name, setup in setups.items():
+                with located(setup.data_place):
+                    self._fingerprints[name] = self.pool.fetch(Job(name, SURVEY)).batch
+                self.pool.blamed[name].update(self._ledger.recall(name, self._fingerprints[name]))
+            on_failure.pop_all()
 
     def batch(self, job: Job, upcoming: Iterable[Job]) -> Batch:
-        if self._assumed_alone and comm.get_world_size() > 1:
-            raise ConfigError(
-                "This loader was built before the process group existed, so every rank would get the same "
-                "samples. Build it after init_process_group, or pass rank and world_size."
-            )
+        if self._assumed_alone:
+            refuse_late_process_group()
         parcel = self.pool.fetch(job, upcoming)
         self._ledger.note(job, len(parcel.sample_keys), parcel.faults, self._fingerprints[job.task])
         return self._finishers[job.task](parcel)
@@ -71,6 +72,7 @@ class PooledSource(BatchSource):
         for name, stream in self.streams.items():
             state[name] = {"data": self._fingerprints[name], "batch_size": stream.batch_size}
             state[name]["batches_per_pass"] = stream.batches_per_pass
+            state[name]["sampler"] = _describe(stream.sampler)
             if getattr(stream.sampler, "depends_on_topology", False):
                 state[name]["topology"] = [self._topology.world_size, self._topology.local_size]
         return state
@@ -80,7 +82,7 @@ class PooledSource(BatchSource):
             saved = state.get(name, current)
             changes = [
                 f"its {key.replace('_', ' ')} was {saved.get(key)} and is now {current[key]}"
-                for key in ("batch_size", "batches_per_pass", "topology")
+                for key in ("batch_size", "sampler", "batches_per_pass", "topology")
                 if saved.get(key) != current.get(key) and key in current
             ]
             if "data" not in saved or not same_data(saved["data"], current["data"]):
@@ -95,3 +97,8 @@ class PooledSource(BatchSource):
 
     def close(self) -> None:
         self.pool.close()
+
+
+def _describe(sampler: Any) -> str:
+    name = type(sampler).__name__
+    return f"{name} ({sampler.fingerprint()})" if hasattr(sampler, "fingerprint") else name

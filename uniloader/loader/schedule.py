@@ -4,10 +4,12 @@ import bisect
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
 from uniloader.structures import Mixer
+from uniloader.utils.apportion import Apportionment
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key
 
@@ -50,36 +52,16 @@ class Segment:
     def order(self, start: int, seed: int) -> list[str]:
         """The tasks of the block that begins at `start`."""
         end = min(start + BLOCK_STEPS, self.until or start + BLOCK_STEPS)
-        before, after = self.totals(start), self.totals(end)
-        seats = sorted(
-            self._due(t, n + 1) for t in range(len(self.tasks)) for n in range(before[t], after[t])
-        )
+        seats = self._shares.seats(start - self.start, end - self.start)
         order = (
             Permutation(len(seats), hash_key(seed, "block", start))[:] if self.shuffled else range(len(seats))
         )
-        return [self.tasks[seats[position][1]] for position in order]
-
-    def totals(self, step: int) -> list[int]:
-        """Each task's steps from `start` up to the block boundary `step`, by Sainte-Laguë's method.
-
-        Every task's n-th step has a time at which it is due, and the earliest are served. So no total ever
-        falls, and any step's totals are found without walking there.
-        """
-        steps, tasks = step - self.start, range(len(self.tasks))
-        totals = [max(0, math.floor(steps * self.share(t) + self._owed(t)) - 1) for t in tasks]
-        for task in tasks:
-            while self._due(task, totals[task] + 1)[0] <= steps:
-                totals[task] += 1
-        while sum(totals) > steps:
-            totals[max(self._due(t, totals[t]) for t in tasks if totals[t])[1]] -= 1
-        while sum(totals) < steps:
-            totals[min(self._due(t, totals[t] + 1) for t in tasks)[1]] += 1
-        return totals
+        return [self.tasks[seats[position][0]] for position in order]
 
     def steps_before(self, step: int, seed: int) -> dict[str, int]:
         """Each task's steps from `start` up to any `step`."""
         boundary = step if step == self.until else self.block_start(step)
-        steps = dict(zip(self.tasks, self.totals(boundary), strict=True))
+        steps = dict(zip(self.tasks, self._shares.totals(boundary - self.start), strict=True))
         for task in self.order(boundary, seed)[: step - boundary] if step > boundary else ():
             steps[task] += 1
         return steps
@@ -94,18 +76,16 @@ class Segment:
     def owed_at(self, step: int, seed: int) -> dict[str, float]:
         steps = self.steps_before(step, seed)
         return self.owed | {
-            task: self._owed(t) + (step - self.start) * self.share(t) - steps[task]
+            task: self.owed.get(task, 0.0) + (step - self.start) * self.share(t) - steps[task]
             for t, task in enumerate(self.tasks)
         }
 
     def share(self, task: int) -> float:
-        return self.weights[task] / math.fsum(self.weights)
+        return self._shares.shares[task]
 
-    def _owed(self, task: int) -> float:
-        return self.owed.get(self.tasks[task], 0.0)
-
-    def _due(self, task: int, nth: int) -> tuple[float, int]:
-        return (nth - 0.5 - self._owed(task)) / self.share(task), task
+    @cached_property
+    def _shares(self) -> Apportionment:
+        return Apportionment(self.weights, [self.owed.get(task, 0.0) for task in self.tasks])
 
 
 class Schedule:

@@ -32,6 +32,11 @@ def shared_folder() -> str:
     return _SHARED_FOLDER if os.access(_SHARED_FOLDER, os.W_OK) else tempfile.gettempdir()
 
 
+def with_headroom(size: int) -> int:
+    """What a slot reserves for a parcel of `size` bytes, so that the next, a little larger, fits too."""
+    return size + size // 16
+
+
 class SharedSlot:
     """A file with no name, so that jobs cannot collide on it and a killed one leaves nothing behind."""
 
@@ -49,7 +54,7 @@ class SharedSlot:
         _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(dataclasses.replace(parcel, pictures=()))
         total = images_bytes + stream.tell()
         if total > os.fstat(self.descriptor).st_size:
-            self._grow(total + total // 16)
+            self._grow(with_headroom(total))
         memory = self._mapped(total)
         if shape:
             parcel.stack_into(memory[:images_bytes].reshape(shape))
@@ -63,6 +68,10 @@ class SharedSlot:
         if contents.images_shape:
             parcel.stacked = memory[: contents.images_bytes].reshape(contents.images_shape)
         return parcel
+
+    def empty(self) -> None:
+        """Free the memory. Mappings stay usable, since a write grows the file before it touches them."""
+        os.ftruncate(self.descriptor, 0)
 
     def close(self) -> None:
         self._memory = None

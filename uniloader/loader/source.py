@@ -7,6 +7,8 @@ from typing import Any
 
 from uniloader.loader.parcel import Job
 from uniloader.structures import Dataset
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
 
 
 class BatchSource(ABC):
@@ -33,3 +35,12 @@ class BatchSource(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def refuse_late_process_group() -> None:
+    """For a loader that took itself for the only rank, since nothing said otherwise when it was built."""
+    if comm.get_world_size() > 1:
+        raise ConfigError(
+            "This loader was built before the process group existed, so every rank would get the same "
+            "samples. Build it after init_process_group, or pass rank and world_size."
+        )

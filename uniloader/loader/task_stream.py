@@ -85,6 +85,8 @@ class TaskStream:
         if self._order is None or self._order[0] != (seed, pass_index):
             key = hash_key(seed, self.pipeline.name, "pass", pass_index)
             seed_globals(key)
+            if hasattr(self.sampler, "stream_key"):  # the seed may be a state's or rank 0's, not the config's
+                self.sampler.stream_key = hash_key(seed, self.pipeline.name)
             order = self.sampler.order(pass_index, keyed_rng(key))
             if len(order) < self.batches_per_pass * self.batch_size:
                 raise ConfigError(

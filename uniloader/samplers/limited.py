@@ -18,11 +18,12 @@ class LimitedSampler:
 
     def __init__(self, dataset: Dataset, limit: int = 0, stream_key: int = 0) -> None:
         self._size = min(limit, len(dataset)) if limit >= 1 else len(dataset)
-        self._choice = Permutation(len(dataset), hash_key(stream_key, "limited"))
+        self._records, self.stream_key = len(dataset), stream_key
 
     def __len__(self) -> int:
         return self._size
 
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
+        choice = Permutation(self._records, hash_key(self.stream_key, "limited"))
         shuffle = Permutation(self._size, draw_key(rng))
-        return ComputedOrder(self._size, lambda positions: self._choice.take(shuffle.take(positions)))
+        return ComputedOrder(self._size, lambda positions: choice.take(shuffle.take(positions)))

@@ -22,11 +22,11 @@ class NodeSplitSampler(PerRankSampler):
     def __init__(self, dataset: Dataset, batch_size: int, topology: Topology, stream_key: int = 0) -> None:
         super().__init__(dataset, batch_size, topology)
         self._shards = Shards(dataset)
-        self._split_key = hash_key(stream_key, "node split")
+        self.stream_key = stream_key
 
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
         key, local_size = draw_key(rng), self.topology.local_size
-        by_shard = self._shards.shuffled(1, self._split_key)
+        by_shard = self._shards.shuffled(1, hash_key(self.stream_key, "node split"))
         per_rank = len(self) // self.topology.world_size
 
         def compute(positions: Indices) -> Indices:

@@ -7,12 +7,14 @@ import numpy as np
 from uniloader.structures import Sample
 from uniloader.transforms.view import View
 
+_PER_BOX = ("boxes", "labels", "attributes", "box_ids")
+
 
 def protected_boxes(sample: Sample) -> Any:
     """Which of the sample's boxes no crop may remove: the referent, and those that a question names."""
     count = 0 if sample.boxes is None else len(sample.boxes)
     box_ids = np.arange(count) if sample.box_ids is None else sample.box_ids
-    protected = np.isin(box_ids, sample.record.extra.get("named_boxes", ()))
+    protected = np.isin(box_ids, list(sample.record.extra.get("named_boxes", ())))
     if sample.referent is not None and count:
         protected[sample.referent] = True
     return protected
@@ -45,6 +47,19 @@ def move_labels(sample: Sample, view: View, input_size: tuple[int, int]) -> None
         _keep_boxes(sample, ~is_gone)
 
 
+def check_rows(sample: Sample, transform: str) -> None:
+    """After a user's transform, which may add or remove boxes: has each still its row everywhere?"""
+    if sample.boxes is None:
+        return
+    count = len(sample.boxes)
+    is_stale = sample.box_ids is not None and len(sample.box_ids) != count
+    if is_stale and not len(sample.record.extra.get("named_boxes", ())):
+        sample.box_ids = None  # only the boxes that a question names depend on them
+    for name in _PER_BOX:
+        if (values := getattr(sample, name)) is not None and len(values) != count:
+            raise TypeError(f"{transform} left {count} boxes, but {len(values)} {name}. Keep them in step.")
+
+
 def _mirror_predicates(sample: Sample) -> None:
     flip_map = sample.metadata.flip_map
     if flip_map and sample.relations is not None:
@@ -54,7 +69,7 @@ def _mirror_predicates(sample: Sample) -> None:
 
 def _keep_boxes(sample: Sample, keep: Any) -> None:
     renumbered = np.cumsum(keep) - 1
-    for name in ("boxes", "labels", "attributes", "box_ids"):
+    for name in _PER_BOX:
         if (values := getattr(sample, name)) is not None:
             setattr(sample, name, np.asarray(values)[keep])
     if sample.referent is not None:

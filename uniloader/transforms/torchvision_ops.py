@@ -8,7 +8,8 @@ import torch
 from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS, CfgNode
-from uniloader.structures import Sample
+from uniloader.structures import Sample, Transform
+from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
 from uniloader.utils.errors import ConfigError, suggest
 
 _DETERMINISTIC = {"CenterCrop", "Grayscale", "Identity", "Normalize", "Pad", "Resize", "RGB"}
@@ -37,8 +38,16 @@ class TorchvisionTransform:
             sample.image = np.repeat(result, 3, axis=-1) if result.shape[-1] == 1 else result
         return sample
 
-    def for_test(self) -> "TorchvisionTransform | None":
-        return self if type(self.operation).__name__ in _DETERMINISTIC else None
+    def for_test(self) -> Transform | None:
+        name = type(self.operation).__name__
+        # Without a twin for these two, the model would be evaluated at another size than it is trained at.
+        if name == "RandomCrop":
+            return CenterCrop(tuple(self.operation.size))
+        if name == "RandomResizedCrop":
+            mode = getattr(self.operation.interpolation, "value", self.operation.interpolation)
+            interpolation: Any = mode if mode in ("bilinear", "bicubic", "lanczos") else "nearest"
+            return RandomResizedCrop(tuple(self.operation.size), interpolation=interpolation).for_test()
+        return self if name in _DETERMINISTIC else None
 
 
 class _Factory:

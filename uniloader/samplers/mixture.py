@@ -1,0 +1,88 @@
+"""Weights among the datasets of one task."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+from numpy.random import Generator
+
+from uniloader.config import SAMPLERS
+from uniloader.samplers.orders import ComputedOrder, Indices, Shards, by_value
+from uniloader.structures import Dataset
+from uniloader.utils.apportion import Apportionment
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import LazyOrder, Permutation, hash_key
+
+_SHARD_WINDOW = 4
+
+
+@SAMPLERS.register()
+class MixtureSampler:
+    """Fills each batch from the datasets that TRAIN lists, in exact shares, whatever their sizes.
+
+    Each dataset makes its own passes, with a new shuffle for each. One that is read shard by shard stays so.
+
+    Args:
+        weights: One for each dataset, in the order of the list. 0 leaves a dataset out.
+    """
+
+    def __init__(self, dataset: Dataset, weights: list[float], batch_size: int, stream_key: int = 0) -> None:
+        parts = getattr(dataset, "parts", [dataset])
+        if len(weights) != len(parts):
+            raise ConfigError(
+                f"WEIGHTS has {len(weights)} entries, but TRAIN lists {len(parts)} datasets. Give one each."
+            )
+        if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
+            raise ConfigError(f"WEIGHTS is {weights}. Give none below 0, and at least one above.")
+        used = [number for number, weight in enumerate(weights) if weight > 0]
+        if empty := [number + 1 for number in used if not len(parts[number])]:
+            raise ConfigError(
+                f"dataset {empty[0]} of TRAIN has no records. Mend it, or give it the weight 0."
+            )
+        starts = [0, *itertools.accumulate(map(len, parts))]
+        self._spans = [range(starts[number], starts[number + 1]) for number in used]
+        self._shards = [
+            Shards(parts[n]) if getattr(parts[n], "default_sampler", None) else None for n in used
+        ]
+        self._shares = Apportionment([weights[number] for number in used])
+        self._batch_size, self.stream_key = batch_size, stream_key
+
+    def __len__(self) -> int:
+        # Whole batches, since a dropped tail would leave gaps in the datasets' own passes.
+        records = sum(map(len, self._spans))
+        return records - records % self._batch_size or records
+
+    def fingerprint(self) -> str:
+        shares = zip(self._spans, self._shares.shares, strict=True)
+        return ", ".join(f"{share:.9g} from record {span.start}" for span, share in shares)
+
+    def order(self, pass_index: int, rng: Generator) -> LazyOrder:
+        shuffled = functools.lru_cache(2 * len(self._spans))(self._shuffled)
+
+        def batch(number: int) -> Indices:
+            first = pass_index * len(self) + number * self._batch_size
+            seats = self._shares.seats(first, first + self._batch_size)
+            # Evenly spaced seats could fall in step with the ranks' slices, and tie a dataset to a rank.
+            parts, draws = np.array(seats)[Permutation(len(seats), hash_key(self.stream_key, first))[:]].T
+            indices = np.empty_like(draws)
+            for part, places in by_value(parts):
+                passes, offsets = divmod(draws[places], len(self._spans[part]))
+                for own_pass, rows in by_value(passes):
+                    indices[places[rows]] = self._spans[part].start + shuffled(part, own_pass).take(
+                        offsets[rows]
+                    )
+            return indices
+
+        def compute(positions: Indices) -> Indices:
+            indices = np.empty_like(positions)
+            for number, places in by_value(positions // self._batch_size):
+                indices[places] = batch(number)[positions[places] % self._batch_size]
+            return indices
+
+        return ComputedOrder(len(self), compute)
+
+    def _shuffled(self, part: int, own_pass: int) -> LazyOrder:
+        span, shards = self._spans[part], self._shards[part]
+        key = hash_key(self.stream_key, "part", span.start, own_pass)
+        return Permutation(len(span), key) if shards is None else shards.shuffled(_SHARD_WINDOW, key)
