@@ -16,12 +16,13 @@ from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine import hooks, solver
 from uniloader.engine.checkpoint import Checkpointer
 from uniloader.engine.gradients import GradientComputer
+from uniloader.engine.history import HistoryWriter
 from uniloader.engine.parallel import current_device, parallelize, ready_to_evaluate, unwrapped
 from uniloader.engine.preemption import Preempted, deferring_stop_signals, stop_if_asked
 from uniloader.engine.random_state import preserved_random_state, seed_all
 from uniloader.engine.rank_state import LoaderState, ModelRandomState
 from uniloader.engine.startup import output_dir, save_vocabulary, task_folder_name
-from uniloader.engine.terminal import ProgressBar, Results, show_results
+from uniloader.engine.terminal import ProgressBar, Results, log_results, show_results
 from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.engine.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
 from uniloader.evaluation import inference_on_dataset
@@ -36,7 +37,7 @@ from uniloader.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
 
-_PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class DefaultTrainer(TrainerBase):
@@ -48,7 +49,7 @@ class DefaultTrainer(TrainerBase):
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
-        dtype = _PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", _PRECISIONS)]
+        dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
         for key in ("MAX_ITER", "CLIP_GRAD_NORM", "CHECKPOINT_PERIOD", "KEEP_CHECKPOINTS"):
             require_at_least(cfg.SOLVER, key, 0)
         output_dir(cfg).mkdir(parents=True, exist_ok=True)
@@ -117,6 +118,7 @@ class DefaultTrainer(TrainerBase):
         solver_cfg, is_main = self.cfg.SOLVER, comm.is_main_process()
         return [
             hooks.StopOnSignal(),
+            HistoryWriter(),
             hooks.IterationTimer(),
             hooks.LRScheduler(),
             ProgressBar(list(self.cfg.TASKS)) if is_main else None,
@@ -161,6 +163,8 @@ class DefaultTrainer(TrainerBase):
                     self.checkpointer.save_step(self._steps_done - 1, self.cfg.SOLVER.KEEP_CHECKPOINTS)
                 logger.info("Stopped by a signal after %d steps. Go on with --resume.", self._steps_done)
                 raise
+        if comm.is_main_process():
+            show_results(self.results)
         return self.results
 
     def call_hooks(self, moment: str) -> None:
@@ -216,7 +220,7 @@ class DefaultTrainer(TrainerBase):
                 results.setdefault(task, {})[split] = scores
         if comm.is_main_process():
             write_text(output_dir(cfg) / "results.json", json.dumps(results, indent=2) + "\n")
-            show_results(results)
+            log_results(results)
         return comm.broadcast(results)
 
     def _evaluate(self) -> Results:

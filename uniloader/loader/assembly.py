@@ -5,6 +5,7 @@ import torch
 from uniloader.config import CACHES
 from uniloader.config.components import build_component, located
 from uniloader.config.tasks import require_choice
+from uniloader.io.caches.base import MediaCache
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.finisher import Finisher, split_at_normalize
 from uniloader.loader.pipeline import Pipeline
@@ -27,19 +28,19 @@ def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher
         setup.name, setup.dataset, setup.task, early, training, decode == "exact" or not training
     )
     pipeline.decoding = Decoding.of(setup.root_cfg, setup.topology.local_rank)
-    if setup.cfg.CACHE is not None:
-        _add_cache(setup, pipeline)
+    if (cache := build_cache(setup)) is not None and (training or not cache.changes_pixels):
+        pipeline.cache = cache
+        # Such a cache has done the exact resize. Done view by view, it would first be undone.
+        pipeline.exact = pipeline.exact and not cache.changes_pixels
     with located(setup.cfg.place("TRANSFORMS")):
         return pipeline, Finisher(setup.task, late, device)
 
 
-def _add_cache(setup: TaskSetup, pipeline: Pipeline) -> None:
-    context = {**setup.context, "sizing": sizing_for(pipeline.transforms, pipeline.exact)}
-    cache = build_component(CACHES, setup.cfg.component("CACHE"), context)
-    if pipeline.training or not cache.changes_pixels:
-        pipeline.cache = cache
-        # Such a cache has done the exact resize. Done view by view, it would first be undone.
-        pipeline.exact = pipeline.exact and not cache.changes_pixels
+def build_cache(setup: TaskSetup) -> MediaCache | None:
+    if setup.cfg.CACHE is None:
+        return None
+    sizing = sizing_for(setup.transforms, exact=setup.root_cfg.DATALOADER.DECODE == "exact")
+    return build_component(CACHES, setup.cfg.component("CACHE"), {**setup.context, "sizing": sizing})
 
 
 def build_stream(setup: TaskSetup, pipeline: Pipeline) -> TaskStream:

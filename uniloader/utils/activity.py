@@ -20,6 +20,8 @@ class Board(ctypes.Structure):
 
 
 _board = Board()
+_laps: dict[str, float] | None = None
+_lap = ("", 0.0)
 
 
 def post_to(board: Board) -> None:
@@ -38,6 +40,27 @@ def enter(stage: str) -> None:
     """Begin a stage of the work, such as read or decode. The empty stage is idle."""
     still_alive()
     _board.stage = stage.encode()
+    if _laps is not None:
+        _end_lap(_laps, stage)
+
+
+def take_laps() -> dict[str, float]:
+    """The seconds of each stage that has ended since the last call. The first call starts the clock."""
+    global _laps
+    laps, _laps = _laps or {}, {}
+    return laps
+
+
+def stop_laps() -> None:
+    global _laps, _lap
+    _laps, _lap = None, ("", 0.0)
+
+
+def _end_lap(laps: dict[str, float], next_stage: str) -> None:
+    global _lap
+    (stage, start), _lap = _lap, (next_stage, time.perf_counter())
+    if stage:
+        laps[stage] = laps.get(stage, 0.0) + _lap[1] - start
 
 
 def still_alive() -> None:

@@ -15,6 +15,7 @@ from uniloader.io.ranged_file import open_ranged
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import VideoFile, is_read_by_ranges
 from uniloader.io.video.frames import VideoFrames
+from uniloader.utils import activity
 
 _BLOCK = 1 << 20
 
@@ -64,5 +65,6 @@ class OriginalCache(MediaCache):
             return Fetched(location_of(media), bytes(held))
         content = read_media(media)
         if key is not None and isinstance(content, bytes):
+            activity.enter("cache")
             self.store.put(key, content)
         return Fetched(location_of(media), content)

@@ -76,6 +76,7 @@ class ShrinkingCache(MediaCache):
 
     def add(self, key: bytes | None, pixels: Pixels, size: Size, orientation: int = 1) -> ShrunkPicture:
         """Offer the store these shrunk `pixels` of a picture of `size`."""
+        activity.enter("cache")
         entry = _HEADER.pack(*size, orientation, *pixels.shape[:2]) + self._pack(pixels)
         if key is not None:
             self.store.put(key, entry)

@@ -1,0 +1,29 @@
+"""Measure each task's speed and stages, and say what limits the run and which setting would help."""
+
+import argparse
+import math
+
+from uniloader.config.arguments import add_config_arguments, config_from_arguments
+from uniloader.utils.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add("--task", action="append", default=[], metavar="NAME", help="only this task")
+    add("--seconds", type=float, default=3.0, metavar="S", help="per task, for the loader and for the model")
+    add("--no-model", action="store_true", help="measure only the loader")
+    add(
+        "--num-gpus", type=int, default=1, metavar="N", help="measure one of N ranks, on its share of a batch"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    cfg = config_from_arguments(args)
+    if not 0 <= args.seconds < math.inf or args.num_gpus < 1:
+        raise ConfigError("give 0 or more --seconds, and 1 or more --num-gpus.")
+
+    from uniloader.inspection.bench import measure
+    from uniloader.inspection.bench_report import report
+
+    print(report(measure(cfg, args.task, args.seconds, not args.no_model, args.num_gpus)))

@@ -1,0 +1,44 @@
+"""Fill the media caches of a config's tasks ahead of a run, list them, or clear them.
+
+Without --config-file, list and clear are about all media caches in CACHE_DIR.
+"""
+
+import argparse
+
+from uniloader.config import get_cfg
+from uniloader.config.arguments import add_config_arguments, config_from_arguments
+from uniloader.utils.errors import ConfigError, printable, suggest
+
+_ACTIONS = ("fill", "list", "clear")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action", nargs="?", metavar="{fill,list,clear}", help="default: fill, given a config"
+    )
+    add_config_arguments(parser, required=False)
+    parser.add_argument("--task", action="append", default=[], metavar="NAME", help="only this task's cache")
+
+
+def run(args: argparse.Namespace) -> None:
+    action = args.action
+    if action not in _ACTIONS:
+        if action is not None and action.islower():
+            raise ConfigError(f"`uniloader cache` cannot {action}. {suggest(action, _ACTIONS)}")
+        args.opts = args.opts if action is None else [action, *args.opts]  # it is the first override's key
+        action = "fill" if args.config_file else "list"
+    if args.config_file:
+        cfg = config_from_arguments(args)
+    elif action == "fill" or args.task:
+        raise ConfigError("that needs a config. Add --config-file.")
+    else:
+        cfg = get_cfg()
+        cfg.merge_from_list(args.opts)
+
+    from uniloader.inspection.cache_filling import fill_caches
+    from uniloader.inspection.cache_stores import all_stores, clear_stores, describe_stores, stores_of_tasks
+
+    for filled in fill_caches(cfg, args.task) if action == "fill" else ():
+        print(printable(str(filled)), flush=True)
+    stores = stores_of_tasks(cfg, args.task) if args.config_file else all_stores(cfg)
+    print(clear_stores(stores) if action == "clear" else describe_stores(stores))

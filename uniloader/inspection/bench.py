@@ -1,0 +1,154 @@
+"""Timing each task's loader, stage by stage, and the model's step on its batches. Nothing is written."""
+
+import itertools
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from uniloader.config import CfgNode
+from uniloader.config.components import located
+from uniloader.config.tasks import require_choice
+from uniloader.engine.gradients import GradientComputer
+from uniloader.engine.parallel import current_device
+from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
+from uniloader.inspection.cache_stores import chosen_tasks
+from uniloader.loader.assembly import assemble, build_stream
+from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel
+from uniloader.loader.pool import WorkerPool
+from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.task_stream import TaskStream
+from uniloader.structures import Batch
+from uniloader.utils import activity
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.topology import Topology
+
+WORKER_STAGES = ("read", "decode", "cache", "transform", "tokenise", "collate")
+
+_SHOWN_AS = {"sample": "read", "encode": "tokenise"}
+_LAPS = "uniloader.laps"
+_WARM_UP_ROUNDS = 2
+
+
+@dataclass
+class TaskTimes:
+    """Seconds per batch. Each of the `stages` is the time of the one process that does it."""
+
+    name: str
+    weight: float
+    samples: int
+    loader: float
+    stages: dict[str, float]
+    cache: str | None = None
+    substitutes: int = 0
+    model: float | None = None
+
+
+@dataclass
+class Measurement:
+    cfg: CfgNode
+    tasks: list[TaskTimes]
+    device: str
+    cores: int
+    """That one rank may count on."""
+
+
+def measure(
+    cfg: CfgNode, tasks: Sequence[str] = (), seconds: float = 3.0, model: bool = True, ranks: int = 1
+) -> Measurement:
+    """Each task alone, as the first of `ranks` on this machine. The model runs while no worker does."""
+    shared: dict[Any, Any] = {}
+    setups = [TaskSetup(cfg, name, None, Topology(0, ranks), shared) for name in chosen_tasks(cfg, tasks)]
+    setups = [setup for setup in setups if setup.cfg.TRAIN and (setup.cfg.WEIGHT > 0 or tasks)]
+    if not setups:
+        raise ConfigError("nothing to measure. Give a task TRAIN data and a WEIGHT above 0.")
+    device = current_device()
+    measured = [_time_loader(setup, device, seconds) for setup in setups]
+    if model:
+        _time_model(cfg, measured, device, seconds)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Measurement(cfg, [times for times, _ in measured], device.type, max(1, cores // ranks))
+
+
+class _TimedStream:
+    """Sends along what its process has spent since its last parcel, so that one's stacking counts too."""
+
+    def __init__(self, stream: TaskStream) -> None:
+        self._stream = stream
+
+    def produce(self, job: Job, blamed: Mapping[int, Fault]) -> Parcel:
+        parcel = self._stream.produce(job, blamed)
+        parcel.batch[_LAPS] = activity.take_laps()
+        return parcel
+
+
+def _time_loader(setup: TaskSetup, device: torch.device, seconds: float) -> tuple[TaskTimes, Batch]:
+    cfg, name = setup.root_cfg, setup.name
+    pipeline, finish = assemble(setup, device)
+    pool = WorkerPool(cfg, {name: _TimedStream(build_stream(setup, pipeline))}, 0)
+    numbers, spent, faults = itertools.count(), Counter[str](), []
+
+    def one_round() -> Batch:
+        """A batch from each worker: they tend to finish together, so a part of a round would mislead."""
+        for number in itertools.islice(numbers, per_round):
+            upcoming = (Job(name, later, cfg.SEED) for later in itertools.count(number + 1))
+            parcel = pool.fetch(Job(name, number, cfg.SEED), upcoming)
+            activity.enter("")
+            for stage, lap in parcel.batch.pop(_LAPS).items():
+                spent[_SHOWN_AS.get(stage, stage)] += lap
+            faults.extend(parcel.faults)
+            start = time.perf_counter()
+            batch = finish(parcel)
+            spent["transfer"] += _when_done(device) - start  # type: ignore[assignment]
+        return batch
+
+    per_round = max(1, cfg.DATALOADER.NUM_WORKERS)
+    try:
+        with located(setup.data_place):
+            pool.fetch(Job(name, SURVEY))
+        for _ in range(_WARM_UP_ROUNDS):
+            one_round()
+        spent.clear()
+        faults.clear()
+        start, batches = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds or batches < _WARM_UP_ROUNDS * per_round:
+            batch, batches = one_round(), batches + per_round
+    finally:
+        pool.close()
+        activity.stop_laps()
+    stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
+    cache = None if pipeline.cache is None else type(pipeline.cache).__name__
+    samples = setup.batch_size // setup.topology.world_size
+    return TaskTimes(name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, cache, len(faults)), batch
+
+
+def _time_model(
+    cfg: CfgNode, measured: Sequence[tuple[TaskTimes, Batch]], device: torch.device, seconds: float
+) -> None:
+    """Forward, backward and update, as in training."""
+    dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
+    model = DefaultTrainer.build_model(cfg).to(device).train()
+    optimizer = DefaultTrainer.build_optimizer(cfg, model)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    gradients, accum_steps = GradientComputer(model, device, dtype, scaler), cfg.DATALOADER.ACCUM_STEPS
+    for times, batch in measured:
+        steps: list[float] = []
+        while len(steps) < 3 or sum(steps[1:]) < seconds:  # the first warms up
+            start = _when_done(device)
+            optimizer.zero_grad()
+            gradients(times.name, [dict(batch) for _ in range(accum_steps)], 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            steps.append(_when_done(device) - start)
+        times.model = statistics.median(steps[1:]) / accum_steps
+
+
+def _when_done(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
