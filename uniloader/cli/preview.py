@@ -1,0 +1,26 @@
+"""Write one HTML page that shows each task's batches beside their originals, and the mixture."""
+
+import argparse
+
+from uniloader.config.arguments import add_config_arguments, config_from_arguments
+from uniloader.inspection.output_file import checked_output, writing
+from uniloader.utils.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add("--output", default="preview.html", metavar="PAGE", help="default: %(default)s")
+    add("--batches", type=int, default=1, metavar="N", help="batches per task; default: %(default)s")
+    add("--samples", type=int, default=8, metavar="N", help="samples shown of each; default: %(default)s")
+
+
+def run(args: argparse.Namespace) -> None:
+    cfg, output = config_from_arguments(args), checked_output(args.output, ".html", ".htm")
+
+    from uniloader.inspection.preview import preview_page
+
+    page = preview_page(cfg, args.config_file, args.batches, args.samples)
+    with writing(output) as path:
+        path.write_text(page, encoding="utf-8")
+    print(printable(f"Wrote {output}"))

@@ -1,0 +1,39 @@
+"""Rebuild what each rank received at one step of a run, as a page or as tensors."""
+
+import argparse
+from pathlib import Path
+
+from uniloader.inspection.output_file import checked_output, writing
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    # `args.run` is the command itself.
+    add("--run", dest="folder", required=True, metavar="DIR", help="the run's OUTPUT_DIR")
+    add("--step", type=int, required=True, metavar="N", help="counted from 0, as in the logs")
+    add("--output", metavar="FILE", help="a page (.html) or tensors (.pt); default: DIR/replay_N.html")
+    add("--rank", type=int, metavar="R", help="only this rank")
+    add("--attempt", type=int, metavar="A", help="which start or resume; default: the last to do the step")
+    add("--force", action="store_true", help="show the step although it no longer comes out as it did")
+    add("opts", nargs="*", metavar="KEY VALUE", help="overrides, such as DATA_ROOT where the data has moved")
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = Path(args.folder).expanduser().absolute()
+    output = checked_output(
+        args.output or folder / f"replay_{args.step}.html", ".html", ".htm", ".pt", ".pth"
+    )
+
+    from uniloader.inspection.replay import replay_step
+    from uniloader.inspection.replay_output import replay_page, save_tensors
+
+    replay = replay_step(folder, args.step, args.opts, args.attempt, args.rank, args.force)
+    page = replay_page(replay) if output.suffix.lower().startswith(".htm") else None
+    with writing(output) as path:
+        if page is None:
+            save_tensors(replay, path)
+        else:
+            path.write_text(page, encoding="utf-8")
+    print(printable(redact("\n".join([replay.summary, *replay.notes, f"Wrote {output}"]))))

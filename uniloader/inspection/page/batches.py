@@ -1,0 +1,201 @@
+"""A batch as a card for each sample. Keys that have no view of their own are shown by value or shape."""
+
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniloader.inspection.page.document import notices
+from uniloader.inspection.page.markup import Html, tag
+from uniloader.inspection.page.pictures import Regions, picture, stored_frames, tensor_frames
+from uniloader.inspection.page.style import colour
+from uniloader.inspection.page.tokens import token_rows
+from uniloader.inspection.rebuild import Rebuilt
+from uniloader.io.video.decoding import Decoding
+from uniloader.structures import Metadata, Sample
+from uniloader.transforms.normalize import Normalize
+from uniloader.utils.errors import DataError
+
+_LOADERS_KEYS = {"keys", "group_ids", "image_sizes", "original_sizes"}
+_TEXT_KEYS = {"input_ids", "attention_mask", "labels"}
+_REGION_KEYS = {"boxes", "labels", "relations", "predicate_matrix"}
+_SPELT_OUT = 12
+
+_short = reprlib.Repr()
+_short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
+
+
+def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html:
+    """The batch's keys, its faults, and its first `limit` samples."""
+    batch, count = rebuilt.batch, len(rebuilt.loaded)
+    cards = [_Card(rebuilt, row).html() for row in range(min(count, limit or count))]
+    keys = [tag("span", tag("b", name), " ", _shape(value)) for name, value in batch.items()]
+    is_wide = "targets" in batch or any(getattr(value, "ndim", 0) > 4 for value in batch.values())
+    return tag(
+        "div",
+        tag("h3", heading, tag("small", f"{len(cards)} of {count} samples")),
+        tag("div", keys, class_="chips"),
+        notices(f"Left out: {fault.error}" for fault in rebuilt.faults),
+        tag("div", cards, class_="cards wide" if is_wide else "cards"),
+    )
+
+
+class _Card:
+    def __init__(self, rebuilt: Rebuilt, row: int) -> None:
+        self._rebuilt, self._row, self._setup = rebuilt, row, rebuilt.setup
+        self._sample = rebuilt.loaded[row].sample
+        batch, count = rebuilt.batch, len(rebuilt.loaded)
+        # Where a sample has several texts or questions, such a key gives each one's sample.
+        index_key = next((name for name in batch if str(name).endswith("_to_image")), None)
+        owners = batch[index_key] if index_key else range(count)
+        self._text_rows = [number for number, owner in enumerate(owners) if owner == row]
+        ids: Any = batch.get("input_ids")
+        self._has_tokens = isinstance(ids, torch.Tensor) and ids.ndim > 1 and len(ids) == len(owners)
+        self._values: dict[str, Any] = {}
+        for name, value in batch.items():
+            is_text = self._has_tokens and name in _TEXT_KEYS and getattr(value, "shape", None) == ids.shape
+            if name in _LOADERS_KEYS or name == index_key or is_text:
+                continue
+            if _length(value) == count:
+                self._values[name] = value[row]
+            elif _length(value) == len(owners):
+                self._values[name] = [value[number] for number in self._text_rows]
+
+    def html(self) -> Html:
+        """Each view takes the values that it shows, and the rest are listed."""
+        sample, batch = self._sample, self._rebuilt.batch
+        regions = self._take_regions()
+        pictures = [self._original(), *self._take_pictures(regions)]
+        return tag(
+            "article",
+            tag("div", pictures, class_="pictures") if any(pictures) else None,
+            notices(["A substitute for a record that failed."])
+            if self._rebuilt.substitutes[self._row]
+            else None,
+            _texts(sample),
+            token_rows(batch, self._text_rows, self._setup.tokenizer) if self._has_tokens else None,
+            _relation_list(regions) if regions.relations else None,
+            _facts({name: _brief(value) for name, value in self._values.items()}),
+            self._origin(),
+        )
+
+    def _take_regions(self) -> Regions:
+        sample, target = self._sample, self._values.get("targets")
+        if isinstance(target, Mapping) and "boxes" in target and np.shape(target["boxes"])[1:] == (4,):
+            del self._values["targets"]
+            self._values.update({name: value for name, value in target.items() if name not in _REGION_KEYS})
+        else:
+            target = {"boxes": sample.boxes, "labels": sample.labels}
+        is_as_sampled = sample.box_ids is not None and _length(target["boxes"]) == len(sample.box_ids)
+        return _regions(target, sample.metadata, sample.referent, sample.box_ids if is_as_sampled else None)
+
+    def _original(self) -> Html | None:
+        sample = self._sample
+        if sample.original_size is None:
+            return None
+        try:
+            frames = stored_frames(sample, Decoding.of(self._setup.root_cfg, 0))
+        except (DataError, OSError) as error:
+            return notices([f"The original cannot be read again: {error}"])
+        target = {"boxes": sample.original_boxes, "labels": sample.record.labels}
+        regions = _regions(target, sample.metadata, sample.record.referent)
+        height, width = sample.original_size
+        window = None if sample.window == (0, 0, width, height) else sample.window
+        return None if frames is None else picture("original", frames, (height, width), regions, window)
+
+    def _take_pictures(self, regions: Regions) -> Iterator[Html]:
+        normalize = next((t for t in self._setup.transforms if isinstance(t, Normalize)), None)
+        for name, value in list(self._values.items()):
+            if not isinstance(value, torch.Tensor):
+                continue
+            is_main = name == "images"
+            if (frames := tensor_frames(value, normalize if is_main else None)) is not None:
+                del self._values[name]
+                yield picture(name, frames, regions=regions if is_main else None)
+
+    def _origin(self) -> Html:
+        facts = self._rebuilt.provenance(self._row)
+        views = (
+            f"({', '.join(f'{edge:.0f}' for edge in view['window'])}) → {view['size'][1]}×{view['size'][0]}"
+            + (", flipped" if view["flipped"] else "")
+            for view in facts["views"]
+        )
+        details = {
+            **{name: facts[name] for name in ("source", "media", "index")},
+            "views": "\n".join(views) or None,
+            "frames": facts["frames"] and ", ".join(map(str, facts["frames"])),
+        }
+        file = (facts["source"] or facts["media"] or "").rpartition("/")[2]
+        return tag("details", tag("summary", tag("b", facts["key"]), " ", file), _facts(details))
+
+
+def _texts(sample: Sample) -> list[Html | None]:
+    record = sample.record
+    parts = [tag("p", text, class_="text") for text in (record.question, sample.text) if text]
+    if record.choices:
+        choices = [tag("b", c, " ✓") if n == record.answer else c for n, c in enumerate(record.choices)]
+        return [*parts, tag("ol", [tag("li", choice) for choice in choices], start=0)]
+    return [*parts, _facts({"answer": record.answer})]
+
+
+def _regions(target: Mapping[str, Any], metadata: Metadata, referent: int | None, ids: Any = None) -> Regions:
+    """`ids` are the boxes' rows in the record, so that a box keeps its number and colour after a crop."""
+    boxes, labels, relations = (_as_list(target.get(name)) for name in ("boxes", "labels", "relations"))
+    numbers = list(range(len(boxes))) if ids is None else [int(number) for number in ids]
+    names = [_name(metadata.class_names, label) for label in labels] if len(labels) == len(boxes) else []
+    triples = [
+        (row[0], row[1], _name(metadata.predicate_names, row[2]))
+        for row in relations
+        if np.shape(row) == (3,) and all(isinstance(end, int) and 0 <= end < len(boxes) for end in row[:2])
+    ]
+    texts = [f"{number} {names[row]}" if names else str(number) for row, number in enumerate(numbers)]
+    return Regions(boxes, texts, triples, referent, numbers)
+
+
+def _as_list(array: Any) -> list[Any]:
+    return [] if array is None else np.atleast_1d(np.asarray(array)).tolist()
+
+
+def _name(names: Sequence[str], number: Any) -> str:
+    return names[number] if isinstance(number, int) and 0 <= number < len(names) else f"#{number}"
+
+
+def _relation_list(regions: Regions) -> Html:
+    def box(row: int) -> Html:
+        return tag("b", regions.labels[row], class_=colour(regions.colours[row]))
+
+    return tag("ul", [tag("li", box(s), f" {predicate} ", box(o)) for s, o, predicate in regions.relations])
+
+
+def _facts(facts: Mapping[str, Any]) -> Html | None:
+    rows = [(tag("dt", name), tag("dd", value)) for name, value in facts.items() if value is not None]
+    return tag("dl", rows) if rows else None
+
+
+def _length(value: Any) -> int | None:
+    has_rows = isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+    return len(value) if has_rows or isinstance(value, list | tuple) else None
+
+
+def _shape(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"{'×'.join(map(str, value.shape))} {str(value.dtype).removeprefix('torch.')}"
+    return type(value).__name__ + ("" if _length(value) is None else f" of {len(value)}")
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return _shape(value) if not 0 < np.prod(value.shape) <= _SPELT_OUT else _brief(value.tolist())
+    if isinstance(value, list | tuple) and len(value) <= _SPELT_OUT:
+        return f"[{', '.join(map(_brief, value))}]"
+    if isinstance(value, Mapping) and len(value) <= _SPELT_OUT:
+        return "{" + ", ".join(f"{name}: {_brief(item)}" for name, item in value.items()) + "}"
+    return (
+        f"{value:.4g}"
+        if isinstance(value, float)
+        else value
+        if isinstance(value, str)
+        else _short.repr(value)
+    )

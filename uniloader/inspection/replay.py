@@ -1,0 +1,156 @@
+"""Rebuilding one step of a run from its folder, and proving against its history that it is that step."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from uniloader.engine.history import SKIPPED, Checksums
+from uniloader.inspection.rebuild import Rebuilder, Rebuilt
+from uniloader.inspection.run_folder import Attempt, bad_samples, read_attempts
+from uniloader.loader.parcel import SURVEY, Fault, Job
+from uniloader.loader.survey import same_data
+from uniloader.loader.task_setup import TaskSetup
+from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.global_rng import preserved_globals
+from uniloader.utils.topology import Topology
+
+_MAX_GUESSES = 64
+
+
+@dataclass
+class Replay:
+    """`batches` has, for each rank, those of the step in order. `notes` say what is in doubt."""
+
+    run: Path
+    step: int
+    attempt: Attempt
+    task: str
+    batches: dict[int, list[Rebuilt]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    verified: bool = True
+
+    @property
+    def summary(self) -> str:
+        batches = [rebuilt for of_rank in self.batches.values() for rebuilt in of_rank]
+        samples = sum(len(rebuilt.loaded) for rebuilt in batches)
+        substitutes = sum(sum(rebuilt.substitutes) for rebuilt in batches)
+        return (
+            f"Step {self.step} of attempt {self.attempt.number}: task {self.task}, {samples} samples"
+            + (f" ({substitutes} substituted)" if substitutes else "")
+            + f" on {len(self.batches)} of {self.attempt.world_size} rank(s). "
+            + ("They match the run's checksums." if self.verified else "They may not be what the run saw.")
+        )
+
+    def doubt(self, note: str) -> None:
+        self.notes.append(note)
+        self.verified = False
+
+
+def replay_step(
+    run: Path,
+    step: int,
+    overrides: Sequence[str] = (),
+    attempt_number: int | None = None,
+    only_rank: int | None = None,
+    force: bool = False,
+) -> Replay:
+    """The step as the last attempt to do it saw it. Unless forced, any difference from that is an error."""
+    attempts = read_attempts(run)
+    attempt = _attempt_that_did(step, attempts, attempt_number)
+    receipts = attempt.receipts_of(step, 0)
+    task = attempt.tasks[receipts[0]["task"]]
+    replay = Replay(run, step, attempt, task["name"], notes=_other_attempts(step, attempt, attempts))
+
+    def object_to(problem: str) -> None:
+        if not force:
+            raise DataError(
+                f"step {step} cannot be rebuilt as the run saw it: {problem}. "
+                "Restore what has changed, or pass --force to see the step as it comes out now."
+            )
+        replay.doubt(f"This is not what the run saw: {problem}.")
+
+    cfg, shared = attempt.config(overrides), dict[Any, Any]()
+    known_faults = bad_samples(run, replay.task, range(attempt.first_step, step + 1))
+    for rank in range(attempt.world_size) if only_rank is None else [only_rank]:
+        topology = Topology(rank, attempt.world_size, attempt.local_size)
+        rebuilder = Rebuilder(TaskSetup(cfg, replay.task, None, topology, shared))
+        faults = known_faults.get(rank, {})
+        if not replay.batches and not same_data(task["data"], _fingerprint(rebuilder, faults)):
+            object_to(f"the data of task {replay.task} has changed")
+        own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.receipts_of(step, rank)}
+        for number in receipts["batch"].tolist():
+            expected = own.get(number)
+            rebuilt = _rebuild(rebuilder, Job(replay.task, number, attempt.seed, step), faults, expected)
+            replay.batches.setdefault(rank, []).append(rebuilt)
+            if expected is None:
+                replay.doubt(f"Rank {rank} left no checksums for batch {number}, so it is not verified.")
+            elif differences := expected.differences(Checksums.of(rebuilt.batch)):
+                object_to(f"on rank {rank} {_explained(differences, rebuilt, faults)}")
+    return replay
+
+
+def _attempt_that_did(step: int, attempts: Sequence[Attempt], number: int | None) -> Attempt:
+    did_it = [attempt for attempt in attempts if step in attempt.steps]
+    chosen = [attempt for attempt in did_it if number in (None, attempt.number)]
+    if not chosen:
+        done = "; ".join(f"attempt {a.number} did {a.steps[0]} to {a.steps[-1]}" for a in attempts)
+        whose = "the run's history" if number is None else f"attempt {number}"
+        raise ConfigError(f"step {step} is not in {whose}: {done}. Choose one of those steps.")
+    if _skipped(step, chosen[-1]):
+        others = [attempt.number for attempt in did_it if not _skipped(step, attempt)]
+        raise ConfigError(
+            f"step {step} was skipped in attempt {chosen[-1].number}, by DATALOADER.SKIP_STEPS. "
+            + (f"Pass --attempt {others[-1]} to see it as it was done." if others else "No rank got a batch.")
+        )
+    return chosen[-1]
+
+
+def _skipped(step: int, attempt: Attempt) -> bool:
+    return all(attempt.receipts_of(step, 0)["task"] == SKIPPED)
+
+
+def _other_attempts(step: int, shown: Attempt, attempts: Sequence[Attempt]) -> list[str]:
+    notes = []
+    for other in attempts:
+        if other is not shown and step in other.steps and not _skipped(step, other):
+            notes.append(f"Attempt {other.number} did this step too; --attempt {other.number} shows that.")
+        elif other.number > shown.number and other.steps.stop <= step:
+            notes.append(f"Attempt {other.number} went back to step {other.first_step} and has not got here.")
+    return notes
+
+
+def _fingerprint(rebuilder: Rebuilder, faults: Mapping[int, Fault]) -> dict[str, Any]:
+    with preserved_globals():
+        return rebuilder.stream.produce(Job(rebuilder.setup.name, SURVEY), faults).batch
+
+
+def _rebuild(
+    rebuilder: Rebuilder, job: Job, known_faults: Mapping[int, Fault], expected: Checksums | None
+) -> Rebuilt:
+    """The batch with the substitutes that the run made, although a bad file may have been mended since.
+
+    The ledger tells only when a record first failed. Should one have recovered by this step, the checksum
+    of the keys shows which.
+    """
+    first = rebuilder.training_batch(job, known_faults)
+    if expected is None or Checksums.of(first.batch).keys == expected.keys:
+        return first
+    met = {fault.dataset_index for fault in first.faults} & known_faults.keys()
+    suspects = sorted(met, key=lambda index: known_faults[index].blamed)  # one that crashed is tried last
+    guesses = (c for size in range(len(suspects)) for c in itertools.combinations(suspects, size + 1))
+    for recovered in itertools.islice(guesses, _MAX_GUESSES):
+        rebuilt = rebuilder.training_batch(job, {i: f for i, f in known_faults.items() if i not in recovered})
+        if Checksums.of(rebuilt.batch).keys == expected.keys:
+            return rebuilt
+    return first
+
+
+def _explained(differences: Sequence[str], rebuilt: Rebuilt, known_faults: Mapping[int, Fault]) -> str:
+    if new := [fault for fault in rebuilt.faults if fault.dataset_index not in known_faults]:
+        return f"a record fails that was sound then: {new[0].error.rstrip('.')}"
+    return (
+        f"the {differences[0]} differ from the run's, so a file, a component's code, an option "
+        "or a library has changed"
+    )

@@ -1,0 +1,109 @@
+"""Reading what a run has left in its folder: its history, its bad samples and its losses."""
+
+import bisect
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uniloader.config import CfgNode, get_cfg
+from uniloader.engine import history
+from uniloader.loader.ledger import LEDGER_NAME
+from uniloader.loader.parcel import Fault
+from uniloader.utils.errors import ConfigError, DataError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start or resume of a run."""
+
+    folder: Path
+    first_step: int
+    seed: int
+    world_size: int
+    local_size: int
+    tasks: list[dict[str, Any]]
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.name)
+
+    @property
+    def steps(self) -> range:
+        receipts = self.receipts(0)
+        return range(self.first_step, int(receipts[-1]["step"]) + 1 if len(receipts) else self.first_step)
+
+    def receipts(self, rank: int) -> Any:
+        """All of a rank's, but for a last one that a kill has cut short."""
+        path = history.receipts_file(self.folder, rank)
+        count = path.stat().st_size // history.RECEIPT.itemsize if path.exists() else 0
+        return np.memmap(path, history.RECEIPT, "r", shape=count) if count else np.empty(0, history.RECEIPT)
+
+    def receipts_of(self, step: int, rank: int) -> Any:
+        receipts = self.receipts(rank)
+        steps = receipts["step"]
+        return receipts[bisect.bisect_left(steps, step) : bisect.bisect_right(steps, step)]
+
+    def config(self, overrides: Sequence[str]) -> CfgNode:
+        cfg = get_cfg()
+        cfg.merge_from_file(self.folder / history.CONFIG_NAME)
+        cfg.merge_from_list(["VIDEO.DEVICE", "cpu", *overrides])
+        cfg.freeze()
+        return cfg
+
+
+def read_attempts(run: Path) -> list[Attempt]:
+    """Those that did a step, oldest first."""
+    files = (folder / history.ATTEMPT_NAME for folder in history.attempt_folders(run))
+    attempts = [attempt for file in files if file.exists() and (attempt := _read_attempt(file)).steps]
+    if not attempts:
+        raise ConfigError(
+            f"{run} has no history of steps. Name the OUTPUT_DIR of a run that has done a step, "
+            "with a loader built from its config."
+        )
+    return attempts
+
+
+def _read_attempt(file: Path) -> Attempt:
+    try:
+        fields = json.loads(file.read_bytes())
+        if (version := fields.pop("version")) > history.HISTORY_VERSION:
+            raise DataError(f"{file} has the later version {version}. Upgrade uniloader.")
+        return Attempt(file.parent, **fields)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise DataError(f"{file} cannot be read ({error!r}). Restore it from a copy of the run.") from error
+
+
+def bad_samples(run: Path, task: str, steps: range) -> dict[int, dict[int, Fault]]:
+    """{rank: {dataset index: fault}} of the records that the ledger has for these steps."""
+    faults: dict[int, dict[int, Fault]] = {}
+    for entry in _json_lines(run / LEDGER_NAME):
+        if entry["task"] == task and entry["step"] is not None and entry["step"] in steps:
+            fault = Fault(entry["index"], entry["key"], entry["error"], entry["blamed"])
+            faults.setdefault(entry["rank"], {})[entry["index"]] = fault
+    return faults
+
+
+def losses(run: Path) -> dict[str, list[tuple[float, float]]]:
+    """Each task's logged (step, total loss). A step that was done again has its last value."""
+    by_task: dict[str, dict[float, float]] = {}
+    for line in _json_lines(run / "metrics.json"):
+        for name, value in line.items():
+            task, _, scalar = name.rpartition("/")
+            if task and scalar == "total_loss" and value is not None:
+                by_task.setdefault(task, {})[line["iteration"]] = value
+    return {task: sorted(points.items()) for task, points in by_task.items()}
+
+
+def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        try:
+            yield json.loads(line)
+        except ValueError:
+            logger.warning("%s, line %d is cut short, as by a kill, and is passed over.", path, number)
