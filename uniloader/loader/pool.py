@@ -66,7 +66,7 @@ class WorkerPool:
             return self._produce_here(job)
         if self._pending and self._pending[0].job != job:
             self._abandon_pending()
-        self._empty_spare_slots()
+        self._empty_slots(first=self._depth() if job.task in self._slot_bytes else 1)
         if not self._pending:
             self._dispatch(job)
         self._prefetch(upcoming)
@@ -104,10 +104,10 @@ class WorkerPool:
         """How many parcels may be under way. Any slot may come to hold the largest batch seen so far."""
         return max(1, min(len(self._slots), self._budget // max(self._slot_bytes.values(), default=1)))
 
-    def _empty_spare_slots(self) -> None:
-        """Give back the memory of the slots that went out of use when a larger batch turned up."""
+    def _empty_slots(self, first: int) -> None:
+        """Give back the memory of the idle slots from `first` on, to make room for a larger batch."""
         taken = {pending.slot for pending in self._pending}
-        for number in set(range(self._depth(), len(self._slots))) - taken:
+        for number in set(range(first, len(self._slots))) - taken:
             self._slots[number].empty()
 
     def _dispatch(self, job: Job) -> None:
