@@ -142,6 +142,12 @@ def test_mostly_truncated_text_is_a_finding(rows, configure):
     ]
 
 
+def test_truncation_of_a_corpus_is_only_a_figure(configure):
+    rows = [{"key": number, "captions": ["a " * 99]} for number in range(4)]
+    result = check(configure(rows, mlm="MaskedLM"), "--no-model")
+    assert (result.status, result.truncation[0]["truncated"]) == (0, 4)
+
+
 def test_a_record_that_kills_its_worker_is_a_finding(rows, configure):
     rows[4]["key"] = "crashes"
     result = check(configure(rows, caption="Caption"), "--no-model", "DATALOADER.NUM_WORKERS", 1)

@@ -81,7 +81,7 @@ def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None)
             yield "bad_box", f"box {row} has the unknown class {sample.labels[row]}. Mend the annotation."
     if sample.relations is not None:
         subjects, objects, predicates = sample.relations.T
-        for row in np.flatnonzero(subjects == objects):
+        for row in np.flatnonzero(subjects == objects).tolist():
             yield "bad_relation", f"relation {row} joins box {subjects[row]} to itself. Mend or remove it."
         for row in _unknown(predicates, len(metadata.predicate_names)):
             yield "bad_relation", f"relation {row} has the unknown predicate {predicates[row]}. Mend it."

@@ -34,6 +34,7 @@ class Seen:
     key: str | None
     file: str | None = None
     source: str | None = None
+    has_media: bool = False
     identity: int | None = None
     signature: Signature | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -98,6 +99,7 @@ class Examiner:
         media = media_of(record)
         file = location_of(media[0] if isinstance(media, list | tuple) and media else media)
         seen = Seen(index, record.key, file, None if record.source is None else str(record.source))
+        seen.has_media = media is not None
         if record.media_id is not None or file is not None:
             seen.identity = group_id(record, f"{self.source.stage} {self.source.name}")
         look = _Look()

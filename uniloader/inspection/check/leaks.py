@@ -99,7 +99,7 @@ class LeakSearch:
         if self._index is None:
             self._index = HashIndex([look.bits for look in self._looks])
         hashed = [(s.index, s.signature) for s in chunk if s.signature and s.signature.bits is not None]
-        similar = defaultdict(list)
+        similar: defaultdict[int, list[int]] = defaultdict(list)
         for query, row in self._index.near([signature.bits or 0 for _, signature in hashed]).tolist():
             (index, signature), look = hashed[query], self._looks[row]
             if look_alike(look.thumbnail, signature.thumbnail):

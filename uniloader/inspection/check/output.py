@@ -39,7 +39,7 @@ def plain_warnings() -> Iterator[None]:
     """Show the package's warnings as plain text, each once: a check builds a dataset several times."""
     shown: set[str] = set()
 
-    class Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    class Handler(logging.StreamHandler):
         def emit(self, record: logging.LogRecord) -> None:
             if record.getMessage() not in shown:
                 shown.add(record.getMessage())

@@ -1,7 +1,7 @@
 """Going through datasets with the worker pool, and what only shows across records."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from rich.console import Console
@@ -70,6 +70,7 @@ class Tally:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.findings: list[Finding] = []
+        self._has_media = False
         self._indices, self._key_hashes = array("q"), array("Q")
         self._truncation = {
             task: Truncation(task, source.name, encoder.max_length)
@@ -80,6 +81,7 @@ class Tally:
         self.findings += seen.findings
         if seen.key is None:
             return
+        self._has_media |= seen.has_media
         self._indices.append(seen.index)
         self._key_hashes.append(hash_key(seen.key))
         for task, (texts, truncated) in seen.texts.items():
@@ -93,7 +95,8 @@ class Tally:
         report.findings += [*self.findings, *self._noted_elsewhere(), *self._duplicates(cfg)]
         for figure in self._truncation.values():
             report.truncation += [figure] if figure.texts else []
-            if figure.truncated > _MOST_TRUNCATED * figure.texts:
+            # Cutting the paragraphs of a corpus is usual. Cutting most captions is not.
+            if self._has_media and figure.truncated > _MOST_TRUNCATED * figure.texts:
                 message = (
                     f"{figure.truncated / figure.texts:.0%} of the texts are cut at {figure.max_length} "
                     "tokens, as in this record. Raise the task's MAX_LENGTH, or split the texts."
@@ -105,7 +108,7 @@ class Tally:
     def _noted_elsewhere(self) -> list[Finding]:
         """What the dataset says of the records that were not read."""
         reported = {finding.message for finding in self.findings}
-        problems = getattr(self.source.dataset, "problems", list)()
+        problems: Iterable[str] = getattr(self.source.dataset, "problems", list)()
         return [self.source.finding(*noted_fault(problem)) for problem in problems if problem not in reported]
 
     def _duplicates(self, cfg: CfgNode) -> Iterator[Finding]:
