@@ -4,7 +4,7 @@ import itertools
 import os
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,7 +91,9 @@ def _time_loader(setup: TaskSetup, device: torch.device, seconds: float) -> tupl
     cfg, name = setup.root_cfg, setup.name
     pipeline, finish = assemble(setup, device)
     pool = WorkerPool(cfg, {name: _TimedStream(build_stream(setup, pipeline))}, 0)
-    numbers, spent, faults = itertools.count(), Counter[str](), []
+    numbers = itertools.count()
+    spent: defaultdict[str, float] = defaultdict(float)
+    faults: list[Fault] = []
 
     def one_round() -> Batch:
         """A batch from each worker: they tend to finish together, so a part of a round would mislead."""
@@ -104,7 +106,7 @@ def _time_loader(setup: TaskSetup, device: torch.device, seconds: float) -> tupl
             faults.extend(parcel.faults)
             start = time.perf_counter()
             batch = finish(parcel)
-            spent["transfer"] += _when_done(device) - start  # type: ignore[assignment]
+            spent["transfer"] += _when_done(device) - start
         return batch
 
     per_round = max(1, cfg.DATALOADER.NUM_WORKERS)

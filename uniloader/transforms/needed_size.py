@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from uniloader.io.caches.shrinking import Size, Sizing
+from uniloader.io.pixels import Interpolation
 from uniloader.structures import Transform
 from uniloader.transforms.choice import RandomChoice
 from uniloader.transforms.compose import flattened
@@ -28,7 +29,7 @@ def sizing_for(transforms: Sequence[Transform], exact: bool = False) -> Sizing:
     if not all(ways):
         ways = [[]]
     description = " or ".join(" > ".join(map(_describe, way)) or "full size" for way in ways)
-    interpolation = ways[0][-1].interpolation if ways[0] else "bicubic"
+    interpolation: Interpolation = ways[0][-1].interpolation if ways[0] else "bicubic"
     return Sizing(description, functools.partial(_largest_need, ways), interpolation, exact)
 
 

@@ -205,6 +205,7 @@ def test_pictures_in_memory_and_references_to_arrays_work(tmp_path, cache):
 @each_cache
 @pytest.mark.parametrize("form", ["file", "bytes", "frames"])
 def test_video_frames_are_cached(tmp_path, cache, form, reads, monkeypatch):
+    monkeypatch.setattr("uniloader.io.caches.original._BLOCK", 1000)
     path = tmp_path / "clip.mp4"
 
     def clips(first):

@@ -2,6 +2,7 @@
 
 import base64
 import http.server
+import itertools
 import os
 import threading
 import zlib
@@ -13,7 +14,9 @@ import torch
 
 from tests.io.caches.streams import CACHES, config, from_source, images, picture, write_pictures
 from tests.io.containers import write_tar, write_tsv, write_zip
+from tests.io.s3_server import KEY, SECRET, S3Server, find_weed
 from uniloader import build_train_loader
+from uniloader.io import remote, settings
 from uniloader.io.media import ByteRange
 
 COUNT = 4
@@ -126,3 +129,40 @@ def test_a_remote_hit_costs_one_question_per_loader_and_no_download(tmp_path, we
     web.requests.clear()
     assert torch.equal(images(config(tmp_path, web.urls, cache), 3), cold)
     assert web.requests == ["HEAD"] * COUNT
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_weed(), reason="needs SeaweedFS's `weed`; .ci/run installs it")
+def test_changed_objects_and_containers_in_s3(tmp_path, monkeypatch):
+    s3fs = pytest.importorskip("s3fs", reason="needs the s3 extra")
+    monkeypatch.setattr(settings, "_storage", settings._storage)
+    for name in ("weed", "data"):
+        (tmp_path / name).mkdir()
+    server, folder = S3Server(tmp_path / "weed"), tmp_path / "data"
+
+    def from_s3(data, cache):
+        cfg = config(tmp_path, data, cache)
+        profile = {"ENDPOINT_URL": server.endpoint, "KEY": KEY, "SECRET": SECRET}
+        cfg.merge_from_other_cfg({"STORAGE": {"PROFILES": {"lab": profile}}})
+        return images(cfg)
+
+    def url(path):
+        return path.replace(str(folder), "lab:s3://data")
+
+    server.start()
+    try:
+        server.upload(folder, "data")
+        client = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=server.endpoint)
+        for seed, form in itertools.product((0, 100), ("file", "zip", "shard", "parquet")):
+            data = write(form, folder, seed)
+            for path in folder.iterdir():
+                client.pipe_file(f"data/{path.name}", path.read_bytes())
+            urls = list(map(url, data)) if isinstance(data, list) else {**data, "FILES": url(data["FILES"])}
+            for cache in CACHES:
+                expected = from_source(tmp_path, data, cache)
+                assert torch.equal(from_s3(urls, cache), expected)
+                with monkeypatch.context() as patch:
+                    patch.delattr(remote, "read_bytes")
+                    assert torch.equal(from_s3(urls, cache), expected)
+    finally:
+        server.kill()

@@ -44,4 +44,4 @@ class ResizedCache(ShrinkingCache):
     def _unpack(self, body: memoryview, size: Size) -> Pixels:
         if max(size) > _LONGEST_JPEG_SIDE:
             return np.frombuffer(body, np.uint8).reshape(*size, 3)
-        return simplejpeg.decode_jpeg(body)
+        return simplejpeg.decode_jpeg(body, fastupsample=True)  # an eighth faster, for under 1 dB

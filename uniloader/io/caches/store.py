@@ -174,9 +174,10 @@ class Store:
         self.refusal, self._paused_until = reason, time.monotonic() + _PAUSE_SECONDS
 
     def _forget_mapping(self) -> None:
-        self._mapping = memoryview(b"")
+        self._mapping: memoryview = memoryview(b"")
         self._views: dict[bytes, memoryview] = {}
-        self._viewed_bytes = self._reads_past_mapping = 0
+        self._viewed_bytes: int = 0
+        self._reads_past_mapping: int = 0
 
 
 def _find_slot(table: int, key: bytes) -> tuple[int, int, int]:
