@@ -70,6 +70,7 @@ class Store:
         """Why this process last failed to add an entry."""
         self._descriptors: tuple[int, int] | None = None
         self._paused_until = 0.0
+        self._mapping: memoryview
         self._forget_mapping()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,7 +175,7 @@ class Store:
         self.refusal, self._paused_until = reason, time.monotonic() + _PAUSE_SECONDS
 
     def _forget_mapping(self) -> None:
-        self._mapping: memoryview = memoryview(b"")
+        self._mapping = memoryview(b"")
         self._views: dict[bytes, memoryview] = {}
         self._viewed_bytes: int = 0
         self._reads_past_mapping: int = 0
