@@ -5,6 +5,7 @@ import pytest
 
 # Set before torch loads, and inherited by every process that a test starts.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 

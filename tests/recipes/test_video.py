@@ -10,7 +10,7 @@ from tests.recipes.test_image_text import TEXTS, recipe, train, write
 from tests.video.setups import bert, captioned, config, evaluation_batches, frame_cells
 from uniloader import ConfigError, DataError, build_train_loader
 from uniloader.config import HEADS
-from uniloader.evaluation.psnr import psnr
+from uniloader.evaluation import psnr
 from uniloader.loader.task_setup import TaskSetup
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,9 @@ class LRScheduler(HookBase):
     def after_step(self) -> None:
         rate = max(group["lr"] for group in self.trainer.optimizer.param_groups)
         self.trainer.storage.put_scalar("lr", rate, smoothing_hint=False)
-        self.trainer.scheduler.step()
+        with warnings.catch_warnings():  # a skipped first step makes no update, which torch takes for a slip
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+            self.trainer.scheduler.step()
 
 
 class PeriodicCheckpointer(HookBase):

@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import re
 import signal
-import socket
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -52,7 +52,8 @@ def launch(
     else:
         first, world_size = machine_rank * num_gpus_per_machine, num_machines * num_gpus_per_machine
         ranks = [Topology(first + r, world_size, num_gpus_per_machine) for r in range(num_gpus_per_machine)]
-        _spawn_ranks(ranks, url or f"tcp://127.0.0.1:{_free_port()}", timeout, main_func, args)
+        with tempfile.TemporaryDirectory() as folder:  # on one machine a file does, and opens no port
+            _spawn_ranks(ranks, url or f"file://{folder}/store", timeout, main_func, args)
 
 
 def _run_rank(
@@ -63,6 +64,8 @@ def _run_rank(
     local_rank = int(
         os.environ.setdefault("LOCAL_RANK", os.environ.get("SLURM_LOCALID") or str(topology.local_rank))
     )
+    if topology.local_size == world_size and url.startswith("file://") and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if torch.cuda.is_available():
         torch.cuda.set_device(local_rank % torch.cuda.device_count())  # srun may show each task just its own
     if "OMP_NUM_THREADS" not in os.environ:
@@ -91,12 +94,6 @@ def _launchers_url() -> str:
 def first_slurm_host(node_list: str) -> str:
     """`gpu03` of `gpu[03-05,09],big1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _spawn_ranks(ranks: Sequence[Topology], *rank_args: Any) -> None:

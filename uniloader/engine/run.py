@@ -9,9 +9,9 @@ from uniloader.config.arguments import config_from_arguments
 from uniloader.config.components import located
 from uniloader.engine.checkpoint import Checkpointer
 from uniloader.engine.startup import default_setup, output_dir
-from uniloader.engine.terminal import Results
+from uniloader.engine.terminal import Results, show_results
 from uniloader.engine.trainer import DefaultTrainer, all_test_sets
-from uniloader.utils import paths
+from uniloader.utils import comm, paths
 from uniloader.utils.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -50,4 +50,7 @@ def _evaluate(cfg: CfgNode, resume: bool) -> Results:
             checkpointer.load(paths.absolute(weights), checkpointables=[])
     else:
         logger.warning("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is untrained.")
-    return DefaultTrainer.test(cfg, model)
+    results = DefaultTrainer.test(cfg, model)
+    if comm.is_main_process():
+        show_results(results)
+    return results

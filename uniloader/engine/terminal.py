@@ -59,7 +59,7 @@ class _FileHandler(logging.FileHandler):
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_shown_by_bar = getattr(record, "is_progress", False) and console.is_interactive
-        if not is_shown_by_bar and not getattr(record, "file_only", False):
+        if not is_shown_by_bar:
             is_warning = record.levelno >= logging.WARNING
             text = ("Warning: " if is_warning else "") + printable(redact(record.getMessage()))
             console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
@@ -107,19 +107,23 @@ class ProgressBar(HookBase):
         return Text(printable(f"loss: {'   '.join(losses)}{waiting}"))
 
 
+def log_results(results: Results) -> None:
+    for task, splits in results.items():
+        for split, metrics in splits.items():
+            figures = ", ".join(f"{name} {_figure(value)}" for name, value in metrics.items())
+            logging.getLogger(__name__).info("%s/%s: %s", task, split, figures)
+
+
 def show_results(results: Results) -> None:
-    """Print a table, and log the same as plain lines."""
     table = Table("task", "test set", "metric", "value")
     table.columns[-1].justify = "right"
     for task, splits in results.items():
         for split, metrics in splits.items():
-            values = {
-                name: f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
-                for name, value in metrics.items()
-            }
-            line = ", ".join(f"{name} {value}" for name, value in values.items())
-            logging.getLogger(__name__).info("%s/%s: %s", task, split, line, extra={"file_only": True})
-            cells = task, split, "\n".join(values), "\n".join(values.values())
+            cells = task, split, "\n".join(metrics), "\n".join(map(_figure, metrics.values()))
             table.add_row(*(Text(printable(cell)) for cell in cells), end_section=True)
     if table.row_count:
         console.print(table)
+
+
+def _figure(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"

@@ -55,7 +55,7 @@ class DefaultTrainer(TrainerBase):
         output_dir(cfg).mkdir(parents=True, exist_ok=True)
         self.device = current_device()
         self.data_loader = self.build_train_loader(cfg)
-        self.cfg = cfg = _with_run_length(cfg, self.data_loader)
+        self.cfg = cfg = with_run_length(cfg, self.data_loader)
         for task, split in all_test_sets(cfg):
             self.build_test_loader(cfg, task, split)
         self._evaluators = {f"{t}/{s}": self.build_evaluator(cfg, t, s) for t, s in all_test_sets(cfg)}
@@ -259,7 +259,7 @@ class _Interruptible:
             yield batch
 
 
-def _with_run_length(cfg: CfgNode, loader: MetaLoader) -> CfgNode:
+def with_run_length(cfg: CfgNode, loader: MetaLoader) -> CfgNode:
     """The config with the `MAX_ITER` that its `EPOCHS` come to."""
     if not cfg.SOLVER.EPOCHS:
         return cfg

@@ -10,6 +10,7 @@ from uniloader.evaluation.referring_expression import ReferringExpressionEvaluat
 from uniloader.evaluation.retrieval import RetrievalEvaluator, retrieval_scores
 from uniloader.evaluation.scene_graph import SceneGraphEvaluator
 from uniloader.evaluation.scene_graph_metrics import scene_graph_scores
+from uniloader.evaluation.super_resolution import PsnrEvaluator, psnr
 
 __all__ = [
     "AccuracyEvaluator",
@@ -17,6 +18,7 @@ __all__ = [
     "DatasetEvaluator",
     "MaskedLMEvaluator",
     "MultipleChoiceEvaluator",
+    "PsnrEvaluator",
     "ReferringExpressionEvaluator",
     "RetrievalEvaluator",
     "SceneGraphEvaluator",
@@ -24,6 +26,7 @@ __all__ = [
     "caption_scores",
     "inference_on_dataset",
     "masked_lm_scores",
+    "psnr",
     "referring_scores",
     "retrieval_scores",
     "scene_graph_scores",

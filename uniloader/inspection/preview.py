@@ -5,7 +5,7 @@ from typing import Any
 
 from uniloader.config import CfgNode
 from uniloader.datasets.base import spread_indices
-from uniloader.engine.trainer import _with_run_length
+from uniloader.engine.trainer import with_run_length
 from uniloader.inspection.page.batches import batch_view
 from uniloader.inspection.page.document import Section, document, notices
 from uniloader.inspection.page.markup import Html, table, tag
@@ -65,7 +65,7 @@ def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], lis
     cfg.defrost()
     cfg.DATALOADER.NUM_WORKERS = 0
     with build_train_loader(cfg, rank=0, world_size=1) as loader:
-        steps = max(1, _with_run_length(cfg, loader).SOLVER.MAX_ITER)
+        steps = max(1, with_run_length(cfg, loader).SOLVER.MAX_ITER)
         plotted = spread_indices(steps, _PLOTTED_STEPS)
         shares: dict[str, list[float]] = {name: [] for name in loader.datasets}
         for step in plotted:

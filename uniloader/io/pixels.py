@@ -2,6 +2,7 @@
 
 from typing import Literal, Protocol
 
+import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -58,11 +59,31 @@ def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolatio
     part = pixels[..., top:bottom, left:right, :]
     if part.shape[-3:-1] == size:
         return part
-    frames = torch.from_numpy(np.require(part, requirements=["C", "W"])).reshape(-1, *part.shape[-3:])
+    # Flat, because a mirrored axis of length 1 counts as contiguous, yet torch refuses its negative stride.
+    frames = torch.from_numpy(np.require(part, requirements=["C", "W"]).ravel()).reshape(-1, *part.shape[-3:])
     resized = torch.nn.functional.interpolate(
         frames.permute(0, 3, 1, 2), size=size, mode=interpolation, antialias=True
     )
     return resized.permute(0, 2, 3, 1).numpy().reshape(*part.shape[:-3], *size, 3)
+
+
+def copy_channel_first(pixels: Pixels, out: Pixels) -> None:
+    """Write `pixels`, in any memory layout, into `out`, of shape (3, H, W) or (T, 3, H, W)."""
+    if pixels.ndim == 4:
+        for frame, target in zip(pixels, out, strict=True):
+            copy_channel_first(frame, target)
+        return
+    # NumPy moves interleaved or mirrored pixels byte by byte, three to five times more slowly than OpenCV.
+    layout = pixels.strides[1:] if pixels.strides[0] > 0 and min(pixels.shape[:2]) > 1 else None
+    if layout == (3, 1):
+        cv2.split(pixels, list(out))
+    elif layout == (-3, 1):
+        cv2.split(cv2.flip(pixels[:, ::-1], 1), list(out))
+    elif layout and layout[0] == -1:
+        for channel, target in enumerate(out):
+            cv2.flip(pixels[:, ::-1, channel], 1, target)
+    else:
+        out[:] = pixels.transpose(2, 0, 1)
 
 
 def _resample_with_pillow(

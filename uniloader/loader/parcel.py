@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from uniloader.io.pixels import Pixels
+from uniloader.io.pixels import Pixels, copy_channel_first
 from uniloader.structures import Batch
 
 
@@ -56,9 +54,10 @@ class Parcel:
         """Write the pictures channel first, with zeros to their right and below."""
         for target, picture in zip(out, self.pictures, strict=True):
             height, width = picture.shape[-3:-1]
-            target[..., :height, :width] = np.moveaxis(picture, -1, -3)
-            target[..., height:, :] = 0
-            target[..., :height, width:] = 0
+            if (height, width) != target.shape[-2:]:
+                target[..., height:, :] = 0
+                target[..., :height, width:] = 0
+            copy_channel_first(picture, target[..., :height, :width])
 
 
 class Producer(Protocol):

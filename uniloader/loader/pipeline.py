@@ -98,12 +98,19 @@ class Pipeline:
         return getattr(self.task, "uses_pixels", True)
 
     @cached_property
+    def _is_built_in_format(self) -> bool:
+        return _is_built_in(self.dataset) and not hasattr(self.dataset, "locate")
+
+    @cached_property
     def _default_frames(self) -> DefaultFrames | None:
         has_own = any(isinstance(transform, SampleFrames) for transform in self.transforms)
         return None if has_own else DefaultFrames(self.dataset, self.task, self.training)
 
     def _record(self, index: int, key: int, _: None) -> Record:
-        seed_globals(hash_key("record", key))
+        if (
+            not self._is_built_in_format
+        ):  # those draw nothing, and seeding is a tenth of a cached sample's time
+            seed_globals(hash_key("record", key))
         with _reading():
             record = self.dataset[index]
         if not isinstance(record, Record):
@@ -125,9 +132,7 @@ class Pipeline:
             sample = self._default_frames.choose(canvas, sample, rng)
         sample = run_chain(self.transforms, canvas, sample, rng)
         # Built-in tasks only look at the image, so they are spared the copy that makes it contiguous.
-        sample.image = (
-            canvas.pixels() if type(self.task).__module__.startswith("uniloader.") else own_pixels(canvas)
-        )
+        sample.image = canvas.pixels() if _is_built_in(self.task) else own_pixels(canvas)
         activity.enter("encode")
         return Loaded(index, key, sample, self.task.encode(sample, rng), canvas)
 
@@ -136,7 +141,9 @@ class Pipeline:
         try:
             return work(index, key, record)
         except DataError as error:
-            return Fault(index, record.key if record else None, redact(f"{_describe(index, record)}: {error}"))
+            return Fault(
+                index, record.key if record else None, redact(f"{_describe(index, record)}: {error}")
+            )
         except (ConfigError, ResourceError) as error:
             raise type(error)(f"task {self.name}, {_describe(index, record)}: {error}") from error
         except Exception as error:
@@ -171,6 +178,10 @@ def _reading() -> Iterator[None]:
         raise ResourceError(f"its storage cannot be reached ({error}). Resume once it is back.") from error
     except OSError as error:
         raise DataError(f"it cannot be read ({error}).") from error
+
+
+def _is_built_in(component: object) -> bool:
+    return type(component).__module__.startswith("uniloader.")
 
 
 def _describe(index: int, record: Record | None) -> str:

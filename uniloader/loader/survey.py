@@ -4,15 +4,19 @@ It is taken in a worker, where there is one. Reading in the parent would open a 
 before the fork, and a record that crashes would take the run down.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from uniloader.datasets.base import spread_indices
+from uniloader.io import storage
+from uniloader.io.media import media_of
 from uniloader.loader.parcel import Fault
 from uniloader.loader.pipeline import Pipeline
 from uniloader.loader.records import missing_fields
 from uniloader.structures import Record
 from uniloader.utils import activity
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.keyed import hash_key
 
@@ -36,10 +40,22 @@ def survey(pipeline: Pipeline, blamed: Mapping[int, Fault]) -> dict[str, Any]:
             f"{type(pipeline.task).__name__} needs records with {' and '.join(lacking)}, which "
             f"{type(dataset).__name__} does not give{hint}. Choose another dataset, or another TYPE."
         )
+    if getattr(pipeline.task, "uses_pixels", True):
+        _require_some_file([media_of(record) for record in sound])
     if hasattr(dataset, "fingerprint"):
         return {"length": len(dataset), "content": [str(dataset.fingerprint())]}
     keys = [f"{hash_key(record.key):016x}" if isinstance(record, Record) else None for record in records]
     return {"length": len(dataset), "content": keys}
+
+
+def _require_some_file(media: list[Any]) -> None:
+    """A wrong root would otherwise show only at the task's first batch, or when evaluation begins."""
+    files = [os.fspath(item) for item in media if isinstance(item, str | os.PathLike)]
+    if len(files) == len(media) > 1 and not any(map(storage.exists, files)):
+        raise DataError(
+            f"none of the {len(files)} pictures or videos looked for exists, such as {redact(files[0])}. "
+            "Check the path, and the dataset's root folder."
+        )
 
 
 def same_data(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:

@@ -15,7 +15,6 @@ from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.retrieval import Retrieval
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError
-from uniloader.utils.keyed import hash_key
 from uniloader.utils.topology import Topology
 
 _TASK_TYPES = {Caption: "image_caption", Retrieval: "image_retrieval", MaskedLM: "text_mlm"}
@@ -59,19 +58,18 @@ class UniPerceiverLayout:
 
     @classmethod
     def from_config(
-        cls, cfg: CfgNode, root_cfg: CfgNode, stream_key: int, batch_size: int, topology: Topology, stage: str
+        cls, cfg: CfgNode, root_cfg: CfgNode, task_name: str, batch_size: int, topology: Topology, stage: str
     ) -> dict[str, Any]:
-        name = next(name for name in root_cfg.TASKS if hash_key(root_cfg.SEED, name) == stream_key)
-        entry, share = task_config(root_cfg, name), -(-batch_size // topology.world_size)
+        entry, share = task_config(root_cfg, task_name), -(-batch_size // topology.world_size)
         arguments = plain_arguments(cls, cfg, skip=["task"])
         info = {
-            "dataset_name": entry.TRAIN if isinstance(entry.TRAIN, str) else name,
+            "dataset_name": entry.TRAIN if isinstance(entry.TRAIN, str) else task_name,
             "batch_size": share if stage == "train" else entry.TEST_BATCH_SIZE or share,
             "sampling_weight": entry.WEIGHT,
             **arguments.pop("task_info", {}),
         }
         task = build_component(TASKS, cfg.component("TASK"), getattr(cfg, "context", {}))
-        return {"task_name": name, **arguments, "task": task, "task_info": info}
+        return {**arguments, "task": task, "task_info": info}
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         key, location = sample.record.key, location_of(sample.record.image)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -44,9 +45,9 @@ class Normalize:
         return (images.flip(-3) if self.channels == "BGR" else images).float().mul_(gain).add_(offset)
 
     def into(self, images: Any, out: Any) -> None:
-        """The same between arrays, picture by picture so that the second pass finds it in the CPU's cache."""
-        for picture, result in zip(
-            images[..., :: -1 if self.channels == "BGR" else 1, :, :], out, strict=True
-        ):
-            np.multiply(picture, self.gain, out=result)
-            np.add(result, self.offset, out=result)
+        """The same between contiguous arrays. OpenCV needs one pass for it, and NumPy three."""
+        steps = list(zip(self.gain.ravel().tolist(), self.offset.ravel().tolist(), strict=True))
+        pictures, results = (array.reshape(-1, *array.shape[-3:]) for array in (images, out))
+        for picture, result in zip(pictures[:, :: -1 if self.channels == "BGR" else 1], results, strict=True):
+            for plane, target, (gain, offset) in zip(picture, result, steps, strict=True):
+                cv2.addWeighted(plane, gain, plane, 0.0, offset, target, cv2.CV_32F)

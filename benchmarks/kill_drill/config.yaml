@@ -1,0 +1,11 @@
+IMPORTS: [witness.py]
+MODEL: Witness
+DATALOADER: {NUM_WORKERS: 2}
+SOLVER: {OPTIMIZER: SGD, BASE_LR: 0.01, CHECKPOINT_PERIOD: 7, KEEP_CHECKPOINTS: 2}
+TASK_DEFAULTS:
+  TYPE: Witnessed
+  BATCH_SIZE: 12
+  TRANSFORMS: [{NAME: RandomCrop, SIZE: 8}, RandomFlip, Normalize]
+TASKS:
+  large: {WEIGHT: 3, TRAIN: {NAME: Noise, SIZE: 500}}
+  small: {WEIGHT: 1, TRAIN: {NAME: Noise, SIZE: 50}}
