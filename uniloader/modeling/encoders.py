@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from uniloader.modeling.image_encoder import ImageEncoder
 from uniloader.modeling.image_features import ImageFeatures
+from uniloader.modeling.masked_clips import encode_clips
 from uniloader.modeling.text_encoder import TextEncoder
 from uniloader.structures import Batch
 from uniloader.utils.errors import ConfigError
@@ -36,7 +37,7 @@ class Encoders:
         """The features of the batch's `images`."""
         if "images" not in batch:
             raise ConfigError("the head needs pictures, but the batch has none. Give the dataset its images.")
-        return self._image_encoder(batch["images"], batch.get("image_sizes"))
+        return encode_clips(self._image_encoder, batch)
 
     def text(self, batch: Batch) -> Tensor:
         """(B, L, `text_dim`), for the batch's `input_ids` and `attention_mask`."""

@@ -13,7 +13,7 @@ from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
 from uniloader.engine.gradients import GradientComputer
 from uniloader.engine.parallel import current_device
-from uniloader.engine.trainer import DefaultTrainer, _with_run_length, all_test_sets
+from uniloader.engine.trainer import DefaultTrainer, all_test_sets, with_run_length
 from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check import plan
 from uniloader.inspection.check.findings import Finding
@@ -61,7 +61,7 @@ class DryRun:
             source: Any = loader._source
             sizes = [self._train_on_one_batch(source, task) for task in source.tasks]
             self.plan = plan.shares(
-                _with_run_length(cfg, loader).SOLVER.MAX_ITER, loader._schedule, source.streams
+                with_run_length(cfg, loader).SOLVER.MAX_ITER, loader._schedule, source.streams
             )
             self.plan["ranks"] = self._ranks
             self.plan["memory"] = plan.memory(cfg, max(sizes), self._ranks_per_machine, self._model)
