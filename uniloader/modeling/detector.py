@@ -47,7 +47,7 @@ class Detector(nn.Module):
             bg_iou_thresh=_MATCHING_IOU,
             batch_size_per_image=256,
             positive_fraction=0.25,
-            bbox_reg_weights=None,
+            bbox_reg_weights=(4.0, 4.0, 2.0, 2.0),  # lower than usual, or the boxes drown out the classes
             score_thresh=0.01,
             nms_thresh=0.5,
             detections_per_img=max_objects,
@@ -58,8 +58,8 @@ class Detector(nn.Module):
     ) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
         """Each picture's `boxes`, `labels` and `scores`, and no losses.
 
-        In training mode: the `targets`' objects, each in the box of some proposal that matches it, so that
-        later stages learn from boxes as rough as those they will get; and losses that count pictures.
+        In training mode: the `targets`' objects twice over, each in the box of some proposal that matches
+        it, so that later stages meet boxes as rough and as repetitive as detections. Losses count pictures.
         """
         images = images._replace(maps=self.narrow(images.maps.movedim(1, 3)).movedim(3, 1))
         sound = None if targets is None else [_with_area(target) for target in targets]
@@ -69,7 +69,7 @@ class Detector(nn.Module):
             return detections, {}
         sums |= {name: mean * len(targets) for name, mean in means.items()}
         objects = [
-            {"boxes": _stand_ins(target["boxes"], own), "labels": target["labels"]}
+            {"boxes": _stand_ins(target["boxes"].repeat(2, 1), own), "labels": target["labels"].repeat(2)}
             for target, own in zip(targets, proposals, strict=True)
         ]
         return objects, {name: (total, len(targets)) for name, total in sums.items()}

@@ -67,7 +67,7 @@ class MultipleChoice:
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         questions, answers = zip(*(question for item in items for question in item["questions"]), strict=True)
         most = max(map(len, questions))
-        rows = [row for choices in questions for row in [*choices, *[[]] * (most - len(choices))]]
+        rows: list[Tokens] = [row for own in questions for row in own + [[]] * (most - len(own))]
 
         def stacked(values: list[list[int]], fill: int) -> torch.Tensor:
             return pad_rows(values, max(map(len, rows)), fill).unflatten(0, (len(questions), most))

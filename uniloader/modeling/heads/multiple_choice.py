@@ -12,7 +12,7 @@ from uniloader.modeling.fusion import Fusion
 from uniloader.modeling.image_features import ImageFeatures, masked_mean
 from uniloader.structures import IGNORE_LABEL, Batch
 
-_REGION_SIZE = 2
+_REGION_SIZE = 4
 
 
 @HEADS.register()
@@ -30,7 +30,7 @@ class MultipleChoiceHead(nn.Module):
             nn.Flatten(), nn.Linear(encoders.image_dim * _REGION_SIZE**2, dim), nn.LayerNorm(dim)
         )
         self.place = nn.Linear(4, dim)
-        self.wording = nn.Sequential(nn.Linear(dim, dim), nn.LayerNorm(dim))
+        self.wording = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim))
         self.score = nn.Sequential(nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, 1))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
@@ -54,7 +54,8 @@ class MultipleChoiceHead(nn.Module):
         hidden = self.fusion(text + named, text_mask, memory.index_select(0, rows), mask[rows])
         # A direct comparison of the words with what they are about, which attention is slow to find.
         seen = masked_mean(named, mentions >= 0) + masked_mean(memory, mask).index_select(0, rows)
-        agreement = (self.wording(masked_mean(text, text_mask)) * seen).sum(1) / text.shape[-1] ** 0.5
+        wording = self.wording(_less_their_mean(masked_mean(text, text_mask), exists))
+        agreement = (wording * seen).sum(1) / text.shape[-1] ** 0.5
         scores = (self.score(masked_mean(hidden, text_mask))[:, 0] + agreement).float()
         return scores.new_full(exists.shape, -torch.inf).masked_scatter(exists, scores)
 
@@ -68,3 +69,9 @@ class MultipleChoiceHead(nn.Module):
         vectors = vectors + self.place((torch.cat(boxes) / sizes).to(dtype))
         numbers = torch.where(mentions >= 0, mentions + 1 + (counts.cumsum(0) - counts)[rows, None], 0)
         return functional.embedding(numbers, functional.pad(vectors, (0, 0, 1, 0)))
+
+
+def _less_their_mean(vectors: Tensor, exists: Tensor) -> Tensor:
+    """What sets each choice apart from the others of its question, with which it shares most words."""
+    table = vectors.new_zeros(*exists.shape, vectors.shape[1]).masked_scatter(exists[..., None], vectors)
+    return (table - masked_mean(table, exists)[:, None])[exists]

@@ -80,6 +80,7 @@ class SceneGraphHead(nn.Module):
         losses = {}
         if self.mode == "SGDet":
             objects, losses = self.detector(images, batch["image_sizes"], objects)
+            examples = [torch.cat([rows, _repeats(own)]) for rows, own in zip(examples, labels, strict=True)]
         elif self.mode == "SGCls":
             classes = torch.cat(labels) - 1
             loss = functional.cross_entropy(
@@ -152,6 +153,12 @@ def _examples(target: Any) -> Tensor:
     relations, unrelated = target["relations"], _distinct(target["boxes"])
     unrelated[relations[:, 0], relations[:, 1]] = False
     return torch.cat([relations, functional.pad(unrelated.nonzero(), (0, 1))])
+
+
+def _repeats(labels: Tensor) -> Tensor:
+    """Rows that give each object no relation to its second detection."""
+    rows = torch.arange(len(labels), device=labels.device)
+    return torch.stack([rows, rows + len(labels), torch.zeros_like(rows)], 1)
 
 
 def _id_counts(dataset: Dataset, classes: int, predicates: int) -> tuple[int, int]:
