@@ -86,7 +86,7 @@ def test_every_form_of_the_vocabulary_gives_the_same_ids(tmp_path, small):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("cut.txt.gz", gzip.compress(clip_merges().encode())[:30], "ended"),
+        ("cut.txt.gz", gzip.compress(clip_merges().encode(), mtime=0)[:30], "ended"),
         ("vocab.txt", b"[PAD]\n[UNK]\n", "line 1"),
         ("merges.txt", b"#version: 0.2\nd o\ndo gs\n", "line 3"),
         ("tokenizer.json", b'{"model": {"type": "WordPiece"}}', "no BPE model"),

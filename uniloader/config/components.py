@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from uniloader.config.conversion import convert
 from uniloader.config.node import CfgNode
 from uniloader.config.registry import Registry
-from uniloader.utils.errors import ConfigError, DataError, UserError, suggest
+from uniloader.utils.errors import ConfigError, UserError, WrongPathError, suggest
 
 _IS_DATA_PATH = object()
 _STARTS_WITH_PLACE = re.compile(r"(override |[^\n]*?:\d+: )?[A-Z_]{4,}(\.[^\s:]+)*: ")
@@ -121,7 +121,7 @@ def located(place: str) -> Iterator[None]:
             raise
         raise type(error)(f"{place}: {error}") from error
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-        raise DataError(f"{place}: {error}. Check the path, and DATA_ROOT.") from error
+        raise WrongPathError(f"{place}: {error}. Check the path, and DATA_ROOT.") from error
 
 
 def _named_context(

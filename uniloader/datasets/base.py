@@ -1,5 +1,7 @@
 """What the built-in datasets share, and what the loader asks of any dataset."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from uniloader.config import CfgNode, plain_arguments
@@ -7,11 +9,12 @@ from uniloader.io import storage
 from uniloader.io.index import Index
 from uniloader.structures import Dataset, Metadata, Record
 from uniloader.utils import paths
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import DataError, WrongPathError
 from uniloader.utils.keyed import hash_key
 
 _FINGERPRINT_KEYS = 8
 _NO_METADATA = Metadata()
+_key_reader: ContextVar[Callable[[Dataset, int], str]] = ContextVar("key_reader")
 
 
 class IndexedDataset:
@@ -44,7 +47,7 @@ def media_root(folder: str | None) -> str:
     if not folder:
         return ""
     if not storage.is_folder(folder := paths.absolute(folder)):
-        raise DataError(f"there is no folder {folder}. Check the path, and DATA_ROOT.")
+        raise WrongPathError(f"there is no folder {folder}. Check the path, and DATA_ROOT.")
     return folder
 
 
@@ -70,16 +73,29 @@ def fingerprint_of(dataset: Dataset) -> str:
     return str(own()) if own else _sampled_fingerprint(dataset)
 
 
+def guarded_fingerprint(dataset: Dataset, read_key: Callable[[Dataset, int], str]) -> str:
+    """`fingerprint_of`, with `read_key` for each record that it looks at, behind any wrappers."""
+    token = _key_reader.set(read_key)
+    try:
+        return fingerprint_of(dataset)
+    finally:
+        _key_reader.reset(token)
+
+
+def key_of(dataset: Dataset, index: int) -> str:
+    """A record's key, or "" for a bad sample, which is reported when the stream reaches it."""
+    try:
+        return dataset[index].key
+    except (DataError, OSError):
+        return ""
+
+
 def spread_indices(size: int, count: int) -> list[int]:
     """Up to `count` indices, evenly spread from the first to the last."""
     return sorted({i * (size - 1) // (count - 1) for i in range(count)}) if size else []
 
 
 def _sampled_fingerprint(dataset: Dataset) -> str:
-    keys = []
-    for index in spread_indices(len(dataset), _FINGERPRINT_KEYS):
-        try:
-            keys.append(dataset[index].key)
-        except (DataError, OSError):  # a bad sample is reported when the stream reaches it
-            keys.append("")
+    read_key = _key_reader.get(key_of)
+    keys = [read_key(dataset, index) for index in spread_indices(len(dataset), _FINGERPRINT_KEYS)]
     return f"{len(dataset)}-{hash_key(*keys):016x}"

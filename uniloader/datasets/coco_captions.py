@@ -14,19 +14,24 @@ from uniloader.utils.errors import DataError
 class CocoCaptions(CaptionDataset):
     """One record per captioned image, in the order of the annotation ids. Its key is the image's id."""
 
-    kind = "coco-captions-1"
+    kind = "coco-captions-2"
 
     def parse(self) -> Iterator[dict[str, Any]]:
         document = read_json(self.annotations)
-        images = {}
+        images: dict[str, dict[str, Any]] = {}
         for row, image in enumerate(field(document, "images", list, self.annotations)):
             where = f"{self.annotations}, images[{row}]"
             folder = field(image, "file_path", str, where, "")
-            images[str(id_field(image, "id", where))] = {
+            key = str(id_field(image, "id", where))
+            entry = {
                 "name": paths.join(folder, field(image, ("file_name", "filename"), str, where)),
                 "height": _side(image, "height", where),
                 "width": _side(image, "width", where),
             }
+            if images.setdefault(key, entry) != entry:
+                raise DataError(
+                    f"{where}: the id {key} is also that of {images[key]['name']}. Give each its own."
+                )
         for key, captions in read_captions(document, self.annotations).items():
             if key not in images:
                 raise DataError(

@@ -11,7 +11,7 @@ from uniloader.io import storage
 from uniloader.io.video.clip import FrameWindow
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import DataError, WrongPathError
 
 _NUMBER = re.compile(r"(\d+)")
 
@@ -31,7 +31,7 @@ class FrameFolder(WindowDataset):
             if "/" in name and is_media(name) and "image" in media_field(name)
         ]
         if not names:
-            raise DataError(
+            raise WrongPathError(
                 f"there are no folders of frames in {redact(self.root)}. Check ROOT, SPLIT and DATA_ROOT."
             )
         self.index_clips("frame-folder-1", [redact(self.root), *names], lambda: self._rows(names))

@@ -19,7 +19,7 @@ from uniloader.io.lines import read_lines
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import DataError, WrongPathError
 
 _SCHEMA = pa.schema(
     {
@@ -92,7 +92,9 @@ class ImageFolder(IndexedDataset):
     def _index_of_files(self, names: list[str]) -> Index:
         media = [name for name in names if is_media(name)]
         if not media:
-            raise DataError(f"there are no pictures or videos in {self.root}. Check ROOT, and DATA_ROOT.")
+            raise WrongPathError(
+                f"there are no pictures or videos in {self.root}. Check ROOT, and DATA_ROOT."
+            )
         texts = {_caption_file(name) for name in media}.intersection(names)
         folders = sorted({posixpath.basename(posixpath.dirname(name)) for name in media})
         classes = folders if not texts and len(folders) > 1 and "" not in folders else []

@@ -13,7 +13,7 @@ from uniloader.io.video.files import VideoFile
 from uniloader.io.video.scan import index_of
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import DataError, WrongPathError
 
 
 @DATASETS.register()
@@ -32,7 +32,9 @@ class VideoFolder(WindowDataset):
         files = [paths.join(self.root, name) for name in storage.list_files(self.root)]
         files = [file for file in files if "video" in media_field(file)]
         if not files:
-            raise DataError(f"there are no videos in {redact(self.root)}. Check ROOT, SPLIT and DATA_ROOT.")
+            raise WrongPathError(
+                f"there are no videos in {redact(self.root)}. Check ROOT, SPLIT and DATA_ROOT."
+            )
         stamps = zip(files, for_each_file(storage.stamp, files), strict=True)
         listing = (f"{redact(file)} {stamp}" for file, stamp in stamps)
         self.index_clips("video-folder-1", listing, lambda: for_each_file(_row, files))

@@ -1,10 +1,10 @@
 """The errors that local files, archives and stores share."""
 
 from uniloader.utils.credentials import redact
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import DataError, WrongPathError
 
 
-class MissingFileError(DataError):
+class MissingFileError(WrongPathError):
     """Nothing is stored at a location."""
 
     @classmethod

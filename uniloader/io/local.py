@@ -6,7 +6,7 @@ import os
 from typing import BinaryIO
 
 from uniloader.io.file_errors import MissingFileError
-from uniloader.utils.errors import DataError, ResourceError, UserError
+from uniloader.utils.errors import ResourceError, UserError, WrongPathError
 
 _NOT_THE_FILES_FAULT = {
     errno.EMFILE,
@@ -25,7 +25,7 @@ def _named(path: str, error: OSError | ValueError) -> UserError:
         return MissingFileError.at(repr(path), "no file can have this name")
     if error.errno in _NOT_THE_FILES_FAULT:
         return ResourceError(f"cannot read {path}: {error.strerror}. Check the mount, and `ulimit -n`.")
-    kind = MissingFileError if isinstance(error, FileNotFoundError | NotADirectoryError) else DataError
+    kind = MissingFileError if isinstance(error, FileNotFoundError | NotADirectoryError) else WrongPathError
     return kind(f"cannot read {path}: {error.strerror}. Check the path, and DATA_ROOT.")
 
 

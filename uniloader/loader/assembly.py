@@ -7,7 +7,7 @@ from uniloader.config.components import build_component, located
 from uniloader.config.tasks import require_choice
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.video.decoding import Decoding
-from uniloader.loader.finisher import Finisher, split_at_normalize
+from uniloader.loader.finisher import Buffers, Finisher, split_at_normalize
 from uniloader.loader.pipeline import Pipeline
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.loader.task_stream import TaskStream
@@ -16,8 +16,10 @@ from uniloader.transforms.temporal import frames_first
 from uniloader.utils.errors import ConfigError
 
 
-def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher]:
-    """The workers' part of a batch's way, and the consumer's."""
+def assemble(
+    setup: TaskSetup, device: torch.device, buffers: Buffers | None = None
+) -> tuple[Pipeline, Finisher]:
+    """The workers' part of a batch's way, and the consumer's. The tasks of one stream share `buffers`."""
     decode = require_choice(setup.root_cfg.DATALOADER, "DECODE", ("fast", "exact"))
     if len(setup.dataset) == 0:
         raise ConfigError(f"{setup.data_place}: the dataset has no records. Check its files and options.")
@@ -33,7 +35,7 @@ def assemble(setup: TaskSetup, device: torch.device) -> tuple[Pipeline, Finisher
         # Such a cache has done the exact resize. Done view by view, it would first be undone.
         pipeline.exact = pipeline.exact and not cache.changes_pixels
     with located(setup.cfg.place("TRANSFORMS")):
-        return pipeline, Finisher(setup.task, late, device)
+        return pipeline, Finisher(setup.task, late, device, buffers or Buffers())
 
 
 def build_cache(setup: TaskSetup) -> MediaCache | None:

@@ -16,7 +16,7 @@ from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals, seed_globals
 from uniloader.utils.keyed import hash_key, keyed_rng
 
-_MAX_SPARE_BUFFERS = 3
+_MAX_SPARE_BUFFERS = 2
 
 
 def split_at_normalize(transforms: Sequence[Transform]) -> tuple[list[Transform], list[Transform]]:
@@ -33,27 +33,27 @@ class Buffers:
 
     def take(self, shape: tuple[int, ...], dtype: type) -> Any:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or not size <= len(memory) <= 2 * size:
-            memory = np.empty(size, dtype=np.uint8)
+        fitting = [number for number, spare in enumerate(self._spare) if size <= len(spare) <= 2 * size]
+        memory = self._spare.pop(fitting[-1]) if fitting else np.empty(size, dtype=np.uint8)
+        del self._spare[:-_MAX_SPARE_BUFFERS]
         # Through a memoryview, every view and tensor of the array keeps the array itself alive.
         array: Any = np.frombuffer(memory[:size].data, dtype=dtype)
         weakref.finalize(array, self._give_back, memory).atexit = False
         return array.reshape(shape)
 
     def _give_back(self, memory: Any) -> None:
-        if len(self._spare) < _MAX_SPARE_BUFFERS:
+        if len(self._spare) <= _MAX_SPARE_BUFFERS:  # one more, so that `take` can drop the stalest
             self._spare.append(memory)
 
 
 class Finisher:
     """Moves a task's parcels to the device, and applies `Normalize` and what follows it."""
 
-    def __init__(self, task: Task, transforms: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, task: Task, transforms: Sequence[Any], device: torch.device, buffers: Buffers) -> None:
         self._normalize: Normalize | None = transforms[0] if transforms else None
         self._after = transforms[1:]
         self._task, self._device = task, device
-        self._buffers = Buffers()
+        self._buffers = buffers
         if any(hasattr(transform, "draw") or isinstance(transform, Normalize) for transform in self._after):
             raise ConfigError("only pixel transforms may follow Normalize. Move it to the end of the list.")
 

@@ -12,6 +12,7 @@ from uniloader.config import CfgNode
 from uniloader.config.components import located
 from uniloader.config.tasks import require_at_least
 from uniloader.loader.assembly import assemble, build_stream
+from uniloader.loader.finisher import Buffers
 from uniloader.loader.ledger import LEDGER_NAME, Ledger
 from uniloader.loader.parcel import SURVEY, Job
 from uniloader.loader.pool import WorkerPool
@@ -39,9 +40,9 @@ class PooledSource(BatchSource):
     ) -> None:
         self.tasks = list(setups)
         self.datasets = {name: setup.dataset for name, setup in setups.items()}
-        self.streams, self._finishers = {}, {}
+        self.streams, self._finishers, buffers = {}, {}, Buffers()
         for name, setup in setups.items():
-            pipeline, self._finishers[name] = assemble(setup, device)
+            pipeline, self._finishers[name] = assemble(setup, device, buffers)
             self.streams[name] = build_stream(setup, pipeline)
         self._topology, self._assumed_alone = topology, assumed_alone
         self._accept_changes = cfg.DATALOADER.ACCEPT_CHANGED_DATA

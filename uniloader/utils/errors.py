@@ -16,6 +16,10 @@ class DataError(UserError):
     """A file is missing, malformed or undecodable. Training tolerates a few, one sample at a time."""
 
 
+class WrongPathError(DataError):
+    """A path leads to nothing, or to nothing of the kind wanted."""
+
+
 class ResourceError(UserError):
     """A store is down, or a disk is full. No sample is to blame, so none is substituted."""
 

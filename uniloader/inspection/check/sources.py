@@ -11,7 +11,7 @@ from uniloader.inspection.check.findings import Finding
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.samplers.mixture import MixtureSampler
 from uniloader.structures import Dataset, Task
-from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.errors import ConfigError, DataError, WrongPathError
 
 
 @dataclass(eq=False)
@@ -47,9 +47,9 @@ def open_sources(cfg: CfgNode) -> tuple[list[Source], list[Finding]]:
         setup = TaskSetup(cfg, name, split, shared=shared)
         try:
             parts, task = setup.parts, setup.task
+        except WrongPathError:  # a mistake in the config, not a finding
+            raise
         except DataError as error:
-            if "DATA_ROOT" in str(error):  # a path that leads nowhere is a mistake in the config
-                raise
             findings.append(Finding(kind="bad_annotations", message=str(error), tasks=[name]))
             continue
         for part, share in zip(parts, _shares(setup), strict=True):
