@@ -38,6 +38,18 @@ def test_captions_are_learnt_and_written_with_or_without_a_start_token(make_cfg,
         assert head.eval().predict(batch)["captions"] == texts
 
 
+def test_captions_are_written_on_from_the_prompt_of_training(make_cfg):
+    kind = {"NAME": "Caption", "TEMPLATE": {"PROMPT": "a red circle"}}
+    cfg = make_cfg("caption", TASKS={"caption": {"TYPE": kind}})
+    head, batch = build_model(cfg).head("caption").eval(), batches(cfg, "caption")[0]
+    decode, seen = head._decode, []
+    head._decode = lambda ids, *memory: seen.append(ids) or decode(ids, *memory)
+    head.max_tokens = 1
+    head.predict(batch)
+    assert seen[0].tolist() == batch["input_ids"][:, :6].tolist()
+    assert (batch["labels"][0] != -100).tolist().index(True) == 6
+
+
 def test_samples_of_one_picture_are_no_negatives(make_model):
     model = make_model("retrieval")
     ids = torch.full((4, 3), 6)

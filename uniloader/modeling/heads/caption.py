@@ -39,8 +39,10 @@ class CaptionHead(nn.Module):
         max_tokens: int | None = None,
     ) -> None:
         super().__init__()
+        text = getattr(task, "text", None)
+        self.prompt_ids = getattr(text, "prompt_ids", [])
         if max_tokens is None:
-            max_tokens = getattr(getattr(task, "text", None), "room", _DEFAULT_MAX_TOKENS)
+            max_tokens = getattr(text, "room", _DEFAULT_MAX_TOKENS)
         if min(beam_size, max_tokens) < 1:
             raise ConfigError(f"BEAM_SIZE is {beam_size} and MAX_TOKENS {max_tokens}. Give 1 or more.")
         self.encoders, self.tokenizer = encoders, tokenizer
@@ -68,7 +70,8 @@ class CaptionHead(nn.Module):
             logits[:, unwritten] = -torch.inf
             return logits.log_softmax(-1)
 
-        prefix = torch.tensor(self.tokenizer.prefix_ids, dtype=torch.int64, device=memory.device)
+        given = [*self.prompt_ids, *self.tokenizer.prefix_ids]
+        prefix = torch.tensor(given, dtype=torch.int64, device=memory.device)
         written = beam_search(
             next_log_probs,
             prefix.expand(len(memory), -1),
