@@ -1,8 +1,12 @@
+import gc
+import itertools
 import multiprocessing
 import os
 import re
 import resource
 import signal
+import time
+import weakref
 from multiprocessing.connection import wait
 
 import pytest
@@ -28,6 +32,27 @@ class Raising(Numbers):
 class LimitFileSize:
     def __call__(self, sample, rng):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        return sample
+
+
+@DATASETS.register()
+class CrashingAtFirst(Numbers):
+    def __getitem__(self, index):
+        if index == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
+
+
+@TRANSFORMS.register()
+class AlwaysHanging:
+    def __call__(self, sample, rng):
+        time.sleep(600)
+
+
+@TRANSFORMS.register()
+class CollectGarbage:
+    def __call__(self, sample, rng):
+        gc.collect()
         return sample
 
 
@@ -103,6 +128,42 @@ def test_a_crash_and_a_hang_lose_just_those_samples_also_after_a_resume(tmp_path
         ("7", True),
     ]
     assert "new worker" not in caplog.text
+
+
+def test_a_crash_in_the_fingerprint_of_a_list_of_datasets_costs_one_sample(tmp_path):
+    def tasks(second):
+        return {
+            "a": task(TRAIN=[{"NAME": "Numbers", "SIZE": 29}, {"NAME": second, "SIZE": 31, "PREFIX": "b"}])
+        }
+
+    cfg = config(tmp_path, tasks("CrashingAtFirst"), NUM_WORKERS=1)
+    batches, state = run_and_save(cfg, 10)
+    batches += stream(cfg, 10, 1, state)
+    sound = stream(config(tmp_path / "sound", tasks("Numbers")), 20)
+    pairs = zip(itertools.chain(*keys_of(batches)), itertools.chain(*keys_of(sound)), strict=True)
+    assert {expected for found, expected in pairs if found != expected} == {"b0"}
+    assert [(entry["index"], entry["blamed"]) for entry in ledger(tmp_path)] == [(29, True)]
+
+
+def test_a_transform_that_always_hangs_stops_the_run_after_a_few_samples(tmp_path, caplog):
+    cfg = config(tmp_path, {"a": task(transforms=["AlwaysHanging"])}, NUM_WORKERS=1, SAMPLE_TIMEOUT=0.15)
+    with pytest.raises(DataError, match="task a, step 0, sample .* stage transform.*SAMPLE_TIMEOUT"):
+        stream(cfg, 1)
+    assert caplog.text.count("for the second time") == 6
+    assert not (tmp_path / "bad_samples.jsonl").exists()
+
+
+def test_a_forked_worker_leaves_its_parents_garbage_alone(tmp_path):
+    garbage = Numbers()
+    garbage.cycle = garbage
+    weakref.finalize(garbage, (tmp_path / "freed").touch)
+    gc.disable()
+    try:
+        del garbage
+        stream(config(tmp_path, {"a": task(batch=1, transforms=["CollectGarbage"])}, NUM_WORKERS=1), 1)
+        assert not (tmp_path / "freed").exists()
+    finally:
+        gc.enable()
 
 
 def test_a_crash_while_the_model_computes_does_not_reach_the_model(tmp_path):

@@ -16,7 +16,8 @@ from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel, Producer
 from uniloader.loader.shared_slot import Contents, SharedSlot, with_headroom
 from uniloader.loader.worker import Answer, Order, Worker
-from uniloader.utils.activity import NO_SAMPLE
+from uniloader.utils.activity import NO_SAMPLE, Board
+from uniloader.utils.errors import DataError
 from uniloader.utils.global_rng import preserved_globals
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _SLOTS_PER_WORKER = 3
 _POLL_SECONDS = 0.2
 _MAX_BLAMELESS_LOSSES = 5
+_MAX_HUNG_SAMPLES = 6  # of one batch; above the five records that one picture often has
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _Pending:
     answer: Answer = None
     suspects: set[int] = field(default_factory=set)
     """The samples at which a worker was lost while making this parcel."""
+    hung_samples: int = 0
 
 
 class WorkerPool:
@@ -160,20 +163,22 @@ class WorkerPool:
 
     def _replace(self, number: int, owed: list[_Pending], hung: bool) -> None:
         worker = self._workers.pop(number)
+        board = Board.from_buffer_copy(worker.board)  # now, as the signal for the stack may wake the worker
         if hung:
             worker.print_stack()
         worker.kill()
         if owed:
             event = f"hung for {self._timeout:g} s" if hung else f"died with status {worker.process.exitcode}"
-            self._account_for_loss(worker, owed[0], event)
+            self._account_for_loss(board, owed[0], event, hung)
         for pending in owed:
-            self._send(pending)
+            if not pending.answered:
+                self._send(pending)
 
-    def _account_for_loss(self, worker: Worker, pending: _Pending, event: str) -> None:
+    def _account_for_loss(self, board: Board, pending: _Pending, event: str, hung: bool) -> None:
         """A sample is blamed only if the retry ends at it too, so that kills from outside change nothing."""
         job = pending.job
-        stage, key = worker.board.stage.decode(), worker.board.key.decode(errors="replace")
-        index = worker.board.index if stage else NO_SAMPLE
+        stage, key = board.stage.decode(), board.key.decode(errors="replace")
+        index = board.index if stage else NO_SAMPLE
         sample = "no sample" if index == NO_SAMPLE else f"sample {key}" if key else f"record {index}"
         what = f"{sample}: a worker {event} in the stage {stage or 'idle'}"
         step = "" if job.step is None else f", step {job.step}"
@@ -185,6 +190,13 @@ class WorkerPool:
         if index != NO_SAMPLE and index in pending.suspects:
             self.blamed[job.task][index] = Fault(index, key or None, f"{what}, twice.", blamed=True)
             logger.warning("%s, for the second time. The sample is left out from now on.", report)
+            pending.hung_samples += hung
+            if pending.hung_samples >= _MAX_HUNG_SAMPLES:  # the limit on the failure rate is hours away
+                pending.answered = True
+                pending.answer = DataError(
+                    f"{report}, as for {_MAX_HUNG_SAMPLES - 1} other samples of that batch. Mend the code in "
+                    "the stacks above or, if it is only slow, raise DATALOADER.SAMPLE_TIMEOUT."
+                )
         else:
             pending.suspects.add(index)
             logger.warning("%s. A new worker tries again.", report)

@@ -4,17 +4,18 @@ It is taken in a worker, where there is one. Reading in the parent would open a 
 before the fork, and a record that crashes would take the run down.
 """
 
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from uniloader.datasets.base import spread_indices
+from uniloader.datasets.base import guarded_fingerprint, key_of, spread_indices
 from uniloader.io import storage
 from uniloader.io.media import media_of
 from uniloader.loader.parcel import Fault
 from uniloader.loader.pipeline import Pipeline
 from uniloader.loader.records import missing_fields
-from uniloader.structures import Record
+from uniloader.structures import Dataset, Record
 from uniloader.utils import activity
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
@@ -43,9 +44,25 @@ def survey(pipeline: Pipeline, blamed: Mapping[int, Fault]) -> dict[str, Any]:
     if getattr(pipeline.task, "uses_pixels", True):
         _require_some_file([media_of(record) for record in sound])
     if hasattr(dataset, "fingerprint"):
-        return {"length": len(dataset), "content": [str(dataset.fingerprint())]}
+        return {"length": len(dataset), "content": [_own_fingerprint(dataset, blamed)]}
     keys = [f"{hash_key(record.key):016x}" if isinstance(record, Record) else None for record in records]
     return {"length": len(dataset), "content": keys}
+
+
+def _own_fingerprint(dataset: Dataset, blamed: Mapping[int, Fault]) -> str:
+    """A wrapper reads records that may have no index in the task's data, so these reads get negative ones."""
+    numbers = itertools.count(activity.NO_SAMPLE - 1, -1)
+
+    def read_key(part: Dataset, index: int) -> str:
+        if (number := next(numbers)) in blamed:
+            return ""
+        activity.turn_to(number, f"{index} of {type(part).__name__}")
+        activity.enter("read")
+        key = key_of(part, index)
+        activity.turn_to(activity.NO_SAMPLE)
+        return key
+
+    return guarded_fingerprint(dataset, read_key)
 
 
 def _require_some_file(media: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """One worker process, from both sides of its pipe."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -103,6 +104,7 @@ class Worker:
 def _serve(
     pipe: Connection, inherited: _Inherited, board: activity.Board, generation: Any, tied: bool
 ) -> None:
+    gc.freeze()  # the parent's garbage may hold CUDA objects, which abort when a fork frees them
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if tied:
