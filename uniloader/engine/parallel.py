@@ -50,15 +50,20 @@ def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]
 
 @contextmanager
 def ready_to_evaluate(model: nn.Module) -> Iterator[None]:
-    """Give every rank the same, whole model for the block.
+    """Give every rank the same, whole model for the block, on its device.
 
     Sharded weights are gathered once and for all, since ranks that generate texts of different lengths
     would not make the same calls.
     """
+    shards: list[Any] = [module for module in model.modules() if is_sharded(module)]
+    if not shards:
+        model.to(current_device())  # a script that only evaluates passes what `build_model` gave
     if comm.get_world_size() > 1:
         for buffer in model.buffers():
-            dist.broadcast(buffer, src=0)
-    shards: list[Any] = [module for module in model.modules() if is_sharded(module)]
+            packed = buffer.contiguous()  # NCCL takes no other
+            dist.broadcast(packed, src=0)
+            if not torch.equal(packed, buffer):
+                buffer.copy_(packed)
     for shard in shards:
         shard.set_reshard_after_forward(False, recurse=False)
         shard.unshard()

@@ -1,38 +1,35 @@
 """`DefaultTrainer`: everything from a config, with a method to override for each part."""
 
-import json
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from uniloader.config import EVALUATORS, CfgNode
 from uniloader.config.components import located
-from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine import hooks, solver
 from uniloader.engine.checkpoint import Checkpointer
 from uniloader.engine.gradients import GradientComputer
 from uniloader.engine.history import HistoryWriter
-from uniloader.engine.parallel import current_device, parallelize, ready_to_evaluate, unwrapped
-from uniloader.engine.preemption import Preempted, deferring_stop_signals, stop_if_asked
-from uniloader.engine.random_state import preserved_random_state, seed_all
+from uniloader.engine.parallel import current_device, parallelize
+from uniloader.engine.preemption import Preempted, deferring_stop_signals
+from uniloader.engine.random_state import seed_all
 from uniloader.engine.rank_state import LoaderState, ModelRandomState
+from uniloader.engine.run_length import with_run_length
+from uniloader.engine.scoring import Evaluators, all_test_sets, score_test_sets
 from uniloader.engine.startup import output_dir, save_vocabulary, task_folder_name
-from uniloader.engine.terminal import ProgressBar, Results, log_results, show_results
+from uniloader.engine.terminal import ProgressBar, Results, show_results
 from uniloader.engine.train_loop import HookBase, TrainerBase
+from uniloader.engine.watchdog import StallWatchdog
 from uniloader.engine.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
-from uniloader.evaluation import inference_on_dataset
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
-from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.modeling import build_model
 from uniloader.structures import Evaluator
 from uniloader.utils import comm, paths
-from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
@@ -117,6 +114,7 @@ class DefaultTrainer(TrainerBase):
     def build_hooks(self) -> list[HookBase | None]:
         solver_cfg, is_main = self.cfg.SOLVER, comm.is_main_process()
         return [
+            StallWatchdog(self.cfg.DATALOADER.SAMPLE_TIMEOUT),
             hooks.StopOnSignal(),
             HistoryWriter(),
             hooks.IterationTimer(),
@@ -203,25 +201,12 @@ class DefaultTrainer(TrainerBase):
             self.storage.put_scalar(f"{task}/{name}", value)
 
     @classmethod
-    def test(cls, cfg: CfgNode, model: Any, evaluators: Mapping[str, Evaluator] | None = None) -> Results:
+    def test(cls, cfg: CfgNode, model: Any, evaluators: Evaluators = None) -> Results:
         """Score every test set, and write `results.json`. Every rank gets {task: {split: {metric: value}}}.
 
-        `evaluators`, by "task/split", take the place of the config's.
+        `evaluators`, by "task/split" or one for each test set in order, take the place of the config's.
         """
-        results: dict[str, dict[str, Any]] = {}
-        with preserved_random_state(), ready_to_evaluate(unwrapped(model)):
-            for task, split in all_test_sets(cfg):
-                loader = cls.build_test_loader(cfg, task, split)
-                evaluator = (evaluators or {}).get(f"{task}/{split}") or cls.build_evaluator(cfg, task, split)
-                scores = inference_on_dataset(model, _Interruptible(loader, task), evaluator) or {}
-                scores = {name: float(value) for name, value in scores.items()}
-                if skipped := sum(comm.all_gather(len(getattr(loader, "skipped", ())))):
-                    scores["skipped_samples"] = skipped
-                results.setdefault(task, {})[split] = scores
-        if comm.is_main_process():
-            write_text(output_dir(cfg) / "results.json", json.dumps(results, indent=2) + "\n")
-            log_results(results)
-        return comm.broadcast(results)
+        return score_test_sets(cfg, model, evaluators, cls.build_test_loader, cls.build_evaluator)
 
     def _evaluate(self) -> Results:
         self.results = self.test(self.cfg, self.model, self._evaluators)
@@ -239,37 +224,3 @@ class DefaultTrainer(TrainerBase):
             )
         mode = require_choice(test, "BEST_MODE", ("max", "min"))
         return hooks.BestCheckpointer(self.checkpointer, test.BEST_METRIC, mode)
-
-
-def all_test_sets(cfg: CfgNode) -> list[tuple[str, str]]:
-    """Every (task, split)."""
-    return [(task, split) for task in cfg.TASKS for split in task_config(cfg, task).TEST]
-
-
-class _Interruptible:
-    """A test loader that heeds a stop signal, as a long evaluation could outlast the grace period."""
-
-    def __init__(self, loader: Any, task_name: str) -> None:
-        self._loader, self.task_name = loader, task_name
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self._loader:
-            if isinstance(self._loader, EvaluationLoader):  # only there do all ranks have as many batches
-                stop_if_asked()
-            yield batch
-
-
-def with_run_length(cfg: CfgNode, loader: MetaLoader) -> CfgNode:
-    """The config with the `MAX_ITER` that its `EPOCHS` come to."""
-    if not cfg.SOLVER.EPOCHS:
-        return cfg
-    place = cfg.SOLVER.place("EPOCHS")
-    epochs = convert(cfg.SOLVER.EPOCHS, dict[str, float], place)
-    cfg = cfg.clone()
-    cfg.defrost()
-    with located(place):
-        if min(epochs.values()) <= 0:
-            raise ConfigError("give each task a number of passes above 0.")
-        cfg.SOLVER.MAX_ITER = max(loader.steps_for_passes(task, passes) for task, passes in epochs.items())
-    cfg.freeze()
-    return cfg

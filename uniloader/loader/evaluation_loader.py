@@ -16,6 +16,7 @@ from uniloader.loader.source import refuse_late_process_group
 from uniloader.loader.survey import survey
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.structures import Batch
+from uniloader.utils import activity
 from uniloader.utils.errors import DataError
 from uniloader.utils.keyed import hash_key
 
@@ -81,6 +82,7 @@ class EvaluationLoader:
         self.skipped = []
         with self:
             for number in range(len(self)):
+                activity.begin_batch(self.task_name)
                 upcoming = (Job(self.task_name, later) for later in range(number + 1, len(self)))
                 parcel = self._pool.fetch(Job(self.task_name, number), upcoming)
                 for fault in parcel.faults:

@@ -14,7 +14,7 @@ from uniloader.loader.parcel import Job
 from uniloader.loader.schedule import Block, Schedule
 from uniloader.loader.source import BatchSource
 from uniloader.structures import Dataset, Mixer
-from uniloader.utils import comm
+from uniloader.utils import activity, comm
 from uniloader.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
@@ -81,6 +81,7 @@ class MetaLoader:
         self._plan_ahead()
         jobs = self._jobs()
         job = next(jobs)
+        activity.begin_batch(job.task)
         batch = self._source.batch(job, jobs)
         if self.on_batch is not None:
             self.on_batch(job, batch)

@@ -20,6 +20,7 @@ class Board(ctypes.Structure):
 
 
 _board = Board()
+_task = ""
 _laps: dict[str, float] | None = None
 _lap = ("", 0.0)
 
@@ -28,6 +29,18 @@ def post_to(board: Board) -> None:
     """Keep this process's activity in `board` from now on."""
     global _board
     _board = board
+
+
+def begin_batch(task: str) -> None:
+    """In the consuming process: begin to fetch a batch of `task`, and then to use it."""
+    global _task
+    _task = task
+    turn_to(NO_SAMPLE)
+
+
+def current() -> tuple[str, Board]:
+    """The task of the batch last begun, and what this process is doing."""
+    return _task, _board
 
 
 def turn_to(index: int, key: str = "") -> None:

@@ -13,7 +13,9 @@ from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
 from uniloader.engine.gradients import GradientComputer
 from uniloader.engine.parallel import current_device
-from uniloader.engine.trainer import DefaultTrainer, all_test_sets, with_run_length
+from uniloader.engine.run_length import with_run_length
+from uniloader.engine.scoring import all_test_sets
+from uniloader.engine.trainer import DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check import plan
 from uniloader.inspection.check.findings import Finding
