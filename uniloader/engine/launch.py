@@ -75,6 +75,7 @@ def _run_rank(
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    comm.cpu_group(timeout)
     comm.synchronize()
     main_func(*args)
     comm.synchronize()

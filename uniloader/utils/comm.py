@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -67,12 +68,15 @@ def is_main_process() -> bool:
     return get_rank() == 0
 
 
-def cpu_group() -> Any:
-    """A gloo group of all ranks: Python objects should not pass through, or wait for, a GPU."""
+def cpu_group(timeout: timedelta | None = None) -> Any:
+    """A gloo group of all ranks: Python objects should not pass through, or wait for, a GPU.
+
+    The first call makes it, with that call's `timeout`.
+    """
     if dist.get_backend() == "gloo":
         return dist.group.WORLD
     if dist.group.WORLD not in _cpu_groups:
-        _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
     return _cpu_groups[dist.group.WORLD]
 
 
