@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
 from uniloader.datasets.base import media_path, media_root
+from uniloader.datasets.media_names import is_media, media_field
 from uniloader.datasets.shards import GroupCell, GroupedDataset, arrow_errors
 from uniloader.io import storage
 from uniloader.io.concurrency import RecentValues, ordered_map
@@ -65,23 +66,24 @@ class ParquetDataset(GroupedDataset):
         self._columns = {"IMAGE_COLUMN": image_column, "TEXT_COLUMN": text_column, "KEY_COLUMN": key_column}
         self._footers: RecentValues[Any] = RecentValues(_FOOTERS_KEPT)
         self.index = open_index(
-            "parquet-1", _SCHEMA, self._parse, containers=self.files, options=self._columns
+            "parquet-2", _SCHEMA, self._parse, containers=self.files, options=self._columns
         )
 
     def record(self, row: dict[str, Any]) -> Record:
         file = self.files[row["file"]]
         media: Any = None
+        is_video = row["is_video"] or "video" in media_field(row["path"])
         if row["path"]:
             media = media_path(self.image_root or posixpath.dirname(file), row["path"])
         if row["embedded"]:
             address = (row["file"], row["group"], row["position"])
             media = GroupCell(f"{redact(file)}#{row['row']}", self, address, media)
         return Record(
-            key=row["key"] or self.row_key(row["file"], row["row"]),
+            key=redact(row["key"] or "") or self.row_key(row["file"], row["row"]),
             source=f"{redact(file)}, row {row['row']}",
             captions=row["captions"],
-            image=None if row["is_video"] else media,
-            video=media if row["is_video"] else None,
+            image=None if is_video else media,
+            video=media if is_video else None,
         )
 
     def read_group(self, file: int, group: int) -> pa.ChunkedArray:
@@ -140,7 +142,7 @@ class ParquetDataset(GroupedDataset):
                         "captions": _captions(caption, location, first_row + position),
                         "path": in_tar.get(name, path_name),
                         "embedded": embedded,
-                        "is_video": media in _VIDEO_COLUMNS,
+                        "is_video": (media or "").lower() in _VIDEO_COLUMNS,
                     }
                     for position, (caption, name, path_name, status) in enumerate(zip(*values, strict=True))
                     if status not in _FAILED
@@ -171,7 +173,7 @@ def _tar_pictures(table: str) -> dict[str, str]:
     """By key, the pictures in the shard that `table` accompanies, relative to their folder."""
     tar = f"{table.removesuffix('.parquet')}.tar"
     names = storage.list_files(f"{tar}@") if storage.exists(tar) else []
-    pictures = (name for name in names if name.partition(".")[2] in _MEDIA_COLUMNS)
+    pictures = (name for name in names if is_media(name) and name.count(".") == 1)
     return {name.partition(".")[0]: f"{posixpath.basename(tar)}@/{name}" for name in pictures}
 
 
