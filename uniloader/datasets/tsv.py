@@ -82,8 +82,11 @@ class TsvDataset(IndexedDataset):
             pictures = base64_cells(tsv, entry)
             media = {"video": pictures} if is_merlot or len(pictures) > 1 else {"image": pictures[0]}
             media["media_id"] = pictures[0].location
+        key = self._key(entry, row["repeat"])
+        if self.layout.references and key != entry["key"]:
+            extra["media_key"] = redact(entry["key"])
         return Record(
-            key=self._key(entry, row["repeat"]),
+            key=key,
             source=f"{redact(tsv)}, row {entry['row']}",
             captions=[] if caption is None else [caption],
             size=self._size(entry),
@@ -92,7 +95,7 @@ class TsvDataset(IndexedDataset):
         )
 
     def _key(self, entry: dict[str, Any], repeat: int) -> str:
-        key = f"{entry['key']}#{repeat}" if repeat else entry["key"]
+        key = redact(entry["key"]) + (f"#{repeat}" if repeat else "")
         if not self.layout.composite:
             return key
         shards = self.layout.listed.get("caption") or self.layout.listed["img"]

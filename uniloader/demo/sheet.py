@@ -42,7 +42,7 @@ def _captioned(
     shown.DATALOADER.NUM_WORKERS = 0
     shown.TASKS[task].TEST_TRANSFORMS = [{"NAME": "Resize", "SIZE": _SIDE, "INTERPOLATION": "bicubic"}]
     for batch in build_test_loader(shown, task, split, rank=0, world_size=1):
-        for key, pixels in zip(batch.get("media_keys") or batch["keys"], batch["images"], strict=True):
+        for key, pixels in zip(batch["keys"], batch["images"], strict=True):
             if str(key) in captions:
                 frame = pixels[0] if pixels.ndim == 4 else pixels
                 yield Image.fromarray(frame.permute(1, 2, 0).numpy().copy()), captions.pop(str(key))

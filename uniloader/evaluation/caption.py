@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 class _Captioned(NamedTuple):
     image_id: str
+    media_key: str
     caption: str
     references: list[str]
 
@@ -38,11 +40,11 @@ class CaptionEvaluator(DatasetEvaluator):
         captions = self.output(
             {"captions": outputs} if isinstance(outputs, list) else outputs, "captions", rows
         )
-        image_ids = batch["media_keys" if "media_keys" in batch else "keys"]
+        keys, media_keys = batch["keys"], batch.get("media_keys") or batch["keys"]
         references = batch.get("references", [[]] * rows)
         return [
-            _Captioned(str(image_id), caption, list(texts))
-            for image_id, caption, texts in zip(image_ids, captions, references, strict=True)
+            _Captioned(str(key), str(media_key or key), caption, [text for text in texts if text.strip()])
+            for key, media_key, caption, texts in zip(keys, media_keys, captions, references, strict=True)
         ]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
@@ -50,11 +52,14 @@ class CaptionEvaluator(DatasetEvaluator):
             group[0].result._replace(references=[text for s in group for text in s.result.references])
             for group in by_picture(samples)
         ]
+        file = self.reference_file
+        references = read_captions(read_json(file), file) if file else {}
+        pictures = [picture._replace(image_id=_id_in(references, picture)) for picture in pictures]
         self.write_json(
             "captions.json", [{"image_id": _coco_id(p.image_id), "caption": p.caption} for p in pictures]
         )
-        if self.reference_file:
-            pictures = _with_references_from(self.reference_file, pictures)
+        if file:
+            pictures = _with_references(pictures, references, file)
         scorable = [picture for picture in pictures if picture.references]
         if not scorable:
             return {}
@@ -68,8 +73,15 @@ class CaptionEvaluator(DatasetEvaluator):
         )
 
 
-def _with_references_from(location: str, pictures: list[_Captioned]) -> list[_Captioned]:
-    references = read_captions(read_json(location), location)
+def _id_in(references: Container[str], picture: _Captioned) -> str:
+    """A record's key may add a shard's name before, and `#n` after, what a reference file calls it."""
+    names = (picture.image_id, picture.media_key, re.sub(r"#\d+$", "", picture.image_id))
+    return next((name for name in names if name in references), picture.image_id)
+
+
+def _with_references(
+    pictures: list[_Captioned], references: dict[str, list[str]], location: str
+) -> list[_Captioned]:
     if missing := [picture.image_id for picture in pictures if picture.image_id not in references]:
         raise DataError(
             f"{location} has no captions for {len(missing)} of the {len(pictures)} pictures, such as the "

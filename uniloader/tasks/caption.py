@@ -44,10 +44,13 @@ class Caption(TextTask):
         ids = self.text.encode(sample.text or "")
         given = len(self.text.tokenizer.prefix_ids)
         labels = [IGNORE_LABEL] * given + ids[given:]
-        return {"ids": ids, "labels": labels, "references": sample.texts}
+        media_key = sample.record.extra.get("media_key")
+        return {"ids": ids, "labels": labels, "references": sample.texts, "media_key": media_key}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch = self.text.collate([item["ids"] for item in items], [item["labels"] for item in items])
         if self.stage != "train":
             batch["references"] = [item["references"] for item in items]
+            if any(media_keys := [item["media_key"] for item in items]):
+                batch["media_keys"] = media_keys
         return batch
