@@ -5,6 +5,7 @@ import json
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +14,8 @@ import torch
 
 from tests.io.containers import b64, jpeg, write_tar, write_tsv, write_zip
 from tests.io.s3_server import KEY, SECRET, S3Server, find_weed
-from uniloader import DataError, Record, build_train_loader, get_cfg
+from tests.io.video.painted import numbers_in, write_video
+from uniloader import DataError, Record, build_test_loader, build_train_loader, get_cfg
 from uniloader.datasets.arrow_chunks import ArrowChunks
 from uniloader.datasets.parquet import ParquetDataset
 from uniloader.io import settings, storage
@@ -59,6 +61,12 @@ def folder(tmp_path_factory):
     ArrowChunks.write(
         (Record(key=str(i), image=jpeg(i), captions=[texts[i]]) for i in ids), folder / "chunks", 3
     )
+    clip = Path(write_video(folder / "videos/a.mp4", 4)).read_bytes()
+    write_zip(folder / "videos.zip", {"a.mp4": clip})
+    write_tar(folder / "videos.tar", {"a.mp4": clip, "a.txt": b"dog"})
+    write_tsv(folder / "videos.tsv", [["videos/a.mp4"] * 2])
+    (folder / "videos.yaml").write_text("img: videos.tsv")
+    (folder / "videos.csv").write_text("video_id,sentence\na,dog\n")
     return folder
 
 
@@ -149,6 +157,22 @@ def test_five_seconds_without_a_server_change_no_batch(config, folder, server, t
             restart.join()
     assert stream == expected
     assert not (tmp_path / "bad_samples.jsonl").exists()
+
+
+def test_videos_play(config):
+    table = {"NAME": "TableCaptions", "ANNOTATIONS": "videos.csv"}
+    sets = {
+        "file": {**table, "IMAGE_ROOT": "videos"},
+        "zip": {**table, "IMAGE_ROOT": "videos.zip@"},
+        "tar": {**table, "IMAGE_ROOT": "videos.tar@"},
+        "shard": {"NAME": "WebDataset", "FILES": "videos.tar"},
+        "tsv": {"NAME": "TsvDataset", "YAML": "videos.yaml"},
+    }
+    cfg = config("lab:s3://data", "DATALOADER.NUM_WORKERS", "0")
+    cfg.merge_from_other_cfg({"TASKS": {"clips": {"TEST": sets, "TRANSFORMS": []}}})
+    for name in sets:
+        (batch,) = build_test_loader(cfg, "clips", name)
+        assert numbers_in(batch["images"][0]) == [0, 1, 2, 3], name
 
 
 def test_files_and_folders(config, folder):
