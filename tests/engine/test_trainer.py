@@ -234,6 +234,17 @@ def test_a_loss_that_is_not_finite_names_step_and_task(tmp_path):
         run_config(toy_cfg(tmp_path, "SOLVER.OPTIMIZER", "SGD", "SOLVER.BASE_LR", "1e20"))
 
 
+def test_float16_does_not_hide_a_loss_that_stays_infinite(tmp_path):
+    trainer = trainer_of(toy_cfg(tmp_path, "SOLVER.PRECISION", "float16"))
+    trainer.model.stem.bias.data.fill_(torch.inf)
+    with pytest.raises(FloatingPointError, match="At step 16 "):
+        trainer.train()
+
+
+def test_any_model_has_the_key_for_its_weights(tmp_path):
+    assert toy_cfg(tmp_path).MODEL == {"NAME": "ToyModel", "WEIGHTS": ""}
+
+
 def test_tensorboard_gets_the_scalars(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -115,12 +115,12 @@ class CfgNode(FvcoreCfgNode):
             if isinstance(version, int) and version > CONFIG_VERSION:
                 raise ConfigError(f"{layer.place('VERSION')}: this config is newer. Upgrade uniloader.")
             self.merge(layer)
-        self._drop_spent_nulls()
+        self._end_merge()
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Merge another node, or a plain mapping."""
         self.merge(CfgNode(cfg_other, new_allowed=True))  # a copy, so that the two share no node
-        self._drop_spent_nulls()
+        self._end_merge()
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
         """Merge overrides, given as `["A.B", "1"]` or as `["A.B=1"]`. Values are read as in a YAML file."""
@@ -131,7 +131,7 @@ class CfgNode(FvcoreCfgNode):
                 value = yaml_io.absolute_imports(value, "")
             self._inherit_indexed_list(dotted)
             self.merge(yaml_io.nest(dotted, value))
-        self._drop_spent_nulls()
+        self._end_merge()
 
     def merge(self, other: Mapping[str, Any]) -> None:
         """One step of merging. Nulls in open nodes stay behind as marks; `without_nulls` drops them."""
@@ -277,11 +277,13 @@ class CfgNode(FvcoreCfgNode):
             for child in _child_nodes(value):
                 child._drop_nulls(inherited.get(key))
 
-    def _drop_spent_nulls(self) -> None:
+    def _end_merge(self) -> None:
         # A null in a task outlives its merge where TASK_DEFAULTS would otherwise bring the option back.
         defaults = self.get("TASK_DEFAULTS")
         tasks = {name: defaults for name, task in self.get("TASKS", {}).items() if task is not None}
         self._drop_nulls({"TASKS": tasks} if defaults else None)
+        if isinstance(model := self.get("MODEL"), CfgNode) and "NAME" in model and "WEIGHTS" not in model:
+            model["WEIGHTS"] = ""  # it is the trainer's key, whichever model has replaced the default
 
 
 def _child_nodes(value: Any) -> list[CfgNode]:

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ from uniloader.datasets.base import fingerprint_of, metadata_of
 from uniloader.structures import Dataset, Metadata, Record
 from uniloader.structures.shards import shard_ids_of, shard_sizes_of
 from uniloader.utils.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 
 class ConcatDataset:
@@ -80,5 +83,8 @@ def _common_metadata(parts: list[Metadata]) -> Metadata:
             )
     richest = max(parts, key=lambda part: len(part.class_names) + len(part.predicate_names))
     if any(part.reference_file != richest.reference_file for part in parts):
+        logger.warning(
+            "Datasets read as one differ in their reference files, so scores use their own captions."
+        )
         return dataclasses.replace(richest, reference_file=None)
     return richest

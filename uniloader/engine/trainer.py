@@ -187,7 +187,8 @@ class DefaultTrainer(TrainerBase):
         self.optimizer.zero_grad(set_to_none=True)
         losses = self._gradients(task, batches, self._loss_weights.get(task, 1.0))
         total = sum(losses.values())
-        if not math.isfinite(total) and not self._scaler.is_enabled():
+        # Under float16 an overflow lowers the scale, from 65536 down. Without a scaler the scale is 1.
+        if not math.isfinite(total) and self._scaler.get_scale() <= 1:
             raise FloatingPointError(f"At step {self.iter} the losses of the task {task} are {losses}.")
         self._scaler.unscale_(self.optimizer)
         self.call_hooks("after_backward")
