@@ -1,6 +1,6 @@
 """From a config to its loaders."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,14 @@ from uniloader.utils.errors import ConfigError, suggest
 from uniloader.utils.topology import Topology
 
 
+class TrainParts(NamedTuple):
+    """A training loader and what stands behind it, for the commands that look inside a run."""
+
+    loader: MetaLoader
+    source: PooledSource
+    mixer: Mixer
+
+
 def build_train_loader(
     cfg: CfgNode, rank: int | None = None, world_size: int | None = None, device: torch.device | str = "cpu"
 ) -> MetaLoader:
@@ -25,6 +33,12 @@ def build_train_loader(
 
     `rank` and `world_size` default to those of the process group or, before there is one, the launcher.
     """
+    return build_train_parts(cfg, rank, world_size, device).loader
+
+
+def build_train_parts(
+    cfg: CfgNode, rank: int | None, world_size: int | None, device: torch.device | str
+) -> TrainParts:
     options, topology = cfg.DATALOADER, _topology(rank, world_size)
     accum_steps = require_at_least(options, "ACCUM_STEPS", 1)
     sync = require_choice(options, "SYNC", ("broadcast", "seed"))
@@ -44,7 +58,8 @@ def build_train_loader(
     distributed = sync == "broadcast" and topology.world_size > 1
     if comm.has_process_group() and topology.world_size != comm.get_world_size():
         distributed = False
-    return MetaLoader(source, accum_steps, distributed, cfg.SEED, mixer=mixer, skip_steps=skip_steps)
+    loader = MetaLoader(source, accum_steps, distributed, cfg.SEED, mixer=mixer, skip_steps=skip_steps)
+    return TrainParts(loader, source, mixer)
 
 
 def build_test_loader(

@@ -22,7 +22,7 @@ from uniloader.utils.global_rng import preserved_globals
 
 logger = logging.getLogger(__name__)
 
-_SLOTS_PER_WORKER = 3
+SLOTS_PER_WORKER = 3
 _POLL_SECONDS = 0.2
 _MAX_BLAMELESS_LOSSES = 5
 _MAX_HUNG_SAMPLES = 6  # of one batch; above the five records that one picture often has
@@ -115,7 +115,7 @@ class WorkerPool:
 
     def _dispatch(self, job: Job) -> None:
         if not self._slots:
-            self._slots += [SharedSlot() for _ in range(self._size * _SLOTS_PER_WORKER)]
+            self._slots += [SharedSlot() for _ in range(self._size * SLOTS_PER_WORKER)]
         taken = {pending.slot for pending in self._pending}
         slot = min(set(range(len(self._slots))) - taken)
         load = Counter(pending.worker for pending in self._pending if not pending.answered)

@@ -40,9 +40,9 @@ class PooledSource(BatchSource):
     ) -> None:
         self.tasks = list(setups)
         self.datasets = {name: setup.dataset for name, setup in setups.items()}
-        self.streams, self._finishers, buffers = {}, {}, Buffers()
+        self.streams, self.finishers, buffers = {}, {}, Buffers()
         for name, setup in setups.items():
-            pipeline, self._finishers[name] = assemble(setup, device, buffers)
+            pipeline, self.finishers[name] = assemble(setup, device, buffers)
             self.streams[name] = build_stream(setup, pipeline)
         self._topology, self._assumed_alone = topology, assumed_alone
         self._accept_changes = cfg.DATALOADER.ACCEPT_CHANGED_DATA
@@ -63,7 +63,7 @@ class PooledSource(BatchSource):
             refuse_late_process_group()
         parcel = self.pool.fetch(job, upcoming)
         self._ledger.note(job, len(parcel.sample_keys), parcel.faults, self._fingerprints[job.task])
-        return self._finishers[job.task](parcel)
+        return self.finishers[job.task](parcel)
 
     def batches_per_pass(self, task: str) -> int:
         return self.streams[task].batches_per_pass

@@ -19,8 +19,11 @@ from uniloader.engine.trainer import DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check import plan
 from uniloader.inspection.check.findings import Finding
-from uniloader.loader import MetaLoader, build_test_loader, build_train_loader
+from uniloader.loader import MetaLoader, build_test_loader
+from uniloader.loader.build import build_train_parts
 from uniloader.loader.parcel import Fault, Job
+from uniloader.loader.pooled_source import PooledSource
+from uniloader.loader.schedule import Schedule
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
 
 logger = logging.getLogger(__name__)
@@ -53,22 +56,20 @@ class DryRun:
     def _train(self) -> None:
         cfg = self._cfg
         try:
-            loader = build_train_loader(cfg, 0, self._ranks, current_device())
+            loader, source, mixer = build_train_parts(cfg, 0, self._ranks, current_device())
         except DataError as error:
             self.findings.append(Finding(kind="no_batch", message=str(error), tasks=[]))
             return
         with loader:
             if self._with_model:
                 self._model = _model_of_a_trainer(cfg, loader)
-            source: Any = loader._source
             sizes = [self._train_on_one_batch(source, task) for task in source.tasks]
-            self.plan = plan.shares(
-                with_run_length(cfg, loader).SOLVER.MAX_ITER, loader._schedule, source.streams
-            )
+            steps = with_run_length(cfg, loader).SOLVER.MAX_ITER
+            self.plan = plan.shares(steps, Schedule(mixer, cfg.SEED, loader.accum_steps), source.streams)
             self.plan["ranks"] = self._ranks
             self.plan["memory"] = plan.memory(cfg, max(sizes), self._ranks_per_machine, self._model)
 
-    def _train_on_one_batch(self, source: Any, task: str) -> int:
+    def _train_on_one_batch(self, source: PooledSource, task: str) -> int:
         """Returns the bytes that the batch takes on its way from a worker."""
         try:
             parcel = source.pool.fetch(Job(task, 0, self._cfg.SEED))
@@ -77,7 +78,7 @@ class DryRun:
             return 0
         self._note_faults(task, parcel.faults)
         size = len(pickle.dumps(parcel.batch)) + (0 if parcel.stacked is None else parcel.stacked.nbytes)
-        batch, device = source._finishers[task](parcel), current_device()
+        batch, device = source.finishers[task](parcel), current_device()
         if self._model is not None:
             with self._model_errors(task, "a training batch"):
                 scaler = torch.amp.GradScaler(device.type, enabled=False)

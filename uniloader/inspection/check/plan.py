@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from uniloader.config import CfgNode
-from uniloader.loader.pool import _SLOTS_PER_WORKER
+from uniloader.loader.pool import SLOTS_PER_WORKER
 from uniloader.loader.schedule import Schedule
 from uniloader.loader.shared_slot import shared_folder, with_headroom
 from uniloader.loader.task_stream import TaskStream
@@ -43,7 +43,7 @@ def memory(cfg: CfgNode, batch_bytes: int, ranks_per_machine: int, model: Any) -
     return {
         "ranks_per_machine": ranks_per_machine,
         "batch": batch_bytes,
-        "shared": slot * min(workers * _SLOTS_PER_WORKER, affordable),
+        "shared": slot * min(workers * SLOTS_PER_WORKER, affordable),
         "shared_folder": shared_folder(),
         "shared_free": shutil.disk_usage(shared_folder()).free,
         "workers": workers * max(map(_private_memory, multiprocessing.active_children()), default=0),
