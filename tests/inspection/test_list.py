@@ -3,7 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from uniloader import build_train_loader, config, get_cfg
 from uniloader.cli import main
+from uniloader.config.components import Options
+from uniloader.config.registry import Registry
+from uniloader.demo import write_demo
+from uniloader.engine import DefaultTrainer
+from uniloader.inspection.catalogue import CONTEXT
 
 PLUGIN = '''
 from uniloader import DATASETS, configurable
@@ -20,19 +26,39 @@ class ListedPairs:
 
 
 def test_options_and_defaults_without_the_context(capsys):
-    assert main(["list", "Caption", "Subset", "recipes"]) == 0
+    assert main(["list", "Caption", "Subset", "UniPerceiverLayout", "Vcr", "recipes"]) == 0
     out = capsys.readouterr().out
     for shown in (
         "MAX_LENGTH: 32",
         "DATASET (required)",
+        "TASK (required)",
         "BY: record  (or picture)",
         "uniloader://coco.yaml",
     ):
         assert shown in out
-    for hidden in ("TOKENIZER", "STAGE", "RandomFlip"):
+    for hidden in ("TOKENIZER", "STAGE", "METADATA", "RandomFlip"):
         assert hidden not in out
     assert main(["list", "Captoin"]) == 2
     assert "Did you mean Caption?" in capsys.readouterr().err
+
+
+def test_the_hidden_parameters_are_just_those_that_a_run_fills_in(tmp_path, monkeypatch):
+    registries = {kind: value for kind, value in vars(config).items() if isinstance(value, Registry)}
+    given, options_of = {kind: set() for kind in registries}, Options.of
+
+    def noting(spec, context):
+        (kind,) = (kind for kind, registry in registries.items() if spec.NAME in dict(registry))
+        given[kind].update(context)
+        return options_of(spec, context)
+
+    monkeypatch.setattr(Options, "of", noting)
+    cfg = get_cfg()
+    cfg.merge_from_file(write_demo(tmp_path, 4, 2))
+    cfg.merge_from_list(["TASK_DEFAULTS.CACHE", "OriginalCache", "DATALOADER.NUM_WORKERS", "0"])
+    build_train_loader(cfg).close()
+    DefaultTrainer.build_model(cfg)
+    DefaultTrainer.build_evaluator(cfg, "caption", "val")
+    assert given == CONTEXT
 
 
 def test_a_configs_imports_are_shown_with_the_options_that_they_read(tmp_path, capsys):

@@ -11,16 +11,28 @@ from typing import Any, Literal, NamedTuple
 from uniloader import config
 from uniloader.config.components import _annotations
 from uniloader.config.recipes import recipes
+from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError, suggest
 
 RECIPES = "RECIPES"
 
-_KINDS = "DATASETS SAMPLERS TRANSFORMS TOKENIZERS TASKS MIXERS CACHES MODELS HEADS EVALUATORS"
-_CONTEXT = {
+_OF_A_TASK = {
     *("root_cfg", "stage", "topology", "stream_key", "batch_size", "tokenizer", "metadata"),
-    *("dataset", "train_dataset", "task", "task_transforms", "task_weights", "task_sizes"),
-    *("task_name", "encoders", "output_dir", "sizing"),
+    *("dataset", "train_dataset", "task", "task_name", "task_transforms"),
 }
+CONTEXT = {
+    "DATASETS": {"root_cfg", "stage", "topology", "batch_size", "tokenizer", "inside_datasets"},
+    "SAMPLERS": _OF_A_TASK,
+    "TRANSFORMS": _OF_A_TASK,
+    "TOKENIZERS": {"root_cfg"},
+    "TASKS": _OF_A_TASK - {"task"},
+    "MIXERS": {"root_cfg", "stage", "topology", "task_weights", "task_sizes"},
+    "CACHES": _OF_A_TASK | {"sizing"},
+    "MODELS": {"root_cfg"},
+    "HEADS": _OF_A_TASK | {"encoders"},
+    "EVALUATORS": _OF_A_TASK | {"output_dir"},
+}
+"""For each kind, the parameters that a run fills in, and that are therefore no options."""
 
 
 class Option(NamedTuple):
@@ -45,7 +57,7 @@ def catalogue(names: Sequence[str] = ()) -> dict[str, list[Entry]]:
     """The entries of each kind. `names` keeps only these kinds and components."""
     kinds = {
         kind: [_entry(kind, name, factory) for name, factory in sorted(getattr(config, kind))]
-        for kind in _KINDS.split()
+        for kind in CONTEXT
     }
     kinds[RECIPES] = [
         Entry(name, _opening_comment(file.read_text("utf-8"))) for name, file in recipes().items()
@@ -62,7 +74,7 @@ def catalogue(names: Sequence[str] = ()) -> dict[str, list[Entry]]:
 
 
 def _entry(kind: str, name: str, factory: Any) -> Entry:
-    options = _options(factory, _CONTEXT - {"dataset"} if kind == "DATASETS" else _CONTEXT)
+    options = _options(factory, CONTEXT[kind])
     bases = [(base.__name__, _own_description(base)) for base in getattr(factory, "__mro__", ())[1:]]
     marks = [mark.format(option.name.lower()) for option in options for mark in ("`{}`", " {}:", " {},")]
     return Entry(
@@ -88,6 +100,7 @@ def _options(factory: Any, context: set[str]) -> list[Option]:
         )
         for p in inspect.signature(factory).parameters.values()
         if p.name not in context and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        if Metadata not in typing.get_args(annotations.get(p.name))  # only Python can give one
     }
     read = _options_read(getattr(factory, "from_config", None))
     if not read:
