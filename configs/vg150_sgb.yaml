@@ -17,7 +17,7 @@ TASK_DEFAULTS:
   BATCH_SIZE: 4        # over all ranks
   TEST_BATCH_SIZE: 4   # per rank
   SAMPLER: AspectGroupSampler
-  TRANSFORMS:   # the pixel convention of Caffe; for timm's own, end with a plain Normalize
+  TRANSFORMS:   # Caffe's pixel convention, which MultiTaskModel converts to its backbone's
     - {NAME: ResizeShortestEdge, SIZE: 600, MAX_SIZE: 1000}
     - {NAME: Normalize, CHANNELS: BGR, SCALE: 1, MEAN: [102.9801, 115.9465, 122.7717], STD: 1}
 

@@ -35,6 +35,24 @@ def test_without_text_no_tokenizer_is_loaded(make_model):
     assert not make_model("scene_graph", TOKENIZER={"PATH": "/no/such/tokenizer"}).text_encoders
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        {"NAME": "Normalize"},
+        {"NAME": "Normalize", "CHANNELS": "BGR"},
+        {"NAME": "Normalize", "CHANNELS": "BGR", "SCALE": 1, "MEAN": [103, 116, 123], "STD": 1},
+    ],
+)
+def test_the_backbone_sees_the_same_whatever_the_normalisation(make_cfg, make_model, last):
+    seen = []
+    for ending in ([], [last]):
+        tasks = {"scene_graph": {"TRANSFORMS": [{"NAME": "Resize", "SIZE": 32}, *ending]}}
+        encoders = make_model("scene_graph", TASKS=tasks).head("scene_graph").encoders
+        encoders._image_encoder.backbone.conv1.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+        encoders.images(first_batch(make_cfg("scene_graph", TASKS=tasks), "scene_graph"))
+    torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
+
+
 def test_each_tokenizer_gets_its_own_text_encoder(make_model, tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n")
     model = make_model("retrieval", "mlm", TASKS={"mlm": {"TOKENIZER": {"PATH": str(tmp_path)}}})

@@ -17,6 +17,7 @@ from uniloader.loader.clips import frames_per_sample
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.transforms.canvas import twins_for_test
 from uniloader.transforms.compose import flattened
+from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils.errors import ConfigError, suggest
 from uniloader.utils.global_rng import preserved_globals, seed_globals
@@ -116,7 +117,12 @@ class TaskSetup:
 
     @cached_property
     def task(self) -> Task:
-        return self._build(TASKS, self.cfg.component("TYPE"), without=("task",))
+        task = self._build(TASKS, self.cfg.component("TYPE"), without=("task",))
+        if isinstance(task.requires, str):  # as ("image") is, for want of a comma
+            raise ConfigError(
+                f"{self.cfg.place('TYPE')}: its requires is a text. Write a list: [{task.requires!r}]."
+            )
+        return task
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -133,6 +139,14 @@ class TaskSetup:
         return flattened(
             twins_for_test(transforms) if self.stage == "test" and not own_for_test else transforms
         )
+
+    @cached_property
+    def normalize(self) -> Normalize | None:
+        """The task's `Normalize`, built alone: other transforms may need data that is not at hand."""
+        keys = [key for key in ("TRANSFORMS", "TEST_TRANSFORMS") if self.cfg[key]]
+        specs = (spec for key in keys for spec in self.cfg.components(key) if spec.NAME == "Normalize")
+        built = (self._build(TRANSFORMS, spec) for spec in specs)
+        return next((transform for transform in built if isinstance(transform, Normalize)), None)
 
     def build_from_key(self, registry: Registry, key: str, **context: Any) -> Any:
         """Build the task's HEAD or EVALUATOR, by default its TYPE's, with further `context`."""

@@ -9,6 +9,7 @@ from uniloader.modeling.image_features import ImageFeatures
 from uniloader.modeling.masked_clips import encode_clips
 from uniloader.modeling.text_encoder import TextEncoder
 from uniloader.structures import Batch
+from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 
 
@@ -18,8 +19,14 @@ class Encoders:
     The text encoder, and the tokenizer, exist only if the head's constructor reads `text_dim`.
     """
 
-    def __init__(self, image_encoder: ImageEncoder, make_text_encoder: Callable[[], TextEncoder]) -> None:
+    def __init__(
+        self,
+        image_encoder: ImageEncoder,
+        make_text_encoder: Callable[[], TextEncoder],
+        normalize: Normalize | None,
+    ) -> None:
         self._image_encoder = image_encoder
+        self._to_undo = None if normalize is None or image_encoder.expects(normalize) else normalize
         self._text_encoder: TextEncoder | None = None
         self._make_text_encoder: Callable[[], TextEncoder] | None = make_text_encoder
 
@@ -34,9 +41,11 @@ class Encoders:
         return self._text().dim
 
     def images(self, batch: Batch) -> ImageFeatures:
-        """The features of the batch's `images`."""
+        """The features of the batch's `images`, which reach the backbone with its own statistics."""
         if "images" not in batch:
             raise ConfigError("the head needs pictures, but the batch has none. Give the dataset its images.")
+        if self._to_undo is not None and batch["images"].is_floating_point():
+            batch = {**batch, "images": self._image_encoder.normalised(self._to_undo.undone(batch["images"]))}
         return encode_clips(self._image_encoder, batch)
 
     def text(self, batch: Batch) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from uniloader.modeling.image_features import ImageFeatures
+from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError, suggest
 
 _SMALL_BACKBONE = "resnet10t"
@@ -70,6 +71,15 @@ class ImageEncoder(nn.Module):
         padded = [functional.pad(m, (0, width - m.shape[-1], 0, height - m.shape[-2])) for m in own]
         return ImageFeatures(torch.stack(padded), grids, grids / sizes)
 
+    def expects(self, normalize: Normalize) -> bool:
+        """Whether this gives RGB with the backbone's own statistics."""
+        pixels = torch.tensor([[0, 255], [60, 200], [120, 10]], device=self.mean.device)[:, None]
+        return torch.allclose(normalize.on_device(pixels), self.normalised(pixels), atol=1e-4)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """RGB from 0 to 255, as the backbone takes it."""
+        return (pixels - self.mean) / self.std
+
     def _needs_whole_batch(self) -> bool:
         """Batch statistics do; so do sharded blocks, which every rank must call equally often."""
         return any(isinstance(m, _BatchNorm) and m.training for m in self.backbone.modules()) or any(
@@ -78,7 +88,7 @@ class ImageEncoder(nn.Module):
 
     def _maps(self, images: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
-            images = (images - self.mean) / self.std
+            images = self.normalised(images)
         if images.ndim == 4:
             return self._frame_maps(images)
         frames = self._frame_maps(images.flatten(0, 1)).unflatten(0, images.shape[:2]).transpose(1, 2)

@@ -101,7 +101,7 @@ class MultiTaskModel(nn.Module):
         self._head_keys = {name: _module_name(name) for name, task in cfg.TASKS.items() if task is not None}
         for name, key in self._head_keys.items():
             setup = TaskSetup(cfg, name, topology=current_topology(), shared=shared)
-            encoders = Encoders(self.image_encoder, partial(text_encoder_for, setup))
+            encoders = Encoders(self.image_encoder, partial(text_encoder_for, setup), setup.normalize)
             head = setup.build_from_key(HEADS, "HEAD", encoders=encoders)
             if not isinstance(head, nn.Module):
                 raise ConfigError(f"{setup.cfg.place('HEAD')}: a head must derive from torch.nn.Module.")

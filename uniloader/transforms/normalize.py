@@ -44,6 +44,12 @@ class Normalize:
         gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
         return (images.flip(-3) if self.channels == "BGR" else images).float().mul_(gain).add_(offset)
 
+    def undone(self, images: torch.Tensor) -> torch.Tensor:
+        """Normalised (..., 3, H, W) images as float RGB from 0 to 255."""
+        gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
+        pixels = (images - offset) / gain
+        return pixels.flip(-3) if self.channels == "BGR" else pixels
+
     def into(self, images: Any, out: Any) -> None:
         """The same between contiguous arrays. OpenCV needs one pass for it, and NumPy three."""
         steps = list(zip(self.gain.ravel().tolist(), self.offset.ravel().tolist(), strict=True))
