@@ -8,6 +8,7 @@ from uniloader.config import CfgNode, plain_arguments
 from uniloader.io import storage
 from uniloader.io.index import Index
 from uniloader.structures import Dataset, Metadata, Record
+from uniloader.structures.wrappers import Wrapper
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError, WrongPathError
 from uniloader.utils.keyed import hash_key
@@ -57,12 +58,13 @@ def media_path(root: str, name: str) -> str:
 
 
 def metadata_of(dataset: Dataset) -> Metadata:
-    return getattr(dataset, "metadata", None) or _NO_METADATA
+    metadata = getattr(dataset, "metadata", None)
+    return metadata if isinstance(metadata, Metadata) else _NO_METADATA
 
 
 def locate(dataset: Dataset, index: int) -> tuple[Dataset, int]:
-    """The dataset that really holds a record, behind wrappers (which have `locate`), and its index there."""
-    while hasattr(dataset, "locate"):
+    """The dataset that really holds a record, behind wrappers, and its index there."""
+    while isinstance(dataset, Wrapper):
         dataset, index = dataset.locate(index)
     return dataset, index
 

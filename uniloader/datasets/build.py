@@ -1,13 +1,16 @@
 """From a config's ways of naming data to a dataset."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from uniloader.config import DATASETS, CfgNode
 from uniloader.config.components import build_component, located
 from uniloader.datasets.concat import ConcatDataset
-from uniloader.structures import Dataset
+from uniloader.structures import Dataset, Metadata
 from uniloader.utils.errors import ConfigError, suggest
+
+logger = logging.getLogger(__name__)
 
 
 def build_dataset(node: CfgNode, key: str, context: Mapping[str, Any]) -> Dataset:
@@ -35,4 +38,11 @@ def _build_part(spec: CfgNode, context: Mapping[str, Any]) -> Dataset:
         hint = suggest(name, [*named, *(registered for registered, _ in DATASETS)])
         problem = f"{name} contains itself." if name in inside else f"there is no dataset {name}. {hint}"
         raise ConfigError(f"{spec.place('NAME')}: {problem} Name one from DATASETS, or a registered format.")
-    return build_component(DATASETS, spec, context)
+    dataset = build_component(DATASETS, spec, context)
+    if not isinstance(metadata := getattr(dataset, "metadata", None), Metadata | None):
+        logger.warning(
+            "The metadata of %s is a %s, and is not used. For class names or a flip map, give a Metadata.",
+            name,
+            type(metadata).__name__,
+        )
+    return dataset

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from uniloader.datasets.base import fingerprint_of, metadata_of
 from uniloader.structures import Dataset, Metadata, Record
 from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.wrappers import Joined
 from uniloader.utils.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 
-class ConcatDataset:
+class ConcatDataset(Joined):
     """The records of `parts`, one dataset after another."""
 
     def __init__(self, parts: Sequence[Dataset]) -> None:

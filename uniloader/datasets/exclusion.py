@@ -20,6 +20,7 @@ from uniloader.datasets.base import fingerprint_of, metadata_of, spread_indices
 from uniloader.io import storage
 from uniloader.structures import Dataset, Record
 from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.wrappers import Wrapper
 from uniloader.utils import atomic, paths
 from uniloader.utils.errors import ConfigError, DataError, printable
 from uniloader.utils.keyed import mix
@@ -39,7 +40,7 @@ class Exclusion(NamedTuple):
     records: list[tuple[int, str]]
 
 
-class Excluding:
+class Excluding(Wrapper):
     """`dataset` without some `records`, given as {index: key}. It keeps nothing per remaining record."""
 
     def __init__(self, dataset: Dataset, records: dict[int, str]) -> None:

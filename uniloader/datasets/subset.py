@@ -13,12 +13,13 @@ from uniloader.datasets.build import build_dataset
 from uniloader.io.media import media_identity
 from uniloader.structures import Dataset, Record
 from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.wrappers import Wrapper
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key, mix
 
 
 @DATASETS.register()
-class Subset:
+class Subset(Wrapper):
     """Some records of `dataset`, in its order. A smaller subset lies within a larger one of the same seed.
 
     Args:

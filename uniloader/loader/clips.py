@@ -11,6 +11,7 @@ from numpy.random import Generator
 from uniloader.datasets.base import spread_indices
 from uniloader.io.video.clip import Clip, window_of
 from uniloader.structures import Batch, Dataset, Record, Sample, Task, Transform
+from uniloader.structures.wrappers import members_of
 from uniloader.transforms.canvas import Canvas
 from uniloader.transforms.temporal import DEFAULT_FRAMES, SampleFrames
 from uniloader.utils.errors import ConfigError, DataError
@@ -111,11 +112,10 @@ def _frames_of_videos(dataset: Dataset, task: Task, read: Callable[[int], Any]) 
 
 
 def _telling_indices(dataset: Dataset) -> Iterator[int]:
-    parts = getattr(dataset, "parts", None)
     # Reading a user's own dataset may cost anything, so alone it is taken to hold one kind.
-    if parts is None and not type(dataset).__module__.startswith("uniloader."):
+    if not type(dataset).__module__.startswith("uniloader."):
         return
     first = 0
-    for part in parts or [dataset]:
+    for part in members_of(dataset):
         yield from (first + index for index in spread_indices(len(part), _RECORDS_PER_PART))
         first += len(part)

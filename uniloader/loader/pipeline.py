@@ -17,6 +17,7 @@ from uniloader.loader.clips import DefaultFrames, with_frame_masks
 from uniloader.loader.parcel import Fault, Parcel
 from uniloader.loader.records import group_id, make_sample, missing_fields, open_pixels
 from uniloader.structures import Dataset, Record, Sample, Task, Transform
+from uniloader.structures.wrappers import Wrapper, members_of
 from uniloader.transforms.canvas import Canvas, own_pixels, run_chain
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils import activity
@@ -99,7 +100,7 @@ class Pipeline:
 
     @cached_property
     def _is_built_in_format(self) -> bool:
-        return _is_built_in(self.dataset) and not hasattr(self.dataset, "locate")
+        return _is_built_in(self.dataset) and not isinstance(self.dataset, Wrapper)
 
     @cached_property
     def _default_frames(self) -> DefaultFrames | None:
@@ -152,7 +153,7 @@ class Pipeline:
     def _group_id(self, loaded: Loaded) -> int:
         # A picture in memory is known by its dataset and key; equal datasets in a list are still two.
         holder, _ = locate(self.dataset, loaded.index)
-        parts = getattr(self.dataset, "parts", [self.dataset])
+        parts = members_of(self.dataset)
         part = next((number for number, candidate in enumerate(parts) if candidate is holder), 0)
         return group_id(loaded.sample.record, f"{part}:{type(holder).__name__}:{len(holder)}")
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from uniloader.config import SAMPLERS
 from uniloader.samplers.orders import ComputedOrder
 from uniloader.structures import Dataset
+from uniloader.structures.wrappers import Wrapper
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, draw_key
 
@@ -60,12 +61,12 @@ class AspectGroupSampler:
 
 
 def _wide_records(dataset: Any) -> NDArray[np.bool_]:
-    if hasattr(dataset, "locate"):  # a wrapper: ask the datasets that hold the records
+    if isinstance(dataset, Wrapper):  # ask the datasets that hold the records
         inner: dict[int, NDArray[np.int32]] = {}
         sizes = np.zeros((len(dataset), 2), np.int32)
         for index in range(len(dataset)):
-            part, position = dataset, index
-            while hasattr(part, "locate"):
+            part, position = dataset.locate(index)
+            while isinstance(part, Wrapper):
                 part, position = part.locate(position)
             if id(part) not in inner:
                 inner[id(part)] = _indexed_sizes(part)

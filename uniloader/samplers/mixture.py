@@ -10,6 +10,7 @@ from numpy.random import Generator
 from uniloader.config import SAMPLERS
 from uniloader.samplers.orders import ComputedOrder, Indices, Shards, by_value
 from uniloader.structures import Dataset
+from uniloader.structures.wrappers import members_of
 from uniloader.utils.apportion import Apportionment
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import LazyOrder, Permutation, hash_key
@@ -28,7 +29,7 @@ class MixtureSampler:
     """
 
     def __init__(self, dataset: Dataset, weights: list[float], batch_size: int, stream_key: int = 0) -> None:
-        parts = getattr(dataset, "parts", [dataset])
+        parts = members_of(dataset)
         if len(weights) != len(parts):
             raise ConfigError(
                 f"WEIGHTS has {len(weights)} entries, but TRAIN lists {len(parts)} datasets. Give one each."

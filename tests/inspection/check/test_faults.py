@@ -31,11 +31,17 @@ class Rows:
             os._exit(3)
         return Record(**self.rows[i], source=f"rows.json, row {i}")
 
+class Wordy(Rows):
+    parts, problems, metadata = [1, 2], ["1 + 1"], {"author": "unknown"}
+    def locate(self, i):
+        return self.rows[i]["image"]
+
 class Broken(torch.nn.Module):
     def forward(self, batch):
         return {"loss": torch.ones(2) @ torch.ones(3)}
 
 DATASETS.register(Rows, name="CheckedRows")
+DATASETS.register(Wordy, name="WordyRows")
 HEADS.register(Broken, name="BrokenCheckedHead")
 """
 
@@ -256,6 +262,15 @@ def test_what_a_format_clipped_or_refused_is_a_finding(tmp_path, monkeypatch):
     (tmp_path / "boxes.json").write_text(json.dumps(document))
     (finding,) = check(config, "--no-model").findings
     assert finding["kind"] == "bad_annotations" and "two entries have the id p0" in finding["message"]
+
+
+def test_a_users_dataset_may_have_any_attributes(rows, plugin, tmp_path, caplog):
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    data = {"NAME": "WordyRows", "FILE": str(tmp_path / "rows.json")}
+    task = {"TYPE": "SceneGraph", "TRAIN": data, "SAMPLER": "AspectGroupSampler"}
+    result = check(write_config(tmp_path, IMPORTS=[plugin], TASKS={"t": task}), "--no-model")
+    assert (result.status, result.findings) == (0, [])
+    assert "The metadata of WordyRows is a dict" in caplog.text
 
 
 def test_videos(tmp_path):

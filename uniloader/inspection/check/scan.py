@@ -1,13 +1,14 @@
 """Going through datasets with the worker pool, and what only shows across records."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from uniloader.config import CfgNode
+from uniloader.datasets.regions import RegionDataset
 from uniloader.inspection.check.annotations import noted_fault
 from uniloader.inspection.check.examiner import RECORDS_PER_JOB, Examiner, Seen, text_encoders
 from uniloader.inspection.check.findings import Finding, Report, Truncation
@@ -108,7 +109,8 @@ class Tally:
     def _noted_elsewhere(self) -> list[Finding]:
         """What the dataset says of the records that were not read."""
         reported = {finding.message for finding in self.findings}
-        problems: Iterable[str] = getattr(self.source.dataset, "problems", list)()
+        dataset = self.source.dataset
+        problems = dataset.problems() if isinstance(dataset, RegionDataset) else ()
         return [self.source.finding(*noted_fault(problem)) for problem in problems if problem not in reported]
 
     def _duplicates(self, cfg: CfgNode) -> Iterator[Finding]:

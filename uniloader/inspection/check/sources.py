@@ -11,6 +11,7 @@ from uniloader.inspection.check.findings import Finding
 from uniloader.loader.task_setup import TaskSetup
 from uniloader.samplers.mixture import MixtureSampler
 from uniloader.structures import Dataset, Task
+from uniloader.structures.wrappers import members_of
 from uniloader.utils.errors import ConfigError, DataError, WrongPathError
 
 
@@ -64,8 +65,8 @@ def open_sources(cfg: CfgNode) -> tuple[list[Source], list[Finding]]:
 def _shares(setup: TaskSetup) -> list[float]:
     """Of each part, in the task's samples."""
     sizes = np.array([len(part.dataset) for part in setup.parts])
-    members = getattr(setup.dataset, "parts", [])
-    if setup.stage != "train" or not members or not isinstance(setup.sampler, MixtureSampler):
+    members = members_of(setup.dataset)
+    if setup.stage != "train" or not isinstance(setup.sampler, MixtureSampler):
         return list(sizes / max(sizes.sum(), 1))
     weights, lengths = np.array(setup.cfg.SAMPLER.WEIGHTS), np.array([len(member) for member in members])
     holders = np.searchsorted(np.cumsum(lengths), np.cumsum(sizes))

@@ -1,0 +1,24 @@
+"""Datasets that are made of others. They are told by class, as a user's own may use any attribute name."""
+
+from abc import ABC, abstractmethod
+
+from uniloader.structures.contracts import Dataset
+
+
+class Wrapper(ABC):
+    """A dataset whose records are held by others."""
+
+    @abstractmethod
+    def locate(self, index: int) -> tuple[Dataset, int]:
+        """The dataset one level down that has this record, and its index there."""
+
+
+class Joined(Wrapper):
+    """A dataset that is its `parts`, one after another."""
+
+    parts: list[Dataset]
+
+
+def members_of(dataset: Dataset) -> list[Dataset]:
+    """The datasets that were listed to be read as this one, or else itself."""
+    return dataset.parts if isinstance(dataset, Joined) else [dataset]
