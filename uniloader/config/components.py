@@ -86,7 +86,13 @@ def build_component(registry: Registry, spec: CfgNode, context: Mapping[str, Any
         else:
             arguments = plain_arguments(factory, options)
         options.refuse_unread()
-        return factory(**_named_context(factory, context, given=arguments), **arguments)
+        component = factory(**_named_context(factory, context, given=arguments), **arguments)
+        if lacking := [member for member in registry.must_have if not hasattr(component, member)]:
+            raise ConfigError(
+                f"{spec['NAME']} has no {' and no '.join(lacking)}, which all {registry.name} need. "
+                "Add that to its class."
+            )
+        return component
 
 
 def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[str] = ()) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fvcore.common.registry import Registry as FvcoreRegistry
@@ -12,11 +12,14 @@ from uniloader.utils.errors import ConfigError, suggest
 
 
 class Registry(FvcoreRegistry):
-    """Names to components. The built-in ones load on first use, and a user's may shadow them."""
+    """Names to components. The built-in ones load on first use, and a user's may shadow them.
 
-    def __init__(self, name: str, package: str | None = None) -> None:
+    Building a component that lacks one of the attributes in `must_have` is an error.
+    """
+
+    def __init__(self, name: str, package: str | None = None, must_have: Sequence[str] = ()) -> None:
         super().__init__(name)
-        self.name = name
+        self.name, self.must_have = name, must_have
         self._package = package
         self._built_in: dict[str, Any] = {}
         self._families: dict[str, Callable[[str], Any]] = {}
@@ -81,13 +84,13 @@ class _UnknownNameError(ConfigError, KeyError):
     __str__ = Exception.__str__
 
 
-DATASETS = Registry("DATASETS", "uniloader.datasets")
-SAMPLERS = Registry("SAMPLERS", "uniloader.samplers")
-TRANSFORMS = Registry("TRANSFORMS", "uniloader.transforms")
+DATASETS = Registry("DATASETS", "uniloader.datasets", ("__len__", "__getitem__"))
+SAMPLERS = Registry("SAMPLERS", "uniloader.samplers", ("__len__", "order"))
+TRANSFORMS = Registry("TRANSFORMS", "uniloader.transforms", ("__call__",))
 TOKENIZERS = Registry("TOKENIZERS", "uniloader.text")
-TASKS = Registry("TASKS", "uniloader.tasks")
-MIXERS = Registry("MIXERS", "uniloader.loader.mixers")
+TASKS = Registry("TASKS", "uniloader.tasks", ("requires", "encode", "collate"))
+MIXERS = Registry("MIXERS", "uniloader.loader.mixers", ("weights",))
 CACHES = Registry("CACHES", "uniloader.io.caches")
 MODELS = Registry("MODELS", "uniloader.modeling")
 HEADS = Registry("HEADS", "uniloader.modeling")
-EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation")
+EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation", ("reset", "process", "evaluate"))

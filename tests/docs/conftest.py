@@ -1,0 +1,20 @@
+import sys
+
+import pytest
+
+from tests.docs.pages import ROOT
+from uniloader import config
+from uniloader.io import settings
+
+
+@pytest.fixture(autouse=True)
+def forget_examples(monkeypatch):
+    """What an example registers or sets is gone after its test."""
+    monkeypatch.setattr(settings, "_storage", settings.storage_settings())
+    for registry in vars(config).values():
+        if isinstance(registry, config.Registry):
+            monkeypatch.setattr(registry, "_obj_map", dict(registry._obj_map))
+    yield
+    for name, module in list(sys.modules.items()):  # or IMPORTS would not register it again
+        if getattr(module, "__dict__", {}).get("__file__") == str(ROOT / "examples/counting/counting.py"):
+            del sys.modules[name]
