@@ -9,6 +9,9 @@ class Wrapper(ABC):
     """A dataset whose records are held by others."""
 
     @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
     def locate(self, index: int) -> tuple[Dataset, int]:
         """The dataset one level down that has this record, and its index there."""
 

@@ -172,7 +172,8 @@ def test_a_model_that_fails_is_a_finding(rows, configure):
 
 def test_a_dataset_without_one_readable_picture_gives_findings(rows, configure):
     result = check(configure([{**row, "image": row["image"] + "x"} for row in rows]), "--no-model")
-    assert [f["kind"] for f in result.findings] == ["missing_file"] * 24 + ["no_batch"] * 2
+    assert [f["kind"] for f in result.findings] == ["missing_file"] * 24 + ["no_batch"]
+    assert result.status == 1 and "looked for exists" in result.findings[-1]["message"]
 
 
 def test_users_text_stays_plain(rows, configure, capsys):
