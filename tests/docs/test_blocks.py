@@ -44,7 +44,12 @@ def follow(page, reader):
             raise
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def as_case(page):
+    starts_ranks = any("--num-gpus" in block.text for block in blocks(page))  # each imports all anew
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if starts_ranks else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if blocks(page)])
 def test_page(page, reader):
     follow(page, reader)
 
