@@ -6,7 +6,7 @@ import pytest
 from uniloader.io.pixels import copy_channel_first
 
 
-@pytest.mark.parametrize("shape", [(5, 7), (1, 4), (4, 1), (1, 1), (3, 3), (2, 6, 4)])
+@pytest.mark.parametrize("shape", [(5, 7), (1, 4), (4, 1), (1, 1), (3, 3), (2, 6, 4), (2, 3, 4, 5)])
 def test_every_layout_gives_the_same_planes_and_leaves_the_padding(shape):
     height, width = shape[-2:]
     large = np.random.default_rng(0).integers(1, 256, (*shape[:-2], 9, 9, 3), dtype=np.uint8)

@@ -92,9 +92,15 @@ def test_a_failure_rate_past_the_limit_stops_the_run(tmp_path, every, limit, sto
         assert [len(keys) for keys in keys_of(stream(cfg, 20))] == [20] * 20
 
 
-def test_data_of_which_nothing_can_be_read_stops_at_the_first_batch(tmp_path):
+def test_data_of_which_nothing_can_be_read_stops_before_a_batch(tmp_path, monkeypatch):
+    cfg = config(tmp_path, {"a": task(data={"UNREADABLE": list(range(24))})})
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DataError, match=r"TASKS.a.TRAIN: none of the 8 .* missing/0.jpg"):
+        stream(cfg, 0)
+    (tmp_path / "missing").mkdir()
+    (tmp_path / "missing/0.jpg").touch()
     with pytest.raises(DataError, match=r"in a row failed.*missing/\d+.jpg"):
-        stream(config(tmp_path, {"a": task(data={"UNREADABLE": list(range(24))})}), 1)
+        stream(cfg, 1)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

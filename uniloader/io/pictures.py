@@ -71,9 +71,10 @@ class _JpegPicture:
         height, width = (-(-side // reduction) for side in self._stored_size)
         if min(height, width) < 8:  # so few pixels do not tell the scales apart
             reduction, (height, width) = 1, (0, 0)
+        fast = scale < 1  # what these shortcuts lose, the resize that follows would blur anyway
         try:
             pixels = simplejpeg.decode_jpeg(
-                self._content, min_height=height, min_width=width, fastdct=scale < 1
+                self._content, min_height=height, min_width=width, fastdct=fast, fastupsample=fast
             )
         except ValueError:
             # simplejpeg also stops at harmless oddities. Pillow tells those from real damage.

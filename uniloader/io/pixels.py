@@ -68,8 +68,8 @@ def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolatio
 
 
 def copy_channel_first(pixels: Pixels, out: Pixels) -> None:
-    """Write `pixels`, in any memory layout, into `out`, of shape (3, H, W) or (T, 3, H, W)."""
-    if pixels.ndim == 4:
+    """Write `pixels`, in any memory layout, into `out`, of shape (..., 3, H, W)."""
+    if pixels.ndim > 3:
         for frame, target in zip(pixels, out, strict=True):
             copy_channel_first(frame, target)
         return

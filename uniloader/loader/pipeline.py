@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from numpy.random import Generator
 
 from uniloader.datasets.base import locate, metadata_of
 from uniloader.io.caches.base import MediaCache
@@ -63,14 +64,16 @@ class Pipeline:
         if self._default_frames is not None and any(record.image is not None for record in sound):
             self._default_frames.look_for_videos(lambda index: blamed.get(index) or self.record(index, 0))
         activity.turn_to(activity.NO_SAMPLE)
+        # In a loop of their own, with warm CPU caches, these take a third of the time.
+        rngs = [keyed_rng(key) for _, key in wanted]
         with read_ahead(pictures if self.cache is None else self.cache.lacking(pictures)):
             return [
-                record if isinstance(record, Fault) else self._guarded(self._load, index, key, record)
-                for (index, key), record in zip(wanted, records, strict=True)
+                record if isinstance(record, Fault) else self._guarded(self._load, index, record, key, rng)
+                for (index, key), record, rng in zip(wanted, records, rngs, strict=True)
             ]
 
     def record(self, index: int, key: int) -> Record | Fault:
-        return self._guarded(self._record, index, key, None)
+        return self._guarded(self._record, index, None, key)
 
     def collate(self, loaded: Sequence[Loaded], faults: Sequence[Fault] = ()) -> Parcel:
         activity.turn_to(activity.NO_SAMPLE)
@@ -107,10 +110,8 @@ class Pipeline:
         has_own = any(isinstance(transform, SampleFrames) for transform in self.transforms)
         return None if has_own else DefaultFrames(self.dataset, self.task, self.training)
 
-    def _record(self, index: int, key: int, _: None) -> Record:
-        if (
-            not self._is_built_in_format
-        ):  # those draw nothing, and seeding is a tenth of a cached sample's time
+    def _record(self, index: int, _: None, key: int) -> Record:
+        if not self._is_built_in_format:  # those draw nothing, and seeding is not free
             seed_globals(hash_key("record", key))
         with _reading():
             record = self.dataset[index]
@@ -118,11 +119,10 @@ class Pipeline:
             raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
         return record
 
-    def _load(self, index: int, key: int, record: Record) -> Loaded:
+    def _load(self, index: int, record: Record, key: int, rng: Generator) -> Loaded:
         if missing := missing_fields(record, self.task.requires):
             raise DataError(f"it has no {' and no '.join(missing)}. Complete or remove the record.")
         seed_globals(key)
-        rng = keyed_rng(key)
         with _reading():
             source = open_pixels(record, self.decoding, self.cache) if self._uses_pixels else None
         activity.enter("transform")
@@ -137,10 +137,10 @@ class Pipeline:
         activity.enter("encode")
         return Loaded(index, key, sample, self.task.encode(sample, rng), canvas)
 
-    def _guarded(self, work: Callable[..., Any], index: int, key: int, record: Record | None) -> Any:
+    def _guarded(self, work: Callable[..., Any], index: int, record: Record | None, *more: Any) -> Any:
         activity.turn_to(index, record.key if record else "")
         try:
-            return work(index, key, record)
+            return work(index, record, *more)
         except DataError as error:
             return Fault(
                 index, record.key if record else None, redact(f"{_describe(index, record)}: {error}")

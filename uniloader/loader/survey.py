@@ -16,7 +16,7 @@ from uniloader.loader.parcel import Fault
 from uniloader.loader.pipeline import Pipeline
 from uniloader.loader.records import missing_fields
 from uniloader.structures import Dataset, Record
-from uniloader.utils import activity
+from uniloader.utils import activity, paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.keyed import hash_key
@@ -68,7 +68,8 @@ def _own_fingerprint(dataset: Dataset, blamed: Mapping[int, Fault]) -> str:
 def _require_some_file(media: list[Any]) -> None:
     """A wrong root would otherwise show only at the task's first batch, or when evaluation begins."""
     files = [os.fspath(item) for item in media if isinstance(item, str | os.PathLike)]
-    if len(files) == len(media) > 1 and not any(map(storage.exists, files)):
+    is_local = not any(map(paths.is_url, files))  # a store is spared a request from every rank
+    if len(files) == len(media) > 1 and is_local and not any(map(storage.exists, files)):
         raise DataError(
             f"none of the {len(files)} pictures or videos looked for exists, such as {redact(files[0])}. "
             "Check the path, and the dataset's root folder."

@@ -23,7 +23,7 @@ from uniloader.loader.shared_slot import Contents, SharedSlot
 from uniloader.loader.task_setup import prepare_process
 from uniloader.utils import activity
 from uniloader.utils.errors import UserError
-from uniloader.utils.processes import die_with_parent
+from uniloader.utils.processes import die_with_parent, keep_freed_memory
 
 # The parent decides when to stop. A signal to the whole group must not end a step half-way.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -111,6 +111,7 @@ def _serve(
         die_with_parent()
     faulthandler.register(_STACK_SIGNAL, file=2)
     torch.set_num_threads(1)
+    keep_freed_memory()
     activity.post_to(board)
     producers, slots = inherited.unpack()
     parent: Any = multiprocessing.parent_process()
