@@ -94,6 +94,9 @@ def measure(
                 max(candidates, key=lambda c: c.rate(args.seconds) if len(candidates) > 1 else 0)
             )
             best[name] = contenders[-1].workers
+            for candidate in candidates:
+                if candidate is not contenders[-1]:
+                    candidate.end()
         rounds = [[contender.rate(args.seconds) for contender in contenders] for _ in range(args.rounds)]
     return {name: list(rates) for name, rates in zip(names, zip(*rounds, strict=True), strict=True)}
 

@@ -51,9 +51,11 @@ def reader(file: Path):
 @pytest.fixture
 def build(load):
     def build(*lines, **context):
-        cfg = load("\n  ".join(["DATA_ROOT: /data\nMODEL:", *lines]))
+        cfg = load("\n  ".join(["DATA_ROOT: /data\nTOKENIZER:", *lines]))
         cfg.freeze()
-        return build_component(THINGS, cfg.component("MODEL"), {"root_cfg": cfg, "stage": "test", **context})
+        return build_component(
+            THINGS, cfg.component("TOKENIZER"), {"root_cfg": cfg, "stage": "test", **context}
+        )
 
     return build
 
@@ -74,19 +76,22 @@ def test_context_goes_only_where_it_is_named(build):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        (["NAME: Plane"], r"main.yaml:3: MODEL.NAME: THINGS has no Plane. Did you mean Plain\?"),
-        (["NAME: Plain"], "main.yaml:3: MODEL.NAME: Plain needs the option SIZE"),
-        (["NAME: Plain", "SIEZ: 1"], r"main.yaml:4: MODEL.SIEZ: .*Did you mean SIZE\?"),
+        (["NAME: Plane"], r"main.yaml:3: TOKENIZER.NAME: THINGS has no Plane. Did you mean Plain\?"),
+        (["NAME: Plain"], "main.yaml:3: TOKENIZER.NAME: Plain needs the option SIZE"),
+        (["NAME: Plain", "SIEZ: 1"], r"main.yaml:4: TOKENIZER.SIEZ: .*Did you mean SIZE\?"),
         (["NAME: Plain", "size: 1"], r"Did you mean SIZE\?"),
-        (["NAME: Plain", "SIZE: 1", "RAET: 1"], r"main.yaml:5: MODEL.RAET: .*Did you mean RATE\?"),
+        (["NAME: Plain", "SIZE: 1", "RAET: 1"], r"main.yaml:5: TOKENIZER.RAET: .*Did you mean RATE\?"),
         (
             ["NAME: Plain", "SIZE: [1, 2, 3]"],
-            "main.yaml:4: MODEL.SIZE: expected a whole number or a list of 2",
+            "main.yaml:4: TOKENIZER.SIZE: expected a whole number or a list of 2",
         ),
         (["NAME: Plain", "SIZE: true"], "expected a whole number"),
         (["NAME: Plain", "SIZE: 1", "KIND: cubic"], r"Did you mean bicubic\?"),
-        (["NAME: Translated", "FOLDER: x", "LIMT: 1"], r"main.yaml:5: MODEL.LIMT: .*Did you mean LIMIT\?"),
-        (["NAME: Translated", "FOLDR: x"], r"main.yaml:4: MODEL.FOLDR: .*Did you mean FOLDER\?"),
+        (
+            ["NAME: Translated", "FOLDER: x", "LIMT: 1"],
+            r"main.yaml:5: TOKENIZER.LIMT: .*Did you mean LIMIT\?",
+        ),
+        (["NAME: Translated", "FOLDR: x"], r"main.yaml:4: TOKENIZER.FOLDR: .*Did you mean FOLDER\?"),
         (["NAME: 3"], "expected a component"),
     ],
 )
@@ -96,7 +101,7 @@ def test_mistakes_name_file_line_and_nearest_name(build, lines, message):
 
 
 def test_a_missing_file_is_a_data_error_at_the_component(build, tmp_path):
-    with pytest.raises(DataError, match=r"main.yaml:3: MODEL.NAME: .*gone.txt"):
+    with pytest.raises(DataError, match=r"main.yaml:3: TOKENIZER.NAME: .*gone.txt"):
         build("NAME: reader", f"FILE: {tmp_path}/gone.txt")
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.loader.parts import AUGMENT, Numbers, config, keys_of, samples, saved, stream, take, task
+from tests.loader.parts import AUGMENT, Echo, Numbers, config, keys_of, samples, saved, stream, take, task
 from uniloader import DATASETS, ConfigError, DataError, build_test_loader, build_train_loader
+from uniloader import TASKS as TASKS_REGISTRY
 
 TASKS = {"a": task(20, 2, transforms=AUGMENT), "b": task(13, 1, transforms=AUGMENT)}
 
@@ -187,3 +188,17 @@ def test_batches_arrive_on_the_device(tmp_path):
 def test_mistakes_are_reported_when_the_loader_is_built(tmp_path, entry, ranks, error, message):
     with pytest.raises(error, match=message):
         build_train_loader(config(tmp_path, {"a": entry}, NUM_WORKERS=1), 0, ranks)
+
+
+@TASKS_REGISTRY.register()
+class DrawsGlobally(Echo):
+    def encode(self, sample, rng):
+        return {"text": sample.text, "draws": [random.random(), np.random.rand(), torch.rand(()).item()]}
+
+
+@pytest.mark.parametrize("transforms", [["RandomFlip"], AUGMENT])
+def test_a_tasks_own_global_draws_do_not_depend_on_its_neighbours(tmp_path, transforms):
+    cfg = config(tmp_path, {"a": task(100, batch=48, transforms=transforms, TYPE="DrawsGlobally")})
+    alone = stream(cfg, 2)
+    assert stream(cfg, 2, world_size=3) == alone
+    assert len({draw for _, batch in alone for sample in batch for draw in sample[2]}) == 2 * 48 * 3

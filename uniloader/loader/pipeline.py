@@ -19,13 +19,16 @@ from uniloader.loader.parcel import Fault, Parcel
 from uniloader.loader.records import group_id, make_sample, missing_fields, open_pixels
 from uniloader.structures import Dataset, Record, Sample, Task, Transform
 from uniloader.structures.wrappers import Wrapper, members_of
-from uniloader.transforms.canvas import Canvas, own_pixels, run_chain
+from uniloader.transforms.canvas import Canvas, Geometric, own_pixels, run_chain
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils import activity
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
 from uniloader.utils.global_rng import seed_globals
 from uniloader.utils.keyed import hash_key, keyed_rng
+
+_RUN = 32  # samples whose files are in memory at once
+_ENCODE_SALT = hash_key("encode")
 
 
 class SampleError(RuntimeError):
@@ -64,13 +67,11 @@ class Pipeline:
         if self._default_frames is not None and any(record.image is not None for record in sound):
             self._default_frames.look_for_videos(lambda index: blamed.get(index) or self.record(index, 0))
         activity.turn_to(activity.NO_SAMPLE)
-        # In a loop of their own, with warm CPU caches, these take a third of the time.
-        rngs = [keyed_rng(key) for _, key in wanted]
+        results: list[Loaded | Fault] = []
         with read_ahead(pictures if self.cache is None else self.cache.lacking(pictures)):
-            return [
-                record if isinstance(record, Fault) else self._guarded(self._load, index, record, key, rng)
-                for (index, key), record, rng in zip(wanted, records, rngs, strict=True)
-            ]
+            for start in range(0, len(wanted), _RUN):
+                results += self._load_run(wanted[start : start + _RUN], records[start : start + _RUN])
+        return results
 
     def record(self, index: int, key: int) -> Record | Fault:
         return self._guarded(self._record, index, None, key)
@@ -106,6 +107,12 @@ class Pipeline:
         return _is_built_in(self.dataset) and not isinstance(self.dataset, Wrapper)
 
     @cached_property
+    def _transforming_may_draw(self) -> bool:
+        """Whether others' code, which may use the global generators, can run before a sample is rendered."""
+        are_ours = all(isinstance(t, Geometric) and _is_built_in(t) for t in self.transforms)
+        return not (are_ours and self._is_built_in_format)
+
+    @cached_property
     def _default_frames(self) -> DefaultFrames | None:
         has_own = any(isinstance(transform, SampleFrames) for transform in self.transforms)
         return None if has_own else DefaultFrames(self.dataset, self.task, self.training)
@@ -119,10 +126,29 @@ class Pipeline:
             raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
         return record
 
-    def _load(self, index: int, record: Record, key: int, rng: Generator) -> Loaded:
+    def _load_run(
+        self, wanted: Sequence[tuple[int, int]], records: Sequence[Record | Fault]
+    ) -> list[Loaded | Fault]:
+        """Stage by stage, as a decode sweeps the CPU's caches and slows the Python code that follows it."""
+        rngs = [keyed_rng(key) for _, key in wanted]
+        results = [
+            record if isinstance(record, Fault) else self._guarded(self._transform, index, record, key, rng)
+            for (index, key), record, rng in zip(wanted, records, rngs, strict=True)
+        ]
+        for stage in (self._render, self._encode):
+            results = [
+                one
+                if isinstance(one, Fault)
+                else self._guarded(stage, one.index, one.sample.record, one, rng)
+                for one, rng in zip(results, rngs, strict=True)
+            ]
+        return results
+
+    def _transform(self, index: int, record: Record, key: int, rng: Generator) -> Loaded:
         if missing := missing_fields(record, self.task.requires):
             raise DataError(f"it has no {' and no '.join(missing)}. Complete or remove the record.")
-        seed_globals(key)
+        if self._transforming_may_draw:
+            seed_globals(key)
         with _reading():
             source = open_pixels(record, self.decoding, self.cache) if self._uses_pixels else None
         activity.enter("transform")
@@ -131,11 +157,18 @@ class Pipeline:
         sample = make_sample(record, metadata, source, rng if self.training else None)
         if self._default_frames is not None:
             sample = self._default_frames.choose(canvas, sample, rng)
-        sample = run_chain(self.transforms, canvas, sample, rng)
+        return Loaded(index, key, run_chain(self.transforms, canvas, sample, rng), {}, canvas)
+
+    def _render(self, _index: int, _record: Record, one: Loaded, _rng: Generator) -> Loaded:
         # Built-in tasks only look at the image, so they are spared the copy that makes it contiguous.
-        sample.image = canvas.pixels() if _is_built_in(self.task) else own_pixels(canvas)
+        one.sample.image = one.canvas.pixels() if _is_built_in(self.task) else own_pixels(one.canvas)
+        return one
+
+    def _encode(self, _index: int, _record: Record, one: Loaded, rng: Generator) -> Loaded:
         activity.enter("encode")
-        return Loaded(index, key, sample, self.task.encode(sample, rng), canvas)
+        seed_globals(one.key ^ _ENCODE_SALT)
+        one.item = self.task.encode(one.sample, rng)
+        return one
 
     def _guarded(self, work: Callable[..., Any], index: int, record: Record | None, *more: Any) -> Any:
         activity.turn_to(index, record.key if record else "")

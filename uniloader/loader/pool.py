@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -56,6 +56,7 @@ class WorkerPool:
         self.blamed: defaultdict[str, dict[int, Fault]] = defaultdict(dict)
         self._blameless_losses = 0
         self._slot_bytes: dict[str, int] = {}
+        self._seconds: dict[str, float] = {}
         self._generation = self._context.RawValue("q", 0)
         self._workers: dict[int, Worker] = {}
         self._slots: list[SharedSlot] = []
@@ -118,9 +119,16 @@ class WorkerPool:
             self._slots += [SharedSlot() for _ in range(self._size * SLOTS_PER_WORKER)]
         taken = {pending.slot for pending in self._pending}
         slot = min(set(range(len(self._slots))) - taken)
-        load = Counter(pending.worker for pending in self._pending if not pending.answered)
-        self._pending.append(_Pending(job, slot, min(range(self._size), key=load.__getitem__)))
+        self._pending.append(_Pending(job, slot, self._least_busy_worker()))
         self._send(self._pending[-1])
+
+    def _least_busy_worker(self) -> int:
+        """By the time that its orders will take, as one task's batch may cost many times another's."""
+        backlog = [0.0] * self._size
+        for pending in self._pending:
+            if not pending.answered:
+                backlog[pending.worker] += self._seconds.get(pending.job.task, 1.0)
+        return backlog.index(min(backlog))
 
     def _send(self, pending: _Pending) -> None:
         if pending.worker not in self._workers:
@@ -148,18 +156,19 @@ class WorkerPool:
             is_alive = worker.process.is_alive()  # asked first, so that its last answers are still read
             try:
                 while owed and worker.pipe.poll():
-                    self._note_answer(owed[0], worker.pipe.recv())
+                    self._note_answer(owed[0], *worker.pipe.recv())
                     owed.popleft()
             except (EOFError, OSError):
                 is_alive = False
             if not is_alive or (owed and worker.is_hung(self._timeout)):
                 self._replace(number, list(owed), hung=is_alive)
 
-    def _note_answer(self, pending: _Pending, answer: Answer) -> None:
+    def _note_answer(self, pending: _Pending, answer: Answer, seconds: float) -> None:
         pending.answered, pending.answer, self._blameless_losses = True, answer, 0
         if isinstance(answer, Contents) and pending.job.number != SURVEY:
             task = pending.job.task
             self._slot_bytes[task] = max(self._slot_bytes.get(task, 0), with_headroom(answer.total_bytes))
+            self._seconds[task] = (self._seconds.get(task, seconds) + seconds) / 2
 
     def _replace(self, number: int, owed: list[_Pending], hung: bool) -> None:
         worker = self._workers.pop(number)

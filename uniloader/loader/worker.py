@@ -59,7 +59,7 @@ class _Inherited:
 
 
 class Worker:
-    """The parent's handle on a worker, which answers orders in the sequence that it got them."""
+    """The parent's handle on a worker, which answers orders in turn, each with the seconds that it took."""
 
     def __init__(
         self,
@@ -118,7 +118,9 @@ def _serve(
     while parent.sentinel not in wait([pipe, parent.sentinel]):
         try:
             order = pipe.recv()
-            pipe.send(_answer(order, producers, slots) if order.generation == generation.value else None)
+            started = time.monotonic()
+            answer = _answer(order, producers, slots) if order.generation == generation.value else None
+            pipe.send((answer, time.monotonic() - started))
         except (EOFError, ConnectionError):  # the parent has gone
             return
 

@@ -71,6 +71,11 @@ class View:
 def locate_window(corners: Window, size: tuple[int, int], window: Window) -> Window:
     """A `window` in an image of `size`, in the coordinates in which that image has `corners`."""
     left, top, right, bottom = corners
-    x1, x2 = (left + x * (right - left) / size[1] for x in window[::2])
-    y1, y2 = (top + y * (bottom - top) / size[0] for y in window[1::2])
-    return x1, y1, x2, y2
+    (x1, y1, x2, y2), (height, width) = window, size
+    across, down = right - left, bottom - top
+    return (
+        left + x1 * across / width,
+        top + y1 * down / height,
+        left + x2 * across / width,
+        top + y2 * down / height,
+    )
