@@ -7,7 +7,7 @@ MODEL:
   NAME: MultiTaskModel
   BACKBONE: resnet10t   # untrained; for another timm model, also remove the options
   BACKBONE_OPTIONS: {channels: [16, 32, 64, 96], stem_type: "", output_stride: 16, zero_init_last: false}
-SOLVER: {MAX_ITER: 1600, BASE_LR: 1.5e-3, WARMUP_ITERS: 50, CLIP_GRAD_NORM: 1.0, CHECKPOINT_PERIOD: 0}
+SOLVER: {MAX_ITER: 832, BASE_LR: 1.5e-3, WARMUP_ITERS: 50, CLIP_GRAD_NORM: 1.0, CHECKPOINT_PERIOD: 0}
 
 DATASETS:
   shapes_train: {NAME: CocoCaptions, ANNOTATIONS: coco/captions_train.json, IMAGE_ROOT: coco/train}
