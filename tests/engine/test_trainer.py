@@ -143,6 +143,14 @@ def test_learning_rates(tmp_path, options, expected):
     assert {id(p) for p in slow} == {id(p) for p in trainer.model.heads["idle"].parameters()}
 
 
+def test_a_rate_factor_may_outlive_its_task_but_not_be_misspelt(tmp_path):
+    trainer = trainer_of(toy_cfg(tmp_path, "SOLVER.LR_FACTORS.heads.idle", "0.5", "TASKS.idle", "null"))
+    assert {group["initial_lr"] for group in trainer.optimizer.param_groups} == {0.01}
+    assert "heads.idle is unused" in (tmp_path / "log.txt").read_text()
+    with pytest.raises(ConfigError, match=r"Did you mean heads.idle\?"):
+        trainer_of(toy_cfg(tmp_path / "typo", "SOLVER.LR_FACTORS.heads.idel", "0.5"))
+
+
 def test_the_run_length_in_passes(tmp_path):
     run_config(toy_cfg(tmp_path, "SOLVER.EPOCHS.two_losses", "2"))
     tasks = [task for task, _ in steps_seen(tmp_path).values()]

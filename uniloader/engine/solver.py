@@ -1,6 +1,8 @@
 """The optimiser and its learning-rate schedule."""
 
+import difflib
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +15,8 @@ from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.engine.parallel import unwrapped
 from uniloader.utils.errors import ConfigError, suggest
+
+logger = logging.getLogger(__name__)
 
 
 def build_optimizer(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -50,10 +54,18 @@ def _rate_factors(solver: CfgNode, names: list[str]) -> dict[str, float]:
     factors = convert(flat(solver.LR_FACTORS, ""), dict[str, float], solver.place("LR_FACTORS"))
     modules = {".".join(name.split(".")[:depth]) for name in names for depth in range(1, name.count(".") + 2)}
     for prefix in factors:
-        if prefix not in modules:
+        if _is_head_of_absent_task(prefix, modules):  # so that `TASKS.name null` is all it takes to drop one
+            logger.warning("%s: %s is unused, as there is no such task.", solver.place("LR_FACTORS"), prefix)
+        elif prefix not in modules:
             hint = suggest(prefix, (m for m in modules if m.count(".") == prefix.count(".")))
             raise ConfigError(f"{solver.place('LR_FACTORS')}: the model has no {prefix}. {hint}")
     return factors
+
+
+def _is_head_of_absent_task(prefix: str, modules: set[str]) -> bool:
+    """A name that is near a present task's counts as a typo instead."""
+    tasks = [module.split(".")[1] for module in modules if module.startswith("heads.")]
+    return prefix.startswith("heads.") and not difflib.get_close_matches(prefix.split(".")[1], tasks)
 
 
 class WarmupAndDecay(torch.optim.lr_scheduler.LRScheduler):
