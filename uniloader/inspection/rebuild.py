@@ -1,7 +1,7 @@
 """One batch made in this process, by the code that training uses, with all that went into it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +45,7 @@ class Rebuilt:
             "text": sample.text,
             "random_key": one.key,
             "window": sample.window and [float(edge) for edge in sample.window],
-            "views": [asdict(view) for view in one.canvas.history],
+            "views": [view._asdict() for view in one.canvas.history],
             "frames": [int(n) for n in sample.extra["frames"]] if "frames" in sample.extra else None,
         }
 

@@ -38,8 +38,9 @@ class Index:
         with pa.memory_map(str(path)) as file:  # the mapping outlives the descriptor
             self.table = pa.ipc.open_file(file).read_all()
         self.digest: str = self.table.schema.metadata[b"digest"].decode()
-        self._batches = self.table.to_batches()
-        self._starts = [0, *itertools.accumulate(len(batch) for batch in self._batches)]
+        batches = self.table.to_batches()
+        self._columns = [list(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
+        self._starts = [0, *itertools.accumulate(len(batch) for batch in batches)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self._path,)
@@ -50,7 +51,8 @@ class Index:
     def __getitem__(self, row: int) -> dict[str, Any]:
         row = range(len(self))[row]
         batch = bisect.bisect_right(self._starts, row) - 1
-        return self._batches[batch].slice(row - self._starts[batch], 1).to_pylist()[0]
+        row -= self._starts[batch]
+        return {name: column[row].as_py() for name, column in self._columns[batch]}
 
 
 @redacted_errors()

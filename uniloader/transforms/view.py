@@ -1,15 +1,14 @@
 """One crop, resize and flip as data: views compose, so that pixels are touched once."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from uniloader.io.pixels import Interpolation, Pixels, Window, resample
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """Show the `window` (x1, y1, x2, y2) of an image at `size` (height, width). Outside it is black."""
 
     window: Window
