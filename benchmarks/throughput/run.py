@@ -55,7 +55,11 @@ class Contender:
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            env={
+                **os.environ,
+                "OMP_NUM_THREADS": "1",
+                "PYTHONWARNINGS": "ignore:This DataLoader will create",
+            },
         )
 
     def answer(self) -> str:

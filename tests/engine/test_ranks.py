@@ -67,6 +67,7 @@ def test_two_ranks_with_accumulation_match_one_process(tmp_path):
     assert backwards["keys"] == ["44", "43", "42"]
 
 
+@pytest.mark.slow
 def test_signals_save_the_step_and_any_number_of_ranks_goes_on(tmp_path, alone):
     attempts = [(2, 6, "SIGTERM", "group"), (3, 11, "SIGUSR1", "rank"), (1, 17, "SIGTERM", "group")]
     for ranks, step, name, target in attempts:
@@ -112,6 +113,7 @@ def test_fsdp_trains_evaluates_and_resumes_on_fewer_ranks(tmp_path):
     assert_same_weights(weights(tmp_path / "fsdp"), weights(tmp_path / "alone"), 1e-4)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_resume(tmp_path, alone):
     launcher = (*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1")
     launcher += (f"--master-port={free_port()}",)
@@ -137,6 +139,7 @@ def test_two_torchrun_agents_read_only_their_own_shards(tmp_path):
     assert results(tmp_path)["one_loss"]["val"]["count"] == 101
 
 
+@pytest.mark.slow
 def test_sruns_variables_make_the_ranks(tmp_path, alone):
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
     store = loopback_store(free_port())
@@ -155,6 +158,7 @@ def test_the_first_host_of_a_slurm_list(nodes, first):
     assert first_slurm_host(nodes) == first
 
 
+@pytest.mark.slow
 def test_a_save_that_finds_no_room_keeps_the_last_checkpoint(tmp_path, alone):
     train(tmp_path, *SGD, env={"TOY_SIGNAL": "7 SIGKILL group"}, status=-signal.SIGKILL)
     limit = (tmp_path / "model_0000004.pth").stat().st_size - 1000
@@ -174,6 +178,7 @@ def test_a_mistake_on_several_ranks_is_one_message(tmp_path):
     assert len(err.splitlines()) == 1 and "BATCH_SIZE" in err and "such as 8" in err
 
 
+@pytest.mark.slow
 def test_the_sbatch_example_requeues_after_the_warning_signal(tmp_path):
     """Slurm's two programs are stand-ins; the script and the training are real."""
     for name, script in {"srun": 'shift; exec "$@"', "scontrol": f'echo "$@" >> {tmp_path}/asked'}.items():
@@ -187,6 +192,7 @@ def test_the_sbatch_example_requeues_after_the_warning_signal(tmp_path):
     assert [line["step"] for line in lines_of(tmp_path / "run/seen.jsonl")] == list(range(24))
 
 
+@pytest.mark.slow
 def test_two_jobs_share_a_node_and_a_cache_while_one_is_killed(tmp_path):
     data = write_demo(tmp_path / "demo", train_size=24, test_size=4).parent / "data"
     folder = f"{{NAME: ImageFolder, ROOT: {json.dumps(str(data / 'coco/train'))}}}"
