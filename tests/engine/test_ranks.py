@@ -40,6 +40,7 @@ def alone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_ranks_end_with_the_same_bits_and_score_alike_on_any_number(tmp_path):
     options = ("--num-gpus", 2, "MODEL.NOISY", "true")
     train(tmp_path / "alone", *options)
@@ -95,6 +96,7 @@ def test_the_launcher_passes_a_signal_on_and_an_unused_head_keeps_its_bits(tmp_p
     assert {"heads.idle.weight", "heads.idle.bias"} <= unchanged and "stem.weight" not in unchanged
 
 
+@pytest.mark.slow
 def test_fsdp_trains_evaluates_and_resumes_on_fewer_ranks(tmp_path):
     late = ("DATALOADER.MIXER", "{NAME: ScheduleMixer, STAGES: [{STEP: 12, WEIGHTS: {idle: 3}}]}")
     options = ("SOLVER.CLIP_GRAD_NORM", "1", "DATALOADER.ACCUM_STEPS", "2", "TEST.EVAL_PERIOD", "8", *late)
@@ -123,6 +125,7 @@ def test_torchrun_restarts_resume(tmp_path, alone):
     assert_same_weights(weights(tmp_path), weights(alone), 1e-5)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_read_only_their_own_shards(tmp_path):
     meeting = ("--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
     local = ("TASKS.one_loss.SAMPLER", "NodeSplitSampler", "TASKS.two_losses", "null")
