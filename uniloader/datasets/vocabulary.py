@@ -136,10 +136,10 @@ def _tasks_testing(dataset: CfgNode, context: Mapping[str, Any]) -> Iterator[Cfg
 
 
 def _count(index: Index, column: str) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for labels in index.table[column].chunks if column in index.table.column_names else ():
-        while pa.types.is_list(labels.type):
-            labels = labels.flatten()
-        found = pc.value_counts(labels)
-        counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
-    return counts
+    if column not in index.table.column_names:
+        return Counter()
+    labels = index.table[column]
+    while pa.types.is_list(labels.type):
+        labels = pc.list_flatten(labels)
+    found = pc.value_counts(labels)  # over all chunks at once, so each label becomes a Python text only once
+    return Counter(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
