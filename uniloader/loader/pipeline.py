@@ -74,7 +74,7 @@ class Pipeline:
         return results
 
     def record(self, index: int, key: int) -> Record | Fault:
-        return self._guarded(self._record, index, None, key)
+        return self._guarded(index, None, self._record, index, key)
 
     def collate(self, loaded: Sequence[Loaded], faults: Sequence[Fault] = ()) -> Parcel:
         activity.turn_to(activity.NO_SAMPLE)
@@ -117,7 +117,7 @@ class Pipeline:
         has_own = any(isinstance(transform, SampleFrames) for transform in self.transforms)
         return None if has_own else DefaultFrames(self.dataset, self.task, self.training)
 
-    def _record(self, index: int, _: None, key: int) -> Record:
+    def _record(self, index: int, key: int) -> Record:
         if not self._is_built_in_format:  # those draw nothing, and seeding is not free
             seed_globals(hash_key("record", key))
         with _reading():
@@ -132,14 +132,16 @@ class Pipeline:
         """Stage by stage, as a decode sweeps the CPU's caches and slows the Python code that follows it."""
         rngs = [keyed_rng(key) for _, key in wanted]
         results = [
-            record if isinstance(record, Fault) else self._guarded(self._transform, index, record, key, rng)
+            record
+            if isinstance(record, Fault)
+            else self._guarded(index, record, self._transform, index, record, key, rng)
             for (index, key), record, rng in zip(wanted, records, rngs, strict=True)
         ]
         for stage in (self._render, self._encode):
             results = [
                 one
                 if isinstance(one, Fault)
-                else self._guarded(stage, one.index, one.sample.record, one, rng)
+                else self._guarded(one.index, one.sample.record, stage, one, rng)
                 for one, rng in zip(results, rngs, strict=True)
             ]
         return results
@@ -159,21 +161,21 @@ class Pipeline:
             sample = self._default_frames.choose(canvas, sample, rng)
         return Loaded(index, key, run_chain(self.transforms, canvas, sample, rng), {}, canvas)
 
-    def _render(self, _index: int, _record: Record, one: Loaded, _rng: Generator) -> Loaded:
+    def _render(self, one: Loaded, _rng: Generator) -> Loaded:
         # Built-in tasks only look at the image, so they are spared the copy that makes it contiguous.
         one.sample.image = one.canvas.pixels() if _is_built_in(self.task) else own_pixels(one.canvas)
         return one
 
-    def _encode(self, _index: int, _record: Record, one: Loaded, rng: Generator) -> Loaded:
+    def _encode(self, one: Loaded, rng: Generator) -> Loaded:
         activity.enter("encode")
         seed_globals(one.key ^ _ENCODE_SALT)
         one.item = self.task.encode(one.sample, rng)
         return one
 
-    def _guarded(self, work: Callable[..., Any], index: int, record: Record | None, *more: Any) -> Any:
+    def _guarded(self, index: int, record: Record | None, work: Callable[..., Any], *arguments: Any) -> Any:
         activity.turn_to(index, record.key if record else "")
         try:
-            return work(index, record, *more)
+            return work(*arguments)
         except DataError as error:
             return Fault(
                 index, record.key if record else None, redact(f"{_describe(index, record)}: {error}")
