@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.datasets.coco_captions import CocoCaptions
+from uniloader.datasets.captions.coco import CocoCaptions
 from uniloader.samplers.aspect_group import AspectGroupSampler
 from uniloader.utils.keyed import Permutation, draw_key, keyed_rng
 

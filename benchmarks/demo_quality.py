@@ -16,7 +16,7 @@ import torch
 from uniloader import CfgNode, build_test_loader, get_cfg
 from uniloader.config import EVALUATORS
 from uniloader.engine import Checkpointer
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.modeling import build_model
 
 Predictor = Callable[[dict[str, Any]], Any]

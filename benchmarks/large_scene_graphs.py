@@ -50,7 +50,7 @@ def write_graphs(path: Path, size: int) -> int:
 
 
 def index(path: Path) -> int:
-    from uniloader.datasets.visual_genome_json import VisualGenomeJson
+    from uniloader.datasets.regions.visual_genome_json import VisualGenomeJson
 
     return len(VisualGenomeJson(str(path)))
 

@@ -25,7 +25,7 @@ from uniloader.demo.scenes import COLOURS, PREDICATES, SHAPES, Scene, random_sce
 from uniloader.engine import run_config
 from uniloader.evaluation import referring_scores, scene_graph_scores
 from uniloader.evaluation.boxes import box_iou
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 
 Splits = dict[str, list[Scene]]
 Baselines = dict[str, float]

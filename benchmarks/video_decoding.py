@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from uniloader import get_cfg
-from uniloader.io.settings import apply_settings
+from uniloader.io.storage.settings import apply_settings
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames
 from uniloader.transforms.temporal import spread

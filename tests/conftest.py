@@ -14,7 +14,7 @@ def private_cache(tmp_path_factory, monkeypatch):
     """Each test has a cache folder of its own."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("UNILOADER_CACHE", str(folder))
-    monkeypatch.setattr("uniloader.io.settings._cache_dir", None)
+    monkeypatch.setattr("uniloader.io.storage.settings._cache_dir", None)
     return folder
 
 

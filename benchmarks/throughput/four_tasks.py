@@ -57,7 +57,7 @@ class PlainTask:
 
     def __getitem__(self, index: int) -> tuple[dict[str, Any], Any]:
         from uniloader import Metadata
-        from uniloader.loader.records import make_sample
+        from uniloader.loader.pipeline.plan import make_sample
 
         record, rng = self.records[index], np.random.default_rng(index)
         item = self.task.encode(make_sample(record, Metadata(), None, rng), rng)
@@ -77,7 +77,7 @@ def four_data_loaders(cfg: Any) -> Stream:
     from contenders import endless
     from torch.utils.data import DataLoader
 
-    from uniloader.loader.task_setup import TaskSetup
+    from uniloader.loader.run_setup import TaskSetup
 
     shared: dict[Any, Any] = {}
     loaders = {}

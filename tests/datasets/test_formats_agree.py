@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.datasets.caption_files import PAIRS, WRITERS, dump
 from uniloader import TOKENIZERS, Record, build_test_loader, build_train_loader, get_cfg
-from uniloader.datasets.arrow_chunks import ArrowChunks
+from uniloader.datasets.shards.arrow_chunks import ArrowChunks
 
 WRITTEN = {
     **{name: {"NAME": name, "ANNOTATIONS": name, "IMAGE_ROOT": "."} for name in WRITERS},

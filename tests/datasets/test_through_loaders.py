@@ -9,9 +9,9 @@ import pytest
 from tests.io.containers import b64, jpeg, write_tar, write_tsv, write_zip
 from tests.io.video.painted import numbers_in, write_video
 from uniloader import Record, build_test_loader, build_train_loader, get_cfg
-from uniloader.datasets.arrow_chunks import ArrowChunks
-from uniloader.datasets.parquet import ParquetDataset
-from uniloader.datasets.tsv import TsvDataset
+from uniloader.datasets.shards.arrow_chunks import ArrowChunks
+from uniloader.datasets.shards.parquet import ParquetDataset
+from uniloader.datasets.tsv.lavender import TsvDataset
 from uniloader.evaluation import CaptionEvaluator
 
 TSV = {"NAME": "TsvDataset", "YAML": "t.yaml"}

@@ -11,7 +11,7 @@ from uniloader import get_cfg
 from uniloader.cli import main
 from uniloader.demo import write_demo
 from uniloader.demo.scenes import COLOURS, OPPOSITES, random_scene
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.docs.pages import ROOT
 from uniloader import config
-from uniloader.io import settings
+from uniloader.io.storage import settings
 
 
 @pytest.fixture(autouse=True)

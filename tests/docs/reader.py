@@ -28,7 +28,7 @@ from uniloader.cli import main
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import TASK_KEYS
 from uniloader.datasets.build import build_dataset
-from uniloader.loader.records import open_pixels
+from uniloader.loader.pipeline.plan import open_pixels
 
 _SURROUNDINGS = Path(__file__).with_name("surroundings.yaml")
 _SHORTER = {"bench": ["--seconds", "0"]}

@@ -3,7 +3,8 @@ import torch
 
 from tests.engine.runs import results, toy_cfg
 from uniloader import ConfigError
-from uniloader.engine import DefaultTrainer, parallel, scoring
+from uniloader.engine import DefaultTrainer, scoring
+from uniloader.engine.distributed import parallel
 
 
 class Grouping:

@@ -10,11 +10,12 @@ from PIL import Image
 
 from tests.inspection.recorded_runs import Run, samples_of
 from uniloader.cli import main
-from uniloader.engine.history import Checksums
+from uniloader.engine.reporting.history import Checksums
 
 TWO_RANKS = """
 import json, sys
-from uniloader.engine import default_argument_parser, launch
+from uniloader.engine import default_argument_parser
+from uniloader.engine import launch
 from uniloader.engine.run import run_arguments
 
 def attempts(command_lines):

@@ -10,7 +10,7 @@ import zipfile
 import numpy as np
 from PIL import Image
 
-from uniloader.io.media import read_media
+from uniloader.io.images.media import read_media
 
 
 def jpeg(seed, size=(24, 32)):

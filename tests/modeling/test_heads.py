@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from uniloader import DataError, Metadata, build_test_loader
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.modeling import build_model
 from uniloader.modeling.heads.caption import CaptionHead
 from uniloader.modeling.heads.scene_graph import SceneGraphHead

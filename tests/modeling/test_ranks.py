@@ -5,7 +5,7 @@ import copy
 import torch
 
 from uniloader.engine import launch
-from uniloader.engine.parallel import parallelize, unwrapped
+from uniloader.engine.distributed.parallel import parallelize, unwrapped
 from uniloader.modeling import build_model
 from uniloader.utils import comm
 

@@ -16,7 +16,7 @@ from tests.recipes.test_image_text import CONFIGS, jpeg, recipe, train, write
 from tests.text.vocabularies import write_bert
 from uniloader import ConfigError, build_train_loader
 from uniloader.engine import run_config
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 
 SMALL = ["TASK_DEFAULTS.TRANSFORMS.0.SIZE=32", "SOLVER.MAX_ITER=2"]
 SMALL_HEAD = ["TASKS.graphs.HEAD.DIM=16", "TASKS.graphs.HEAD.MAX_OBJECTS=5"]

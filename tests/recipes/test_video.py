@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.io.video.painted import sequential_frames, write_frames, write_video
+from tests.loader.video.setups import bert, captioned, config, evaluation_batches, frame_cells
 from tests.recipes.test_image_text import TEXTS, recipe, train, write
-from tests.video.setups import bert, captioned, config, evaluation_batches, frame_cells
 from uniloader import ConfigError, DataError, build_train_loader
 from uniloader.config import HEADS
 from uniloader.evaluation import psnr
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 
 
 def test_msrvtt_retrieval(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.io.video.painted import numbers_in, sequential_frames, write_video
-from tests.video.setups import captioned, config, evaluation_batches, training_batches
+from tests.loader.video.setups import captioned, config, evaluation_batches, training_batches
 from uniloader import ConfigError
 from uniloader.io.video.frames import VideoFrames
 from uniloader.tasks.sequence_output import SequenceOutput

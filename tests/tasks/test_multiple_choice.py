@@ -7,7 +7,7 @@ import torch
 from tests.text.vocabularies import BERT, bert
 from uniloader import ConfigError, DataError, Metadata, Record, Sample
 from uniloader.evaluation import MultipleChoiceEvaluator
-from uniloader.loader.records import make_sample
+from uniloader.loader.pipeline.plan import make_sample
 from uniloader.tasks.multiple_choice import MultipleChoice
 from uniloader.transforms.labels import move_labels
 from uniloader.transforms.view import View

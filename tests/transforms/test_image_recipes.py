@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from tests.tasks.text_data import config, evaluation_batches, train_batches
 from uniloader import ConfigError, Record, Sample
-from uniloader.io.pixels import Decoded
+from uniloader.io.images.pixels import Decoded
 from uniloader.transforms.canvas import Canvas, run_chain
 from uniloader.transforms.choice import RandomChoice
 from uniloader.transforms.crop import CenterCrop, RandomCrop

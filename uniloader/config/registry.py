@@ -1,7 +1,6 @@
 """The registries through which a config names its components."""
 
 import importlib
-import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,9 @@ from fvcore.common.registry import Registry as FvcoreRegistry
 
 from uniloader.config.plugins import load_plugins
 from uniloader.utils.errors import ConfigError, suggest
+
+BUILT_IN: list[type] = []
+"""The built-in components of all kinds that have been imported."""
 
 
 class Registry(FvcoreRegistry):
@@ -24,12 +26,20 @@ class Registry(FvcoreRegistry):
         self._built_in: dict[str, Any] = {}
         self._families: dict[str, Callable[[str], Any]] = {}
 
-    def register(self, obj: Any = None, *, name: str | None = None) -> Any:
-        """Use as `@R.register()`, `@R.register` or `R.register(obj)`. The name defaults to `__name__`."""
+    def register(self, obj: Any = None, *, name: str | None = None, built_in: bool = False) -> Any:
+        """Add a component, as `@R.register()`, `@R.register` or `R.register(obj)`, and return it.
+
+        Args:
+            obj: A class, or a function that builds the component.
+            name: What a config calls it; by default its `__name__`.
+            built_in: For uniloader's own classes, which promise what `Traits.is_built_in` says.
+        """
         if obj is None:
-            return lambda decorated: self.register(decorated, name=name)
+            return lambda decorated: self.register(decorated, name=name, built_in=built_in)
         name = name or obj.__name__
-        table = self._built_in if obj.__module__.startswith("uniloader.") else self._obj_map
+        table = self._built_in if built_in else self._obj_map
+        if built_in:
+            BUILT_IN.append(obj)
         if table.setdefault(name, obj) is not obj:
             raise ConfigError(
                 f"{name} is registered twice in {self.name}, by {table[name].__module__} and by "
@@ -61,7 +71,8 @@ class Registry(FvcoreRegistry):
         return name in dict(iter(self))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        self._load_built_in()
+        if self._package is not None:
+            importlib.import_module(self._package)
         load_plugins()
         return iter({**self._built_in, **self._obj_map}.items())
 
@@ -69,13 +80,6 @@ class Registry(FvcoreRegistry):
         return f"Registry of {self.name}: {', '.join(sorted(name for name, _ in self))}"
 
     __str__ = __repr__
-
-    def _load_built_in(self) -> None:
-        if self._package is not None:
-            package = importlib.import_module(self._package)
-            for module in pkgutil.walk_packages(package.__path__, f"{self._package}."):
-                importlib.import_module(module.name)
-            self._package = None
 
 
 class _UnknownNameError(ConfigError, KeyError):
@@ -89,8 +93,8 @@ SAMPLERS = Registry("SAMPLERS", "uniloader.samplers", ("__len__", "order"))
 TRANSFORMS = Registry("TRANSFORMS", "uniloader.transforms", ("__call__",))
 TOKENIZERS = Registry("TOKENIZERS", "uniloader.text")
 TASKS = Registry("TASKS", "uniloader.tasks", ("requires", "encode", "collate"))
-MIXERS = Registry("MIXERS", "uniloader.loader.mixers", ("weights",))
+MIXERS = Registry("MIXERS", "uniloader.loader.schedule.mixers", ("weights",))
 CACHES = Registry("CACHES", "uniloader.io.caches")
 MODELS = Registry("MODELS", "uniloader.modeling")
-HEADS = Registry("HEADS", "uniloader.modeling")
+HEADS = Registry("HEADS", "uniloader.modeling.heads")
 EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation", ("reset", "process", "evaluate"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from uniloader.config import DATASETS, CfgNode
 from uniloader.config.components import build_component, located
-from uniloader.datasets.concat import ConcatDataset
+from uniloader.datasets.wrappers.concat import ConcatDataset
 from uniloader.structures import Dataset, Metadata
 from uniloader.utils.errors import ConfigError, suggest
 

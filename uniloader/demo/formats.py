@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.datasets.visual_genome_tables import LONG_SIDE
+from uniloader.datasets.regions.visual_genome_tables import LONG_SIDE
 from uniloader.demo.scenes import COLOURS, OPPOSITES, PREDICATES, SHAPES, Scene
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")

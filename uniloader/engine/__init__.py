@@ -2,14 +2,14 @@
 
 from uniloader.config.arguments import default_argument_parser
 from uniloader.engine import hooks
-from uniloader.engine.checkpoint import Checkpointer
-from uniloader.engine.events import EventStorage, get_event_storage
+from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.launch import launch
+from uniloader.engine.reporting.events import EventStorage, get_event_storage
+from uniloader.engine.reporting.writers import EventWriter, JSONWriter
 from uniloader.engine.run import run_config
 from uniloader.engine.startup import default_setup
 from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.engine.trainer import DefaultTrainer
-from uniloader.engine.writers import EventWriter, JSONWriter
 from uniloader.evaluation import DatasetEvaluator, inference_on_dataset
 from uniloader.utils.comm import reduce_loss_dict
 

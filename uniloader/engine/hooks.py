@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from uniloader.engine.checkpoint import Checkpointer
-from uniloader.engine.preemption import stop_if_asked
+from uniloader.engine.checkpoint.checkpointer import Checkpointer
+from uniloader.engine.distributed.preemption import stop_if_asked
+from uniloader.engine.reporting.writers import EventWriter
 from uniloader.engine.train_loop import HookBase
-from uniloader.engine.writers import EventWriter
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import suggest

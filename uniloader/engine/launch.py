@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from uniloader.engine.preemption import STOP_SIGNALS, Preempted, handling
+from uniloader.engine.distributed.preemption import STOP_SIGNALS, Preempted, handling
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError, UserError
 from uniloader.utils.processes import die_with_parent

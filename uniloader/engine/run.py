@@ -7,10 +7,10 @@ import os
 from uniloader.config import CfgNode
 from uniloader.config.arguments import config_from_arguments
 from uniloader.config.components import located
-from uniloader.engine.checkpoint import Checkpointer
+from uniloader.engine.checkpoint.checkpointer import Checkpointer
+from uniloader.engine.reporting.terminal import Results, show_results
 from uniloader.engine.scoring import all_test_sets
 from uniloader.engine.startup import default_setup, output_dir
-from uniloader.engine.terminal import Results, show_results
 from uniloader.engine.trainer import DefaultTrainer
 from uniloader.utils import comm, paths
 from uniloader.utils.errors import ConfigError

@@ -6,11 +6,11 @@ from typing import Any
 
 from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
-from uniloader.engine.parallel import current_device, ready_to_evaluate, unwrapped
-from uniloader.engine.preemption import stop_if_asked
-from uniloader.engine.random_state import preserved_random_state
+from uniloader.engine.distributed.parallel import current_device, ready_to_evaluate, unwrapped
+from uniloader.engine.distributed.preemption import stop_if_asked
+from uniloader.engine.distributed.random_state import preserved_random_state
+from uniloader.engine.reporting.terminal import Results, log_results
 from uniloader.engine.startup import output_dir
-from uniloader.engine.terminal import Results, log_results
 from uniloader.evaluation import inference_on_dataset
 from uniloader.loader import move_to_device
 from uniloader.loader.evaluation_loader import EvaluationLoader

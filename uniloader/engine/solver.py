@@ -13,7 +13,7 @@ from fvcore.common import param_scheduler
 from uniloader.config import CfgNode
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice
-from uniloader.engine.parallel import unwrapped
+from uniloader.engine.distributed.parallel import unwrapped
 from uniloader.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)

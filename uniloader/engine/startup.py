@@ -9,10 +9,10 @@ from pathlib import Path
 from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
 from uniloader.datasets.base import metadata_of
-from uniloader.datasets.exclusion import exclusion_files
-from uniloader.engine.random_state import seed_all
-from uniloader.engine.terminal import setup_logger
-from uniloader.loader.task_setup import prepare_process
+from uniloader.datasets.wrappers.exclusion import exclusion_files
+from uniloader.engine.distributed.random_state import seed_all
+from uniloader.engine.reporting.terminal import setup_logger
+from uniloader.loader.run_setup import prepare_process
 from uniloader.structures import Dataset
 from uniloader.utils import comm, paths
 from uniloader.utils.atomic import write_text

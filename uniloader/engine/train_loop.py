@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from uniloader.engine.events import EventStorage
+from uniloader.engine.reporting.events import EventStorage
 
 
 class HookBase:

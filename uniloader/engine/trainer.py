@@ -11,22 +11,22 @@ from uniloader.config import EVALUATORS, CfgNode
 from uniloader.config.components import located
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine import hooks, solver
-from uniloader.engine.checkpoint import Checkpointer
-from uniloader.engine.gradients import GradientComputer
-from uniloader.engine.history import HistoryWriter
-from uniloader.engine.parallel import current_device, parallelize
-from uniloader.engine.preemption import Preempted, deferring_stop_signals
-from uniloader.engine.random_state import seed_all
-from uniloader.engine.rank_state import LoaderState, ModelRandomState
+from uniloader.engine.checkpoint.checkpointer import Checkpointer
+from uniloader.engine.checkpoint.rank_state import LoaderState, ModelRandomState
+from uniloader.engine.distributed.gradients import GradientComputer
+from uniloader.engine.distributed.parallel import current_device, parallelize
+from uniloader.engine.distributed.preemption import Preempted, deferring_stop_signals
+from uniloader.engine.distributed.random_state import seed_all
+from uniloader.engine.distributed.watchdog import StallWatchdog
+from uniloader.engine.reporting.history import HistoryWriter
+from uniloader.engine.reporting.terminal import ProgressBar, Results, show_results
+from uniloader.engine.reporting.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
 from uniloader.engine.run_length import with_run_length
 from uniloader.engine.scoring import Evaluators, all_test_sets, score_test_sets
 from uniloader.engine.startup import output_dir, save_vocabulary, task_folder_name
-from uniloader.engine.terminal import ProgressBar, Results, show_results
 from uniloader.engine.train_loop import HookBase, TrainerBase
-from uniloader.engine.watchdog import StallWatchdog
-from uniloader.engine.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.modeling import build_model
 from uniloader.structures import Evaluator
 from uniloader.utils import comm, paths

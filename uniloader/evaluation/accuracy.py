@@ -21,7 +21,7 @@ def accuracy_scores(predictions: Any, answers: Any) -> dict[str, float]:
     return {"accuracy": 100 * float(np.mean(predictions == answers))} if answers.size else {}
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class AccuracyEvaluator(DatasetEvaluator):
     """Compares the `predictions` that `predict` returns with the batch's `answers`. Writes `answers.json`.
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from uniloader.config import EVALUATORS
-from uniloader.datasets.coco_captions import read_captions
+from uniloader.datasets.captions.coco import read_captions
 from uniloader.evaluation.caption_metrics import caption_scores
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_picture
-from uniloader.io.json_files import read_json
+from uniloader.io.parsing.json_files import read_json
 from uniloader.structures import Batch, Metadata
 from uniloader.utils.errors import DataError
 
@@ -24,7 +24,7 @@ class _Captioned(NamedTuple):
     references: list[str]
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class CaptionEvaluator(DatasetEvaluator):
     """BLEU-1 to 4, ROUGE-L and CIDEr of one caption per picture. Writes `captions.json`, as COCO results.
 

@@ -29,7 +29,7 @@ def masked_lm_scores(predictions: Any, losses: Any, labels: Any) -> dict[str, fl
     return {"accuracy": 100 * float(np.mean(predictions[masked] == labels[masked])), "perplexity": perplexity}
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class MaskedLMEvaluator(DatasetEvaluator):
     """Accuracy and perplexity, with every masked token weighing the same. Writes `masked_tokens.json`."""
 

@@ -14,7 +14,7 @@ from uniloader.utils.errors import DataError
 logger = logging.getLogger(__name__)
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class MultipleChoiceEvaluator(DatasetEvaluator):
     """`accuracy` of the answers and, on records with rationales, VCR's `Q2A`, `QA2R` and `Q2AR`.
 

@@ -29,7 +29,7 @@ def referring_scores(boxes: Any, true_boxes: Any, iou_threshold: float = 0.5) ->
     }
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class ReferringExpressionEvaluator(DatasetEvaluator):
     """The percentage of texts whose box reaches an IoU of `iou_threshold` with the referent's.
 

@@ -33,7 +33,7 @@ def retrieval_scores(image_embeddings: Any, text_embeddings: Any, text_to_image:
     return _metrics(_rank(images, texts, to_numpy(text_to_image, np.int64)))
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class RetrievalEvaluator(DatasetEvaluator):
     """Recall in both directions, with one gallery entry per picture. Writes `retrieval.json`."""
 

@@ -35,7 +35,7 @@ class _Judged(NamedTuple):
     written: dict[str, Any]
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class SceneGraphEvaluator(DatasetEvaluator):
     """R@K and mR@K in the task's mode, with and without the graph constraint, and zero-shot recall.
 

@@ -22,7 +22,7 @@ def psnr(prediction: Any, target: Any) -> float:
     )
 
 
-@EVALUATORS.register()
+@EVALUATORS.register(built_in=True)
 class PsnrEvaluator(DatasetEvaluator):
     """The mean `PSNR` of `predictions` against `targets`, which `predict` returns with values from 0 to 1.
 

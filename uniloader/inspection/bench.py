@@ -14,15 +14,15 @@ import torch
 from uniloader.config import CfgNode
 from uniloader.config.components import located
 from uniloader.config.tasks import require_choice
-from uniloader.engine.gradients import GradientComputer
-from uniloader.engine.parallel import current_device
+from uniloader.engine.distributed.gradients import GradientComputer
+from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.inspection.cache_stores import chosen_tasks
 from uniloader.loader.assembly import assemble, build_stream
-from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel
-from uniloader.loader.pool import WorkerPool
-from uniloader.loader.task_setup import TaskSetup
-from uniloader.loader.task_stream import TaskStream
+from uniloader.loader.pipeline.collate import SURVEY, Fault, Job, Parcel
+from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.schedule.rows import TaskStream
+from uniloader.loader.workers.pool import WorkerPool
 from uniloader.structures import Batch
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError

@@ -16,10 +16,10 @@ from uniloader.inspection.cache_stores import chosen_tasks
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.video.clip import Clip
 from uniloader.loader.assembly import assemble
-from uniloader.loader.parcel import Fault, Job, Parcel
-from uniloader.loader.pipeline import Pipeline
-from uniloader.loader.pool import WorkerPool
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.pipeline.collate import Fault, Job, Parcel
+from uniloader.loader.pipeline.stages import Pipeline
+from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.workers.pool import WorkerPool
 from uniloader.structures import Batch, Sample
 from uniloader.transforms.canvas import Canvas, Deferred
 from uniloader.utils.activity import still_alive

@@ -9,7 +9,7 @@ from uniloader.inspection.text_table import text_table
 from uniloader.io.caches.base import media_folder
 from uniloader.io.caches.store import ABOUT, ENTRIES, TABLE, count_entries
 from uniloader.loader.assembly import build_cache
-from uniloader.loader.task_setup import TaskSetup, prepare_process
+from uniloader.loader.run_setup import TaskSetup, prepare_process
 from uniloader.utils.errors import ConfigError, ResourceError, suggest
 
 _STORE_NAME = re.compile(r"\w+-\d+-[0-9a-f]{12}")

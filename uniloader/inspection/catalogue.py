@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from uniloader import config
 from uniloader.config.components import _annotations
 from uniloader.config.recipes import recipes
+from uniloader.config.registry import BUILT_IN
 from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -81,7 +82,7 @@ def _entry(kind: str, name: str, factory: Any) -> Entry:
         name,
         _own_description(factory),
         options,
-        None if factory.__module__.startswith("uniloader.") else factory.__module__,
+        None if factory in BUILT_IN else factory.__module__,
         [(base, text) for base, text in bases if base != "Module" and any(mark in text for mark in marks)],
     )
 

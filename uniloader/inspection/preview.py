@@ -12,8 +12,8 @@ from uniloader.inspection.page.markup import Html, table, tag
 from uniloader.inspection.page.plots import histogram, share_plot
 from uniloader.inspection.rebuild import Rebuilder, Rebuilt
 from uniloader.loader import build_train_loader
-from uniloader.loader.parcel import Job
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.pipeline.collate import Job
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.structures import Record
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals

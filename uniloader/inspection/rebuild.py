@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from uniloader.io.media import location_of
+from uniloader.io.images.media import location_of
 from uniloader.loader.assembly import assemble, build_stream
-from uniloader.loader.parcel import Fault, Job
-from uniloader.loader.pipeline import Loaded
-from uniloader.loader.records import media_of
-from uniloader.loader.task_setup import TaskSetup
-from uniloader.loader.task_stream import TaskStream
+from uniloader.loader.pipeline.collate import Fault, Job
+from uniloader.loader.pipeline.plan import media_of
+from uniloader.loader.pipeline.stages import Loaded
+from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.schedule.rows import TaskStream
 from uniloader.structures import Batch
 from uniloader.utils.credentials import redact
 from uniloader.utils.global_rng import preserved_globals

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from uniloader.engine.history import SKIPPED, Checksums
+from uniloader.engine.reporting.history import SKIPPED, Checksums
 from uniloader.inspection.rebuild import Rebuilder, Rebuilt
 from uniloader.inspection.run_folder import Attempt, bad_samples, read_attempts
-from uniloader.loader.parcel import SURVEY, Fault, Job
-from uniloader.loader.survey import same_data
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.pipeline.collate import SURVEY, Fault, Job
+from uniloader.loader.pipeline.fingerprint import same_data
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.global_rng import preserved_globals
 from uniloader.utils.topology import Topology

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from uniloader.config import CfgNode, get_cfg
-from uniloader.engine import history
-from uniloader.loader.ledger import LEDGER_NAME
-from uniloader.loader.parcel import Fault
+from uniloader.engine.reporting import history
+from uniloader.loader.pipeline.collate import Fault
+from uniloader.loader.sources.bad_samples import LEDGER_NAME
 from uniloader.utils.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import pyarrow as pa
 from filelock import FileLock
 
 from uniloader.io import storage
-from uniloader.io.concurrency import for_each_file, waiting
-from uniloader.io.settings import cache_dir
+from uniloader.io.storage.concurrency import for_each_file, waiting
+from uniloader.io.storage.settings import cache_dir
 from uniloader.utils.atomic import PARTIAL_SUFFIX, atomic_path
 from uniloader.utils.credentials import redact, redacted_errors
 from uniloader.utils.errors import DataError, ResourceError

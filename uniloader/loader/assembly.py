@@ -7,10 +7,10 @@ from uniloader.config.components import build_component, located
 from uniloader.config.tasks import require_choice
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.video.decoding import Decoding
-from uniloader.loader.finisher import Buffers, Finisher, split_at_normalize
-from uniloader.loader.pipeline import Pipeline
-from uniloader.loader.task_setup import TaskSetup
-from uniloader.loader.task_stream import TaskStream
+from uniloader.loader.pipeline.device import Buffers, Finisher, split_at_normalize
+from uniloader.loader.pipeline.stages import Pipeline
+from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.schedule.rows import TaskStream
 from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.temporal import frames_first
 from uniloader.utils.errors import ConfigError

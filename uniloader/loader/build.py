@@ -10,8 +10,8 @@ from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.loader.meta_loader import MetaLoader
-from uniloader.loader.pooled_source import PooledSource
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.sources.pooled import PooledSource
 from uniloader.structures import Mixer
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError, suggest

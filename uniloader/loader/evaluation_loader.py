@@ -9,12 +9,12 @@ import torch
 
 from uniloader.config.components import located
 from uniloader.loader.assembly import assemble
-from uniloader.loader.parcel import SURVEY, Fault, Job, Parcel
-from uniloader.loader.pipeline import Loaded, Pipeline
-from uniloader.loader.pool import WorkerPool
-from uniloader.loader.source import refuse_late_process_group
-from uniloader.loader.survey import survey
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.pipeline.collate import SURVEY, Fault, Job, Parcel
+from uniloader.loader.pipeline.fingerprint import survey
+from uniloader.loader.pipeline.stages import Loaded, Pipeline
+from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.sources.base import refuse_late_process_group
+from uniloader.loader.workers.pool import WorkerPool
 from uniloader.structures import Batch
 from uniloader.utils import activity
 from uniloader.utils.errors import DataError

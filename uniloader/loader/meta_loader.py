@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Integral
 from typing import Any, Self
 
-from uniloader.loader.mixers.weighted import WeightedMixer
-from uniloader.loader.own_loaders import OwnLoaders
-from uniloader.loader.parcel import Job
-from uniloader.loader.schedule import Block, Schedule
-from uniloader.loader.source import BatchSource
+from uniloader.loader.pipeline.collate import Job
+from uniloader.loader.schedule.mixers.weighted import WeightedMixer
+from uniloader.loader.schedule.tasks import Block, Schedule
+from uniloader.loader.sources.base import BatchSource
+from uniloader.loader.sources.own_loaders import OwnLoaders
 from uniloader.structures import Dataset, Mixer
 from uniloader.utils import activity, comm
 from uniloader.utils.errors import ConfigError, suggest

@@ -4,7 +4,7 @@ from torch import nn
 
 from uniloader.config import MODELS, CfgNode
 from uniloader.config.components import build_component
-from uniloader.loader.task_setup import prepare_process
+from uniloader.loader.run_setup import prepare_process
 
 
 def build_model(cfg: CfgNode) -> nn.Module:

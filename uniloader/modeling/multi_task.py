@@ -11,7 +11,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from uniloader.config import HEADS, MODELS, CfgNode
 from uniloader.config.pretrained import hub_name_or_path
-from uniloader.loader.task_setup import TaskSetup
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.image_encoder import ImageEncoder
 from uniloader.modeling.text_encoder import TextEncoder
@@ -20,7 +20,7 @@ from uniloader.utils.comm import current_topology
 from uniloader.utils.errors import ConfigError, suggest
 
 
-@MODELS.register()
+@MODELS.register(built_in=True)
 class MultiTaskModel(nn.Module):
     """An image encoder and a text encoder under one head for each task of the config.
 

@@ -1,16 +1,25 @@
-"""Orders in which a task visits its dataset; each registers itself in `SAMPLERS`.
+"""Orders in which a task visits its dataset, and two torch samplers for a `DataLoader` of your own."""
 
-The exported ones are plain torch samplers, for a `DataLoader` of your own.
-"""
+from uniloader.samplers.aspect_group import AspectGroupSampler
+from uniloader.samplers.infinite_concat import InfiniteConcatDistributedSampler
+from uniloader.samplers.iteration_based import IterationBasedBatchSampler
+from uniloader.samplers.limited import LimitedSampler
+from uniloader.samplers.mixture import MixtureSampler
+from uniloader.samplers.node_distributed import NodeDistributedSampler
+from uniloader.samplers.node_split import NodeSplitSampler
+from uniloader.samplers.sequential import SequentialSampler
+from uniloader.samplers.shard_shuffle import ShardShuffleSampler
+from uniloader.samplers.shuffle import ShuffleSampler
 
-from uniloader.utils.lazy import lazy_names
-
-__all__ = ["InfiniteConcatDistributedSampler", "IterationBasedBatchSampler"]
-
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "uniloader.samplers.infinite_concat": ["InfiniteConcatDistributedSampler"],
-        "uniloader.samplers.iteration_based": ["IterationBasedBatchSampler"],
-    },
-)
+__all__ = [
+    "AspectGroupSampler",
+    "InfiniteConcatDistributedSampler",
+    "IterationBasedBatchSampler",
+    "LimitedSampler",
+    "MixtureSampler",
+    "NodeDistributedSampler",
+    "NodeSplitSampler",
+    "SequentialSampler",
+    "ShardShuffleSampler",
+    "ShuffleSampler",
+]

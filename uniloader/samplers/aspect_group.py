@@ -18,7 +18,7 @@ from uniloader.utils.keyed import Permutation, draw_key
 logger = logging.getLogger(__name__)
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class AspectGroupSampler:
     """Fills each global batch with pictures that are wider than tall, or with ones that are not.
 

@@ -8,7 +8,7 @@ from uniloader.structures import Dataset
 from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class LimitedSampler:
     """The same random `limit` records in every pass, each time in a new order.
 

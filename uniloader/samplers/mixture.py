@@ -18,7 +18,7 @@ from uniloader.utils.keyed import LazyOrder, Permutation, hash_key
 _SHARD_WINDOW = 4
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class MixtureSampler:
     """Fills each batch from the datasets that TRAIN lists, in exact shares, whatever their sizes.
 

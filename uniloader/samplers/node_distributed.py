@@ -12,7 +12,7 @@ from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
 from uniloader.utils.topology import Topology
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class NodeDistributedSampler(PerRankSampler):
     """Local rank l of P reads only the indices i with i mod P = l, in turn with its peers on other nodes.
 

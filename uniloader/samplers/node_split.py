@@ -11,7 +11,7 @@ from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
 from uniloader.utils.topology import Topology
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class NodeSplitSampler(PerRankSampler):
     """Gives each node one block of the shuffled shards for the whole run, so that its file cache stays warm.
 

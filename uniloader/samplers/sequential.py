@@ -8,7 +8,7 @@ from uniloader.config import SAMPLERS
 from uniloader.structures import Dataset
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class SequentialSampler:
     """Every record in order. A tail that does not fill a batch is never seen."""
 

@@ -9,7 +9,7 @@ from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import LazyOrder, draw_key
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class ShardShuffleSampler:
     """Shuffles the shards, then the records within each window of shards. For slow storage and row groups.
 

@@ -9,7 +9,7 @@ from uniloader.structures import Dataset
 from uniloader.utils.keyed import Permutation, draw_key
 
 
-@SAMPLERS.register()
+@SAMPLERS.register(built_in=True)
 class ShuffleSampler:
     """Every record once per pass, in a keyed order that takes constant memory."""
 

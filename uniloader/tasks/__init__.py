@@ -1,1 +1,23 @@
-"""One training objective per file; each registers itself in `TASKS`."""
+"""The training objectives, one per file."""
+
+from uniloader.tasks.caption import Caption
+from uniloader.tasks.frame_sequence import FrameSequence
+from uniloader.tasks.masked_lm import MaskedLM
+from uniloader.tasks.matching import Matching
+from uniloader.tasks.multiple_choice import MultipleChoice
+from uniloader.tasks.referring_expression import ReferringExpression
+from uniloader.tasks.retrieval import Retrieval
+from uniloader.tasks.scene_graph import SceneGraph
+from uniloader.tasks.uni_perceiver import UniPerceiverLayout
+
+__all__ = [
+    "Caption",
+    "FrameSequence",
+    "MaskedLM",
+    "Matching",
+    "MultipleChoice",
+    "ReferringExpression",
+    "Retrieval",
+    "SceneGraph",
+    "UniPerceiverLayout",
+]

@@ -12,7 +12,7 @@ from uniloader.text.template import Template
 from uniloader.utils.errors import ConfigError
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class Caption(TextTask):
     """`labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`.
 

@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import Options, located
-from uniloader.io.media import location_of
+from uniloader.io.images.media import location_of
 from uniloader.io.video.clip import window_of
 from uniloader.structures import Batch, Sample
 from uniloader.tasks.sequence_output import SequenceOutput
@@ -21,7 +21,7 @@ from uniloader.utils.errors import ConfigError
 _LOADERS_KEYS = {"keys", "group_ids", "image_sizes", "original_sizes", "frame_mask", "indices", "is_padding"}
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class FrameSequence:
     """All of a clip's frames as `images`, or as several named `outputs` made from one decode.
 

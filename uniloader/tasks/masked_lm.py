@@ -13,7 +13,7 @@ from uniloader.text.masking import NEVER_MASKED, Masker
 from uniloader.text.template import Template
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class MaskedLM(TextTask):
     """Selects words (or single tokens, without `whole_words`) with probability `mask_prob`.
 

@@ -10,7 +10,7 @@ import torch
 from numpy.random import Generator
 
 from uniloader.config import TASKS, configurable
-from uniloader.io.media import media_identity
+from uniloader.io.images.media import media_identity
 from uniloader.structures import IGNORE_LABEL, Batch, Dataset, Record, Sample, Tokenizer
 from uniloader.tasks.text_task import TextTask
 from uniloader.text.encoding import TextEncoder, word_id
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _RANDOM_TRIES = 32
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class Matching(TextTask):
     """Pairs a picture with its caption or, with probability `negative_prob`, with another picture's.
 

@@ -16,7 +16,7 @@ from uniloader.text.encoding import pad_rows
 from uniloader.utils.errors import ConfigError, DataError
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class MultipleChoice:
     """Q questions with up to C choices: `input_ids` (Q, C, L) join the question to each choice.
 

@@ -13,7 +13,7 @@ from uniloader.tasks.text_task import TextTask
 from uniloader.text.encoding import TextEncoder
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class ReferringExpression(TextTask):
     """A text, and in `referent_boxes` (B, 4) the box that it means, in the pixels of `images`.
 

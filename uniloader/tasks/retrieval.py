@@ -11,7 +11,7 @@ from uniloader.text.encoding import TextEncoder
 from uniloader.text.template import Template
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class Retrieval(TextTask):
     """One caption per picture in training, where equal `group_ids` mark pairs that are no negatives.
 

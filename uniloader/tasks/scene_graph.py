@@ -12,7 +12,7 @@ from uniloader.tasks.regions import as_target, to_original
 from uniloader.utils.errors import ConfigError
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class SceneGraph:
     """Each of `targets` has `boxes`, `labels`, `relations` and an n×n `predicate_matrix`, 0 for none.
 

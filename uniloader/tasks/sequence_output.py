@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from uniloader.io.pixels import Pixels
+from uniloader.io.images.pixels import Pixels
 from uniloader.transforms.view import View
 from uniloader.utils.errors import ConfigError, DataError
 

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from uniloader.config import TASKS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import build_component
 from uniloader.config.tasks import task_config
-from uniloader.io.media import location_of
+from uniloader.io.images.media import location_of
 from uniloader.structures import IGNORE_LABEL, Batch, Sample
 from uniloader.tasks.caption import Caption
 from uniloader.tasks.masked_lm import MaskedLM
@@ -22,7 +22,7 @@ _IGNORED_TARGET = -1
 _VOCABULARY = "Vocab_Word"
 
 
-@TASKS.register()
+@TASKS.register(built_in=True)
 class UniPerceiverLayout:
     """Adds `input_sample`, `target_sample`, `target_idx`, `target_set`, `task_info` and `task_name`.
 

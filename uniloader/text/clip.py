@@ -21,7 +21,7 @@ _FILE_NAMES = ("tokenizer.json", "bpe_simple_vocab_16e6.txt.gz", "bpe_simple_voc
 _Model = tuple[dict[str, int], list[tuple[str, str]]]
 
 
-@TOKENIZERS.register()
+@TOKENIZERS.register(built_in=True)
 class ClipTokenizer:
     """CLIP's tokenizer, extended by `<|mask|>`, `<|gen|>` and `<|spe|>`. The last is the mask token.
 

@@ -10,7 +10,7 @@ from uniloader.text.encoding import word_id
 from uniloader.utils.errors import ConfigError
 
 
-@TOKENIZERS.register()
+@TOKENIZERS.register(built_in=True)
 class HuggingFaceTokenizer:
     """The tokenizer at `path`: a hub name, a folder from `save_pretrained`, or a BERT `vocab.txt`.
 

@@ -1,1 +1,30 @@
-"""What happens to a sample on its way to the batch; each registers itself in `TRANSFORMS`."""
+"""What happens to a sample on its way to the batch."""
+
+from uniloader.transforms import torchvision_ops as torchvision_ops  # it registers `torchvision.Name`
+from uniloader.transforms.choice import RandomChoice
+from uniloader.transforms.crop import CenterCrop, RandomCrop, RandomResizedCrop
+from uniloader.transforms.flip import RandomFlip
+from uniloader.transforms.imagenet import ImageNetRecipe
+from uniloader.transforms.normalize import Normalize
+from uniloader.transforms.pad import PadResize
+from uniloader.transforms.resize import Resize, ResizeShortestEdge
+from uniloader.transforms.temporal import SampleFrames
+from uniloader.transforms.text import JoinText, Paragraph, RandomSwapText, TextTransform
+
+__all__ = [
+    "CenterCrop",
+    "ImageNetRecipe",
+    "JoinText",
+    "Normalize",
+    "PadResize",
+    "Paragraph",
+    "RandomChoice",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "RandomSwapText",
+    "Resize",
+    "ResizeShortestEdge",
+    "SampleFrames",
+    "TextTransform",
+]

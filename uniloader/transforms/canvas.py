@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from uniloader.io.pixels import Decoded, Pixels, PixelSource
+from uniloader.io.images.pixels import Decoded, Pixels, PixelSource
 from uniloader.io.video.clip import Clip
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.labels import check_rows, move_labels

@@ -15,7 +15,7 @@ from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class RandomChoice(Deferred):
     """Applies one of `choices`, each a transform or a list of them, drawn uniformly per sample or clip.
 

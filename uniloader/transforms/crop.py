@@ -5,7 +5,7 @@ import math
 from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS
-from uniloader.io.pixels import Interpolation, Window
+from uniloader.io.images.pixels import Interpolation, Window
 from uniloader.structures import Sample
 from uniloader.transforms.canvas import Geometric
 from uniloader.transforms.compose import Compose
@@ -17,7 +17,7 @@ from uniloader.utils.errors import ConfigError
 _ATTEMPTS = 10
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class CenterCrop(Geometric):
     """Cut `size` from the middle, padding a smaller image with black.
 
@@ -35,7 +35,7 @@ class CenterCrop(Geometric):
         return View((left, top, left + self.size[1], top + self.size[0]), self.size)
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class RandomCrop(Geometric):
     """Cut `size` from anywhere, padding a smaller image with black. Evaluation cuts from the middle."""
 
@@ -49,7 +49,7 @@ class RandomCrop(Geometric):
         return CenterCrop(self.size)
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class RandomResizedCrop(Geometric):
     """Cut a part with a random share of the area (`scale`) and width / height (`ratio`); resize it to `size`.
 

@@ -15,7 +15,7 @@ _DIRECTION = re.compile(
 )
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class RandomFlip(Geometric):
     """Mirror horizontally with probability `prob`; evaluation never does.
 

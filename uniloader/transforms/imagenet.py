@@ -7,7 +7,7 @@ from numpy.random import Generator
 from PIL import Image
 
 from uniloader.config import TRANSFORMS
-from uniloader.io.pixels import Interpolation
+from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.compose import Compose
 from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
@@ -20,7 +20,7 @@ from uniloader.utils.global_rng import preserved_globals, seed_globals
 from uniloader.utils.keyed import draw_key
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class ImageNetRecipe(Compose):
     """A random resized crop, a flip, RandAugment, `Normalize` and random erasing, drawn once per clip.
 

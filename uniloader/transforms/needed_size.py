@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from uniloader.io.caches.shrinking import Size, Sizing
-from uniloader.io.pixels import Interpolation
+from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Transform
 from uniloader.transforms.choice import RandomChoice
 from uniloader.transforms.compose import flattened

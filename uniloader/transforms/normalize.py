@@ -12,7 +12,7 @@ from uniloader.structures import Sample
 from uniloader.utils.errors import ConfigError
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class Normalize:
     """(pixel × `scale` − `mean`) / `std`, by default with ImageNet's statistics.
 

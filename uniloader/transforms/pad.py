@@ -3,14 +3,14 @@
 from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS
-from uniloader.io.pixels import Interpolation
+from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Sample
 from uniloader.transforms.canvas import Geometric
 from uniloader.transforms.resize import Size, as_size
 from uniloader.transforms.view import View
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class PadResize(Geometric):
     """Add equal black bars on two sides until the image has the shape of `size`, and resize it to that."""
 

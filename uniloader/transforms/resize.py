@@ -3,7 +3,7 @@
 from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS
-from uniloader.io.pixels import Interpolation
+from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Sample
 from uniloader.transforms.canvas import Geometric
 from uniloader.transforms.view import View
@@ -20,7 +20,7 @@ def as_size(size: Size) -> tuple[int, int]:
     return height, width
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class Resize(Geometric):
     """Resize to `size`, a square's side or [height, width], whatever the aspect ratio."""
 
@@ -32,7 +32,7 @@ class Resize(Geometric):
         return View(View.whole(size).window, self.size, interpolation=self.interpolation)
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class ResizeShortestEdge(Geometric):
     """Resize the short side to `size`, or to less where the long side would pass `max_size`.
 

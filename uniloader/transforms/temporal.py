@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS
-from uniloader.io.pixels import Decoded, PixelSource
+from uniloader.io.images.pixels import Decoded, PixelSource
 from uniloader.io.video.clip import BLANK, TIME_SLACK, Clip
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.canvas import Canvas, Deferred
@@ -28,7 +28,7 @@ def spread(first: int, last: int, count: int) -> list[int]:
     return [round(first + Fraction(i * (last - first), count - 1)) for i in range(count)]
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class SampleFrames(Deferred):
     """Take `num_frames` of a clip. It acts first, wherever it is listed, and makes a clip of a picture.
 

@@ -29,7 +29,7 @@ def rewritten_like(model: Sample, other: Sample, rng: Generator) -> Sample:
     return other
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class JoinText(TextTransform):
     """Adds the record's `extra[field]` to each caption, after the `separator` with a space on both sides.
 
@@ -50,7 +50,7 @@ class JoinText(TextTransform):
         sample.texts = [f"{text} {ending}" for text in sample.texts]
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class RandomSwapText(TextTransform):
     """Exchanges the caption and the record's `extra[field]` with probability `prob`, unless that is blank.
 
@@ -72,7 +72,7 @@ class RandomSwapText(TextTransform):
         return None
 
 
-@TRANSFORMS.register()
+@TRANSFORMS.register(built_in=True)
 class Paragraph(TextTransform):
     """Makes one caption of the record's `extra["sentences"]`, or else of all its captions.
 

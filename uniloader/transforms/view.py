@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uniloader.io.pixels import Interpolation, Pixels, Window, resample
+from uniloader.io.images.pixels import Interpolation, Pixels, Window, resample
 
 
 class View(NamedTuple):

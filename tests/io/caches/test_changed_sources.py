@@ -16,8 +16,8 @@ from tests.io.caches.streams import CACHES, config, from_source, images, picture
 from tests.io.containers import write_tar, write_tsv, write_zip
 from tests.io.s3_server import KEY, SECRET, S3Server, find_weed
 from uniloader import build_train_loader
-from uniloader.io import remote, settings
-from uniloader.io.media import ByteRange
+from uniloader.io.images.media import ByteRange
+from uniloader.io.storage import remote, settings
 
 COUNT = 4
 

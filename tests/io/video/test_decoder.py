@@ -19,7 +19,7 @@ from tests.io.video.painted import (
 )
 from uniloader import DataError, Record
 from uniloader.io import storage
-from uniloader.io.media import ByteRange
+from uniloader.io.images.media import ByteRange
 from uniloader.io.video import pyav_decoder, scan
 from uniloader.io.video.clip import open_clip
 from uniloader.io.video.decoding import Decoding

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uniloader.datasets.regions import outside
-from uniloader.io.orientation import upright_size
-from uniloader.loader.records import make_sample
+from uniloader.datasets.regions.base import outside
+from uniloader.io.images.orientation import upright_size
+from uniloader.loader.pipeline.plan import make_sample
 from uniloader.structures import Metadata, Record, Sample
 from uniloader.utils.errors import DataError
 

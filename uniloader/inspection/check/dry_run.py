@@ -11,8 +11,8 @@ import torch
 
 from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
-from uniloader.engine.gradients import GradientComputer
-from uniloader.engine.parallel import current_device
+from uniloader.engine.distributed.gradients import GradientComputer
+from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.run_length import with_run_length
 from uniloader.engine.scoring import all_test_sets
 from uniloader.engine.trainer import DefaultTrainer
@@ -21,9 +21,9 @@ from uniloader.inspection.check import plan
 from uniloader.inspection.check.findings import Finding
 from uniloader.loader import MetaLoader, build_test_loader
 from uniloader.loader.build import build_train_parts
-from uniloader.loader.parcel import Fault, Job
-from uniloader.loader.pooled_source import PooledSource
-from uniloader.loader.schedule import Schedule
+from uniloader.loader.pipeline.collate import Fault, Job
+from uniloader.loader.schedule.tasks import Schedule
+from uniloader.loader.sources.pooled import PooledSource
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
 
 logger = logging.getLogger(__name__)

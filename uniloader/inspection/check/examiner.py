@@ -10,12 +10,12 @@ from uniloader.inspection.check.annotations import Geometry
 from uniloader.inspection.check.findings import Finding
 from uniloader.inspection.check.signature import DECODE_SIDE, Signature, signature_of
 from uniloader.inspection.check.sources import Source
-from uniloader.io.file_errors import MissingFileError
-from uniloader.io.media import location_of, read_ahead
+from uniloader.io.images.media import location_of, read_ahead
+from uniloader.io.storage.errors import MissingFileError
 from uniloader.io.video.clip import Clip
-from uniloader.loader.parcel import Fault, Job, Parcel
-from uniloader.loader.pipeline import Pipeline, SampleError
-from uniloader.loader.records import group_id, media_of, missing_fields, open_pixels
+from uniloader.loader.pipeline.collate import Fault, Job, Parcel
+from uniloader.loader.pipeline.plan import group_id, media_of, missing_fields, open_pixels
+from uniloader.loader.pipeline.stages import Pipeline, SampleError
 from uniloader.structures import Record
 from uniloader.text.encoding import TextEncoder
 from uniloader.utils import activity

@@ -9,7 +9,7 @@ import numpy as np
 
 from uniloader.config import CfgNode
 from uniloader.datasets.base import fingerprint_of
-from uniloader.datasets.exclusion import Excluding, Exclusion
+from uniloader.datasets.wrappers.exclusion import Excluding, Exclusion
 from uniloader.inspection.check.examiner import Seen
 from uniloader.inspection.check.findings import Finding
 from uniloader.inspection.check.hash_index import HashIndex

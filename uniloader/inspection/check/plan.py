@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from uniloader.config import CfgNode
-from uniloader.loader.pool import SLOTS_PER_WORKER
-from uniloader.loader.schedule import Schedule
-from uniloader.loader.shared_slot import shared_folder, with_headroom
-from uniloader.loader.task_stream import TaskStream
+from uniloader.loader.schedule.rows import TaskStream
+from uniloader.loader.schedule.tasks import Schedule
+from uniloader.loader.workers.pool import SLOTS_PER_WORKER
+from uniloader.loader.workers.shared_memory import shared_folder, with_headroom
 
 
 def shares(steps: int, schedule: Schedule, streams: Mapping[str, TaskStream]) -> dict[str, Any]:

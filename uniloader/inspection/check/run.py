@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from uniloader.config import CfgNode
-from uniloader.datasets.exclusion import Excluding, exclusion_files, write_exclusions
+from uniloader.datasets.wrappers.exclusion import Excluding, exclusion_files, write_exclusions
 from uniloader.inspection.check.dry_run import DryRun
 from uniloader.inspection.check.findings import Report
 from uniloader.inspection.check.leaks import LeakSearch

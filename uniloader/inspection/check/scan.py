@@ -8,13 +8,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from uniloader.config import CfgNode
-from uniloader.datasets.regions import RegionDataset
+from uniloader.datasets.regions.base import RegionDataset
 from uniloader.inspection.check.annotations import noted_fault
 from uniloader.inspection.check.examiner import RECORDS_PER_JOB, Examiner, Seen, text_encoders
 from uniloader.inspection.check.findings import Finding, Report, Truncation
 from uniloader.inspection.check.sources import Source
-from uniloader.loader.parcel import Job
-from uniloader.loader.pool import WorkerPool
+from uniloader.loader.pipeline.collate import Job
+from uniloader.loader.workers.pool import WorkerPool
 from uniloader.utils.errors import printable
 from uniloader.utils.keyed import Permutation, hash_key
 

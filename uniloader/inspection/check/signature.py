@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from uniloader.io.pixels import Pixels
+from uniloader.io.images.pixels import Pixels
 
 DECODE_SIDE = 128
 """The shorter side at which pixels are fine enough for a signature."""

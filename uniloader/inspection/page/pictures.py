@@ -14,10 +14,10 @@ from PIL import Image
 from uniloader.datasets.base import spread_indices
 from uniloader.inspection.page.markup import Html, tag
 from uniloader.inspection.page.style import colour
-from uniloader.io.pixels import Pixels, Window
+from uniloader.io.images.pixels import Pixels, Window
 from uniloader.io.video.clip import Clip
 from uniloader.io.video.decoding import Decoding
-from uniloader.loader.records import open_pixels
+from uniloader.loader.pipeline.plan import open_pixels
 from uniloader.structures import Sample
 from uniloader.transforms.normalize import Normalize
 

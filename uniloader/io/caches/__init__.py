@@ -1,1 +1,7 @@
-"""Media caches, which a task chooses with `CACHE`, and the store that they keep their entries in."""
+"""Media caches, which a task chooses with `CACHE`, and the store that they share."""
+
+from uniloader.io.caches.decoded import DecodedCache
+from uniloader.io.caches.original import OriginalCache
+from uniloader.io.caches.resized import ResizedCache
+
+__all__ = ["DecodedCache", "OriginalCache", "ResizedCache"]

@@ -12,11 +12,11 @@ from PIL import Image
 from uniloader.io.caches.frames import CachedPictureFrames
 from uniloader.io.caches.identity import Identities
 from uniloader.io.caches.store import Store, key_of
-from uniloader.io.concurrency import ordered_map
-from uniloader.io.media import remote_url
-from uniloader.io.pictures import open_picture
-from uniloader.io.pixels import PixelSource
-from uniloader.io.settings import cache_dir
+from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.media import remote_url
+from uniloader.io.images.pixels import PixelSource
+from uniloader.io.storage.concurrency import ordered_map
+from uniloader.io.storage.settings import cache_dir
 from uniloader.io.video.clip import Clip, clip_in
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames

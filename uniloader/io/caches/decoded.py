@@ -5,10 +5,10 @@ import numpy as np
 from uniloader.config import CACHES
 from uniloader.io.caches.base import DEFAULT_MAX_GB
 from uniloader.io.caches.shrinking import ShrinkingCache, Size, Sizing
-from uniloader.io.pixels import Pixels
+from uniloader.io.images.pixels import Pixels
 
 
-@CACHES.register()
+@CACHES.register(built_in=True)
 class DecodedCache(ShrinkingCache):
     """Keeps pixels of the smallest size that the transforms need, memory-mapped. Evaluation bypasses it.
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from uniloader.io.caches.store import key_of
-from uniloader.io.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import PictureFrames, VideoFrames
 

@@ -10,8 +10,8 @@ import xxhash
 
 from uniloader.io import storage
 from uniloader.io.caches.store import Store, key_of
-from uniloader.io.concurrency import RecentValues
-from uniloader.io.media import ByteRange, read_media
+from uniloader.io.images.media import ByteRange, read_media
+from uniloader.io.storage.concurrency import RecentValues
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 

@@ -8,10 +8,10 @@ from uniloader.config import CACHES
 from uniloader.io.caches.base import DEFAULT_MAX_GB, MediaCache
 from uniloader.io.caches.identity import Fetched
 from uniloader.io.caches.store import key_of
-from uniloader.io.media import location_of, read_media
-from uniloader.io.pictures import open_picture
-from uniloader.io.pixels import PixelSource
-from uniloader.io.ranged_file import open_ranged
+from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.media import location_of, read_media
+from uniloader.io.images.pixels import PixelSource
+from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import VideoFile, is_read_by_ranges
 from uniloader.io.video.frames import VideoFrames
@@ -20,7 +20,7 @@ from uniloader.utils import activity
 _BLOCK = 1 << 20
 
 
-@CACHES.register()
+@CACHES.register(built_in=True)
 class OriginalCache(MediaCache):
     """Keeps the bytes of pictures and videos as they are, for storage that is slow or remote.
 

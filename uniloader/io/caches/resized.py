@@ -6,13 +6,13 @@ import simplejpeg
 from uniloader.config import CACHES
 from uniloader.io.caches.base import DEFAULT_MAX_GB
 from uniloader.io.caches.shrinking import ShrinkingCache, Size, Sizing
-from uniloader.io.pixels import Pixels
+from uniloader.io.images.pixels import Pixels
 from uniloader.utils.errors import ConfigError
 
 _LONGEST_JPEG_SIDE = 65500
 
 
-@CACHES.register()
+@CACHES.register(built_in=True)
 class ResizedCache(ShrinkingCache):
     """Keeps pictures as JPEGs of the smallest size that the transforms need. Evaluation bypasses it.
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.caches.frames import ShrunkVideoFrames
-from uniloader.io.pictures import open_picture
-from uniloader.io.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames
 from uniloader.utils import activity

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.io.file_errors import bad_file
-from uniloader.io.pixels import Interpolation, Pixels, Window
+from uniloader.io.images.pixels import Interpolation, Pixels, Window
+from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import is_read_by_ranges
 from uniloader.io.video.frames import Frames, PictureFrames, VideoFrames

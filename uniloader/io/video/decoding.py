@@ -8,7 +8,7 @@ import torch
 from uniloader.config import CfgNode
 from uniloader.config.components import located
 from uniloader.config.tasks import require_at_least, require_choice
-from uniloader.io.pixels import Interpolation, Pixels
+from uniloader.io.images.pixels import Interpolation, Pixels
 from uniloader.io.video import pyav_decoder, torchcodec_decoder
 from uniloader.io.video.files import VideoFile
 from uniloader.io.video.index import VideoIndex

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from uniloader.io import storage
-from uniloader.io.file_errors import bad_file
-from uniloader.io.media import ByteRange, location_of, read_media
-from uniloader.io.ranged_file import open_ranged
+from uniloader.io.images.media import ByteRange, location_of, read_media
+from uniloader.io.storage.errors import bad_file
+from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 

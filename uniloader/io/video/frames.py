@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.io.media import read_ahead
-from uniloader.io.pictures import open_picture
-from uniloader.io.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.media import read_ahead
+from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import VideoFile
 from uniloader.io.video.scan import index_of

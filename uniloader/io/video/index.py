@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.io.orientation import upright_size
-from uniloader.io.settings import cache_dir
+from uniloader.io.images.orientation import upright_size
+from uniloader.io.storage.settings import cache_dir
 from uniloader.utils.atomic import atomic_path
 from uniloader.utils.errors import ResourceError
 

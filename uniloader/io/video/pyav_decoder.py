@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.io.file_errors import bad_file
-from uniloader.io.orientation import upright_pixels, upright_size
-from uniloader.io.pixels import Interpolation, Pixels
+from uniloader.io.images.orientation import upright_pixels, upright_size
+from uniloader.io.images.pixels import Interpolation, Pixels
+from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.files import VideoFile
 from uniloader.io.video.index import VideoIndex
 from uniloader.io.video.packets import PacketRun, open_packets

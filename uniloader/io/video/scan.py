@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.io.file_errors import bad_file
-from uniloader.io.pictures import MAX_PIXELS
+from uniloader.io.images.decoding import MAX_PIXELS
+from uniloader.io.storage.errors import bad_file
 from uniloader.io.video import h264
 from uniloader.io.video.files import VideoFile, open_stream, packets_of
 from uniloader.io.video.index import FRAME, PACKET, Header, VideoIndex, cached_index, warn_once

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from uniloader.io.concurrency import RecentValues
-from uniloader.io.file_errors import bad_file
-from uniloader.io.pixels import Interpolation, Pixels, resample
+from uniloader.io.images.pixels import Interpolation, Pixels, resample
+from uniloader.io.storage.concurrency import RecentValues
+from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.files import VideoFile
 from uniloader.io.video.index import VideoIndex
 from uniloader.utils.errors import ConfigError, ResourceError

@@ -16,7 +16,7 @@ from uniloader.utils.errors import ConfigError
 _DEFAULT_MAX_TOKENS = 30
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class CaptionHead(nn.Module):
     """A transformer decoder of `layers` layers and width `dim`, with word vectors of its own.
 

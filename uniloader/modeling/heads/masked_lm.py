@@ -11,7 +11,7 @@ from uniloader.modeling.fusion import Fusion
 from uniloader.structures import IGNORE_LABEL, Batch
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class MaskedLMHead(nn.Module):
     """A classifier on the text encoder. Where a batch has pictures, `layers` layers attend to them first."""
 

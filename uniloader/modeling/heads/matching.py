@@ -12,7 +12,7 @@ from uniloader.modeling.image_features import masked_mean
 from uniloader.structures import Batch
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class MatchingHead(nn.Module):
     """A two-way classifier on the text's mean vector, after `layers` layers have attended to the picture."""
 

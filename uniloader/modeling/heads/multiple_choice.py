@@ -15,7 +15,7 @@ from uniloader.structures import IGNORE_LABEL, Batch
 _REGION_SIZE = 4
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class MultipleChoiceHead(nn.Module):
     """Scores a question joined to a choice, after `layers` layers have attended to the picture.
 

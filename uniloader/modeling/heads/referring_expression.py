@@ -14,7 +14,7 @@ from uniloader.structures import Batch
 _L1_WEIGHT = 2.0
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class ReferringExpressionHead(nn.Module):
     """Each cell of the feature map reads the text through `layers` layers, and offers a score and a box.
 

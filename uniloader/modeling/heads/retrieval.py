@@ -18,7 +18,7 @@ from uniloader.utils.errors import ConfigError
 _MAX_SCALE = 100.0
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class RetrievalHead(nn.Module):
     """Symmetric InfoNCE on unit vectors of length `dim`. Samples of one picture are never negatives.
 

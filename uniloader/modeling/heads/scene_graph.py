@@ -18,7 +18,7 @@ from uniloader.structures import Batch, Dataset, Metadata
 from uniloader.utils.errors import ConfigError, DataError
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class SceneGraphHead(nn.Module):
     """Names the predicate of every ordered pair of objects, in the task's mode.
 

@@ -15,7 +15,7 @@ from uniloader.utils.errors import ConfigError
 _NEIGHBOURS = (-1, 0, 1)
 
 
-@HEADS.register()
+@HEADS.register(built_in=True)
 class SuperResolutionHead(nn.Module):
     """Shrinks a clip by `scale`, and learns what bicubic enlargement of its middle frame misses.
 

@@ -1,0 +1,100 @@
+import csv
+
+import pytest
+
+from tests.datasets.caption_files import PAIRS, table
+from uniloader import ConfigError, DataError
+from uniloader.datasets.captions.table import TableCaptions
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **options):
+        (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
+        return [(r.key, *r.captions) for r in TableCaptions(tmp_path / "t.csv", tmp_path, **options)]
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_spreadsheet_s_export(read, encoding, separator, quoting):
+    text = table(PAIRS, (" File Name", "CAPTION "), delimiter=separator, quoting=quoting)
+    text = f'My "best, captions{separator}\n\n{text}'.replace("\n", f"\r\n{separator}\r\n")
+    assert read(text, encoding) == list(PAIRS.items())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("image,caption\nb.jpg,x\na.jpg,y\n./b.jpg,z", [("b.jpg", "x", "z"), ("a.jpg", "y")]),
+        ("image,caption\n007,NA\n1e5,0.10", [("007", "NA"), ("1e5", "0.10")]),
+        (
+            'image, caption,\na.jpg, "x, y" \nb.jpg,"two\nlines",,',
+            [("a.jpg", "x, y"), ("b.jpg", "two\nlines")],
+        ),
+        ("image,caption\na.jpg,x\nimage,caption\nb.jpg,y", [("a.jpg", "x"), ("b.jpg", "y")]),
+        ('filepath\ttitle\na.jpg\t"Hi" she said', [("a.jpg", '"Hi" she said')]),
+        ('filepath\ttitle\na.jpg\t"open\nb.jpg\tshut"', [("a.jpg", '"open'), ("b.jpg", 'shut"')]),
+        (
+            'a.jpg#0\tx, y\na.jpg#1 "z\n\nb.jpg.1#0\tno #1 fan',
+            [("a.jpg", "x, y", '"z'), ("b.jpg.1", "no #1 fan")],
+        ),
+        ("key;vid_key;video_id;sentence\nret0;msr7;video7;a, b", [("video7.mp4", "a, b")]),
+        ("videoid,name,page_dir\n12,waves,0_50", [("0_50/12.mp4", "waves")]),
+        (
+            "image_name| comment_number| comment\na.jpg| 0| Two men , outside",
+            [("a.jpg", "Two men , outside")],
+        ),
+        (
+            "a bus, red\tmemory://b/1\na cat\tmemory://b/2",
+            [("memory://b/1", "a bus, red"), ("memory://b/2", "a cat")],
+        ),
+        ("a.jpg,x\nb.jpg,y", [("a.jpg", "x"), ("b.jpg", "y")]),
+        ("a.jpg,my #1 dog", [("a.jpg", "my #1 dog")]),
+    ],
+)
+def test_layouts(read, text, expected):
+    assert read(text) == expected
+
+
+def test_the_user_names_the_columns(read):
+    text = "Clip ID,Part,Foto,Says,caption\n7,b,x.png,hello,other"
+    assert read(text, path_template="{part}/{Clip ID}.avi", text_column="SAYS") == [("b/7.avi", "hello")]
+    assert read(text, image_column="Foto") == [("x.png", "other")]
+    with pytest.raises(ConfigError, match="names no column"):
+        read(text, path_template="id.jpg")
+
+
+def test_empty_captions_are_kept_and_counted(read, caplog):
+    assert read("image,caption\na.jpg,\nb.jpg,x") == [("a.jpg", ""), ("b.jpg", "x")]
+    assert "the caption cell is empty in 1 rows" in caplog.text
+
+
+def test_many_scattered_rows_keep_their_order(read):
+    text = "image,caption\n" + "".join(f"{i % 17000}.jpg,{i}\n" for i in range(34000))
+    assert read(text) == [(f"{i}.jpg", str(i), str(i + 17000)) for i in range(17000)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("foto,says\na.jpg,x", "found no header.*foto,says.*TEXT_COLUMN"),
+        ("", "found no header"),
+        ("image,caption\n", "t.csv: there are no records"),
+        ("image,caption\na.jpg,x, y", "line 2: the row has 3 cells"),
+        ("image,caption\n\na.jpg", "line 3: the row has 1 cells"),
+        ("image,caption\n,x", "line 2: the image cell is empty"),
+        ('image,caption\na.jpg,"x\nb.jpg,y', "line 2: a quote is out of place"),
+        ("image,caption,Caption\na.jpg,x,y", "two columns are called caption"),
+        ("a.jpg#0\tx\nb.jpg\ty", "line 2: expected name.jpg#0"),
+        ("image,caption\na.jpg,é\n".encode() + b"b.jpg,\xe9", "line 3: the text is not valid UTF-8"),
+        pytest.param(
+            "image,caption\na.jpg," + "x" * 200_000, "line 2: .*longer than 131,072", id="long cell"
+        ),
+    ],
+)
+def test_refusals_name_the_cause(read, text, message):
+    with pytest.raises(DataError, match=message):
+        read(text)

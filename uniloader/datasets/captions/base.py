@@ -1,0 +1,136 @@
+"""What the caption formats share: one annotation file that names pictures or videos, and their texts."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from uniloader.config import DataPath, configurable
+from uniloader.datasets.base import IndexedDataset, media_path, media_root, spread_indices
+from uniloader.datasets.media_names import media_field
+from uniloader.io import storage
+from uniloader.io.index import Index, Rows, open_index
+from uniloader.io.parsing.json_files import field
+from uniloader.structures import Record
+from uniloader.utils import paths
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "name": pa.string(),
+        "captions": pa.list_(pa.string()),
+        "line": pa.int64(),
+        "height": pa.int32(),
+        "width": pa.int32(),
+    }
+)
+_PROBED_NAMES = 16
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class CaptionDataset(IndexedDataset):
+    """A subclass gives `kind` and `parse`, whose rows have a `key`, a file's `name` and its `captions`.
+
+    Args:
+        annotations: The annotation file.
+        image_root: The folder that relative names start from. By default it is the folder of `annotations`
+            if the files are there; if they are not, the records are text only.
+        replace: Texts to replace in captions, such as `{<PERSON>: person}`.
+        add_full_stop: Then end with a full stop each caption that ends in an ASCII letter or digit.
+    """
+
+    kind: str
+    """The parser's name and version, for the index."""
+    parse_options: Mapping[str, Any] | None = None
+    """What else the rows depend on."""
+
+    @configurable
+    def __init__(
+        self,
+        annotations: DataPath,
+        image_root: DataPath | None = None,
+        replace: dict[str, str] | None = None,
+        add_full_stop: bool = False,
+    ) -> None:
+        self.annotations = paths.absolute(annotations)
+        self.replace = dict(replace or {})
+        self.add_full_stop = add_full_stop
+        root = media_root(image_root)  # checked before the slow part
+        self.index = open_index(
+            self.kind, _SCHEMA, self.parse, sources=[self.annotations], options=self.parse_options
+        )
+        refuse_empty(self.index, self.annotations)
+        self.image_root = root or self._folder_with_the_media()
+
+    def parse(self) -> Rows:
+        """The rows, which may also have a `line`, a `height` and a `width`."""
+        raise NotImplementedError
+
+    def record(self, row: dict[str, Any]) -> Record:
+        location = media_path(self.image_root, row["name"])
+        place = f"line {row['line']}" if row["line"] else f"image {row['key']}"
+        return Record(
+            key=redact(row["key"]),
+            source=redact(f"{self.annotations}, {place}"),
+            captions=[self._cleaned(caption) for caption in row["captions"]],
+            size=(row["height"], row["width"]) if row["height"] and row["width"] else None,
+            **media_field(location if paths.is_url(location) or location.startswith("/") else None),
+        )
+
+    def _cleaned(self, caption: str) -> str:
+        for old, new in self.replace.items():
+            caption = caption.replace(old, new)
+        if self.add_full_stop and (last := caption.rstrip()[-1:]).isascii() and last.isalnum():
+            return f"{caption.rstrip()}."
+        return caption
+
+    def _folder_with_the_media(self) -> str:
+        folder = self.annotations.rpartition("/")[0] + "/"
+        names = [self.index[row]["name"] for row in spread_indices(len(self), _PROBED_NAMES)]
+        relative = [name for name in names if media_path(folder, name) != media_path("", name)]
+        if not relative or any(storage.exists(media_path(folder, name)) for name in relative):
+            return folder
+        logger.warning(
+            "%s is read as text only, as files such as %r are not beside it. IMAGE_ROOT says where they are.",
+            redact(self.annotations),
+            relative[0],
+        )
+        return ""
+
+
+def refuse_empty(index: Index, location: str) -> None:
+    """In a list of datasets, what a failed export left would otherwise go unnoticed."""
+    if not len(index):
+        raise DataError(f"{redact(location)}: there are no records. Check the path, or write the file again.")
+
+
+def id_field(entry: Any, name: str, where: str, *default: int | str) -> int | str:
+    """A JSON field that identifies something."""
+    return field(entry, name, (int, str), where, *default)
+
+
+def texts_field(
+    entry: Any, names: str | tuple[str, ...], where: str, default: str | None = None
+) -> list[str]:
+    """A JSON field that holds one text or a list of them, as a list."""
+    value = field(entry, names, (str, list), where, *([] if default is None else [default]))
+    texts = [value] if isinstance(value, str) else value
+    if not all(isinstance(text, str) for text in texts):
+        raise DataError(f"{where}: expected a text or a list of texts, got {value!r:.60}. Mend the entry.")
+    for text in texts:
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            raise DataError(f"{where}: the text holds {half[0]!r}, half of a Unicode character. Remove it.")
+    return texts
+
+
+def caption_batch(**columns: pa.Array) -> pa.RecordBatch:
+    """Many rows at once, for parsers that work on columns."""
+    size = len(columns["name"])
+    arrays = [columns[f.name].cast(f.type) if f.name in columns else pa.nulls(size, f.type) for f in _SCHEMA]
+    return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)

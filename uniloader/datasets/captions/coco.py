@@ -1,0 +1,64 @@
+"""COCO's caption files."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from uniloader.config import DATASETS
+from uniloader.datasets.captions.base import CaptionDataset, id_field
+from uniloader.io.parsing.json_files import field, read_json
+from uniloader.utils import paths
+from uniloader.utils.errors import DataError
+
+
+@DATASETS.register(built_in=True)
+class CocoCaptions(CaptionDataset):
+    """One record per captioned image, in the order of the annotation ids. Its key is the image's id."""
+
+    kind = "coco-captions-2"
+
+    def parse(self) -> Iterator[dict[str, Any]]:
+        document = read_json(self.annotations)
+        images: dict[str, dict[str, Any]] = {}
+        for row, image in enumerate(field(document, "images", list, self.annotations)):
+            where = f"{self.annotations}, images[{row}]"
+            folder = field(image, "file_path", str, where, "")
+            key = str(id_field(image, "id", where))
+            entry = {
+                "name": paths.join(folder, field(image, ("file_name", "filename"), str, where)),
+                "height": _side(image, "height", where),
+                "width": _side(image, "width", where),
+            }
+            if images.setdefault(key, entry) != entry:
+                raise DataError(
+                    f"{where}: the id {key} is also that of {images[key]['name']}. Give each its own."
+                )
+        for key, captions in read_captions(document, self.annotations).items():
+            if key not in images:
+                raise DataError(
+                    f'{self.annotations}: a caption has the image_id {key}, which is not among the "images". '
+                    "Add the image, or remove the caption."
+                )
+            yield {"key": key, "captions": captions, **images[key]}
+
+
+def read_captions(document: Any, location: str) -> dict[str, list[str]]:
+    """The captions of a COCO-style document by image id, in the order of the annotation ids."""
+    entries = []
+    for row, annotation in enumerate(field(document, "annotations", list, location)):
+        where = f"{location}, annotations[{row}]"
+        order = id_field(annotation, "id", where, row)
+        image_id = id_field(annotation, "image_id", where)
+        entries.append(
+            ((isinstance(order, str), order), str(image_id), field(annotation, "caption", str, where))
+        )
+    captions: dict[str, list[str]] = {}
+    for _, image_id, caption in sorted(entries, key=lambda entry: entry[0]):
+        captions.setdefault(image_id, []).append(caption)
+    return captions
+
+
+def _side(image: Any, name: str, where: str) -> int:
+    pixels = field(image, name, (int, float), where, 0)
+    if not 0 <= pixels < 2**31:
+        raise DataError(f'{where}: "{name}" is {pixels!r:.60}. Give a number of pixels, or leave it out.')
+    return int(pixels)

@@ -1,0 +1,32 @@
+"""Flickr30k as JSON lines."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from uniloader.config import DATASETS
+from uniloader.datasets.captions.base import CaptionDataset, id_field, texts_field
+from uniloader.datasets.media_names import stem
+from uniloader.io.parsing.json_files import field
+from uniloader.io.parsing.json_lines import read_objects
+
+
+@DATASETS.register(built_in=True)
+class FlickrCaptions(CaptionDataset):
+    """One record per line of `{id, img_path, sentences}`. Its key is the id; a repeated one gains `#line`."""
+
+    kind = "flickr-captions-1"
+
+    def parse(self) -> Iterator[dict[str, Any]]:
+        keys = set()
+        for line, entry in read_objects(self.annotations):
+            where = f"{self.annotations}, line {line}"
+            name = field(entry, "img_path", str, where)
+            key = str(id_field(entry, "id", where, stem(name)))
+            captions = texts_field(entry, "sentences", where)
+            yield {
+                "key": f"{key}#{line}" if key in keys else key,
+                "name": name,
+                "captions": captions,
+                "line": line,
+            }
+            keys.add(key)

@@ -1,0 +1,25 @@
+"""Visual Genome's region phrases, as captions of the whole picture."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from uniloader.config import DATASETS
+from uniloader.datasets.captions.base import CaptionDataset, texts_field
+from uniloader.io.parsing.json_files import field, read_json
+
+
+@DATASETS.register(built_in=True)
+class VisualGenomeCaptions(CaptionDataset):
+    """`{phrase: {id: [texts]}, subset: {id: path}}`. Empty phrases go, as do images left with none."""
+
+    kind = "visual-genome-captions-1"
+
+    def parse(self) -> Iterator[dict[str, Any]]:
+        document = read_json(self.annotations)
+        phrases = field(document, "phrase", dict, self.annotations)
+        names = field(document, "subset", dict, self.annotations)
+        for key in phrases:
+            texts = texts_field(phrases, key, f'{self.annotations}, "phrase" of image {key}', default="")
+            if captions := [text for text in texts if text.strip()]:
+                name = field(names, key, str, f'{self.annotations}, "subset"')
+                yield {"key": key, "name": name, "captions": captions}

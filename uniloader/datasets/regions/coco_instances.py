@@ -1,0 +1,127 @@
+"""COCO's detection files."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.base import media_path, media_root
+from uniloader.datasets.regions import base as regions
+from uniloader.datasets.regions.base import BoxFrame, RegionDataset
+from uniloader.io.index import open_index
+from uniloader.io.parsing.json_files import field
+from uniloader.io.parsing.json_stream import stream_list
+from uniloader.structures import Metadata, Record
+from uniloader.utils import paths
+from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+COLUMNS = {**regions.COLUMNS, "name": pa.string(), "labels": pa.list_(pa.int32())}
+
+_SCHEMA = pa.schema({**COLUMNS, "annotation_ids": pa.list_(pa.string()), "is_crowd": pa.list_(pa.bool_())})
+_CATEGORY_SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string()})
+_ID = (int, str)
+
+
+@DATASETS.register(built_in=True)
+class CocoInstances(RegionDataset):
+    """One record per image of an `instances_*.json`, also for images without a box.
+
+    Labels count from 1 in the order of the category ids, which `metadata.extra["category_ids"]` keeps.
+    A record's `extra` has the `annotation_ids` and `is_crowd` of its boxes.
+
+    Args:
+        image_root: The pictures' folder. Without it the records have none.
+        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+    """
+
+    @configurable
+    def __init__(
+        self, annotations: DataPath, image_root: DataPath | None = None, box_frame: BoxFrame = "upright"
+    ) -> None:
+        self.annotations = paths.absolute(annotations)
+        self.image_root = media_root(image_root)
+        self.metadata = read_categories(self.annotations, box_frame)
+        self.index = open_index(
+            "coco-instances-1",
+            _SCHEMA,
+            lambda: regions.small_batches(
+                read_instances(self.annotations, self.metadata), _SCHEMA, self.annotations
+            ),
+            sources=[self.annotations],
+        )
+        self.log_problems()
+
+    def record(self, row: dict[str, Any]) -> Record:
+        return Record(
+            **regions.common_fields(row, annotation_ids=row["annotation_ids"], is_crowd=row["is_crowd"]),
+            source=f"{self.annotations}, image {row['key']}",
+            image=media_path(self.image_root, row["name"]) if self.image_root else None,
+            labels=np.array(row["labels"], np.int64),
+        )
+
+
+def read_categories(location: str, box_frame: BoxFrame) -> Metadata:
+    """The class names of a detection file. They have an index too, as they come last in a large file."""
+
+    def parse() -> Iterator[dict[str, Any]]:
+        names: dict[int, str] = {}
+        for row, entry in enumerate(stream_list(location, "categories")):
+            where = f"{location}, categories[{row}]"
+            category_id, name = field(entry, "id", int, where), field(entry, "name", str, where).strip()
+            if names.setdefault(category_id, name) != name:
+                raise DataError(f"{where}: the id {category_id} is taken. Give each category its own.")
+        if not names:
+            raise DataError(f'{location}: there are no "categories". Is this a COCO detection file?')
+        return ({"id": category_id, "name": names[category_id]} for category_id in sorted(names))
+
+    table = open_index("coco-categories-1", _CATEGORY_SCHEMA, parse, sources=[location]).table.to_pydict()
+    return Metadata(
+        class_names=(regions.BACKGROUND, *table["name"]),
+        box_frame=box_frame,
+        extra={"category_ids": (None, *table["id"])},
+    )
+
+
+def read_instances(location: str, categories: Metadata) -> Iterator[dict[str, Any]]:
+    """Each image's `COLUMNS`, `annotation_ids` and `is_crowd`. Masks are never held in memory."""
+    labels = {str(id_): label for label, id_ in enumerate(categories.extra["category_ids"]) if label}
+    by_image: dict[str, list[tuple[str, int, bool, tuple[float, ...]]]] = {}
+    for row, entry in enumerate(stream_list(location, "annotations")):
+        where = f"{location}, annotations[{row}]"
+        category = str(field(entry, "category_id", _ID, where))
+        if category not in labels:
+            raise DataError(f'{where}: the category_id {category} is not among the "categories". Add it.')
+        annotation_id = str(field(entry, "id", _ID, where, row))
+        is_crowd = bool(field(entry, "iscrowd", int, where, 0))
+        found = by_image.setdefault(str(field(entry, "image_id", _ID, where)), [])
+        found.append((annotation_id, labels[category], is_crowd, bbox(entry, where)))
+    if not by_image:
+        logger.warning('%s has no "annotations", so its records have no boxes.', location)
+    for row, entry in enumerate(stream_list(location, "images")):
+        key = str(field(entry, "id", _ID, f"{location}, images[{row}]"))
+        where, found = f"{location}, image {key}", by_image.pop(key, [])
+        ids, classes, crowds, boxes = ([instance[i] for instance in found] for i in range(4))
+        yield {
+            **regions.box_columns(boxes, regions.listed_size(entry, where), ids, where),
+            "key": key,
+            "name": field(entry, ("file_name", "filename"), str, where),
+            "labels": classes,
+            "annotation_ids": ids,
+            "is_crowd": crowds,
+        }
+    for key, found in by_image.items():
+        raise DataError(
+            f'{location}: annotation {found[0][0]} has the image_id {key}, which is not among the "images". '
+            "Add the image, or remove the annotation."
+        )
+
+
+def bbox(entry: Any, where: str) -> tuple[float, ...]:
+    """An entry's "bbox" of x, y, width and height, as xyxy."""
+    x, y, width, height = regions.four_numbers(field(entry, "bbox", list, where), where)
+    return x, y, x + width, y + height

@@ -1,0 +1,142 @@
+"""Referring expressions: RefCOCO, RefCOCO+ and RefCOCOg."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.base import media_path, media_root
+from uniloader.datasets.regions import base as regions
+from uniloader.datasets.regions import coco_instances
+from uniloader.datasets.regions.base import BoxFrame, RegionDataset
+from uniloader.io.index import open_index
+from uniloader.io.parsing.json_files import field
+from uniloader.io.parsing.json_stream import stream_list
+from uniloader.io.parsing.plain_pickle import load_plain
+from uniloader.structures import Metadata, Record
+from uniloader.utils import paths
+from uniloader.utils.errors import ConfigError, DataError, suggest
+
+_SCHEMA = pa.schema({**coco_instances.COLUMNS, "caption": pa.string(), "referent": pa.int32()})
+_ID = (int, str)
+
+
+@DATASETS.register(built_in=True)
+class RefCoco(RegionDataset):
+    """One record per expression. `annotations` is a pickle such as `refs(unc).p`, or a flat `.json` list.
+
+    From a pickle, a record has all the boxes of its image. From a flat list, one of the class `object`.
+
+    Args:
+        image_root: COCO's `train2014`. Without it the records have no pictures.
+        split: Of a pickle; by default `train` for training and `val` for evaluation. `test` selects every
+            test split. A flat list is one split, and is read whole.
+        instances: The pickle's boxes; by default the `instances.json` beside it.
+        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        annotations: DataPath,
+        image_root: DataPath | None = None,
+        split: str | None = None,
+        instances: DataPath | None = None,
+        box_frame: BoxFrame = "upright",
+        stage: str = "train",
+    ) -> None:
+        self.annotations = paths.absolute(annotations)
+        self.image_root = media_root(image_root)
+        if self.annotations.lower().endswith(".json"):
+            if split or instances:
+                raise ConfigError(
+                    f"the flat list {self.annotations} takes no SPLIT or INSTANCES. Remove them."
+                )
+            self.metadata = Metadata(class_names=(regions.BACKGROUND, "object"), box_frame=box_frame)
+            sources, rows = [self.annotations], self._parse_flat()
+        else:
+            split = split or ("train" if stage == "train" else "val")
+            instances = paths.absolute(instances or f"{self.annotations.rpartition('/')[0]}/instances.json")
+            self.metadata = coco_instances.read_categories(instances, box_frame)
+            sources, rows = [self.annotations, instances], self._parse_pickled(split, instances)
+        self.index = open_index(
+            "refcoco-1",
+            _SCHEMA,
+            lambda: regions.small_batches(rows, _SCHEMA, self.annotations),
+            sources=sources,
+            options={"split": split},
+        )
+        self.log_problems()
+
+    def record(self, row: dict[str, Any]) -> Record:
+        return Record(
+            **regions.common_fields(row),
+            source=f"{self.annotations}, expression {row['key']}",
+            image=media_path(self.image_root, row["name"]) if self.image_root else None,
+            media_id=None if self.image_root else f"coco/{row['name']}",
+            captions=[row["caption"]],
+            labels=np.array(row["labels"], np.int64),
+            referent=row["referent"],
+        )
+
+    def _parse_flat(self) -> Iterator[dict[str, Any]]:
+        for row, entry in enumerate(stream_list(self.annotations)):
+            where = f"{self.annotations}, entry {row}"
+            name = field(entry, "img_id", str, where)
+            stem, _, annotation_id = name.rpartition("_")
+            if not stem:
+                raise DataError(f'{where}: "img_id" should be <picture>_<annotation id>, not {name!r:.60}.')
+            box, size = coco_instances.bbox(entry, where), regions.listed_size(entry, where)
+            yield {
+                **regions.box_columns([box], size, [annotation_id], f"{where} (image {stem})"),
+                "key": f"{name}_{row}",
+                "name": f"{stem}.jpg",
+                "labels": [1],
+                "caption": field(entry, "sents", str, where),
+                "referent": 0,
+            }
+
+    def _parse_pickled(self, split: str, instances: str) -> Iterator[dict[str, Any]]:
+        refs = self._refs(split)
+        images = {image["key"]: image for image in coco_instances.read_instances(instances, self.metadata)}
+        for where, ref in refs:
+            image_id, annotation_id = (str(field(ref, name, _ID, where)) for name in ("image_id", "ann_id"))
+            image = images.get(image_id)
+            if image is None or annotation_id not in image["annotation_ids"]:
+                raise DataError(
+                    f"{where}: {instances} has no annotation {annotation_id} in image {image_id}. "
+                    "Set INSTANCES to the file that came with these refs."
+                )
+            for sentence in field(ref, "sentences", list, where):
+                yield {
+                    **image,
+                    "key": str(field(sentence, "sent_id", _ID, where)),
+                    "caption": field(sentence, ("sent", "raw"), str, where),
+                    "referent": image["annotation_ids"].index(annotation_id),
+                }
+                image["problems"] = []  # once per image is enough
+
+    def _refs(self, split: str) -> list[tuple[str, Any]]:
+        """The refs of a split, each with its place."""
+        refs = load_plain(self.annotations)
+        if not isinstance(refs, list):
+            raise DataError(f"{self.annotations}: expected a list of refs. Is this a refs(<scheme>).p file?")
+        chosen, splits = [], set()
+        for row, ref in enumerate(refs):
+            ref_id = field(ref, "ref_id", _ID, f"{self.annotations}, entry {row}", row)
+            where = f"{self.annotations}, ref {ref_id}"
+            splits.add(listed := field(ref, "split", str, where))
+            if _selects(split, listed):
+                chosen.append((where, ref))
+        if not chosen:
+            raise ConfigError(f"{self.annotations} has no SPLIT {split}. {suggest(split, splits)}")
+        return chosen
+
+
+def _selects(asked: str, listed: str) -> bool:
+    """`test` selects `testA` too, and `testA` the combined `testAB`."""
+    if asked in ("test", "testA", "testB", "testC"):
+        return "test" in listed and asked.removeprefix("test") in listed
+    return asked == listed

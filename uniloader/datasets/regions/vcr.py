@@ -1,0 +1,173 @@
+"""Visual Commonsense Reasoning: questions whose words point at boxes."""
+
+import logging
+from typing import Any
+
+import pyarrow as pa
+
+from uniloader.config import DATASETS, CfgNode, DataPath, configurable
+from uniloader.datasets.base import IndexedDataset, media_path, media_root
+from uniloader.datasets.regions import base as regions
+from uniloader.datasets.regions.base import BoxFrame
+from uniloader.datasets.regions.vocabulary import (
+    UnknownLabels,
+    Vocabulary,
+    arguments_with_training_names,
+    tidy,
+)
+from uniloader.io.index import Index, open_index
+from uniloader.io.parsing.json_files import field, read_json
+from uniloader.io.parsing.json_lines import read_objects
+from uniloader.structures import Metadata, Record
+from uniloader.utils import paths
+from uniloader.utils.errors import DataError, printable
+
+logger = logging.getLogger(__name__)
+
+_TEXT = pa.struct({"text": pa.string(), "boxes": pa.list_(pa.int32())})
+_SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "line": pa.int32(),
+        "name": pa.string(),
+        "metadata_name": pa.string(),
+        "labels": pa.list_(pa.string()),
+        "question": _TEXT,
+        "answers": pa.list_(_TEXT),
+        "answer": pa.int32(),
+        "rationales": pa.list_(_TEXT),
+        "rationale": pa.int32(),
+    }
+)
+
+
+@DATASETS.register(built_in=True)
+class Vcr(IndexedDataset):
+    """One record per question of `train.jsonl`, `val.jsonl` or `test.jsonl`.
+
+    A word that points at a box is written as its class and number, as in `person 0`. A record's `extra` has
+    `rationale_choices`, `rationale_answer`, the boxes that each text `mentions`, and all `named_boxes`.
+
+    Args:
+        image_root: `vcr1images`, which holds the pictures and their boxes. Without it records have neither.
+        vocabulary: A saved vocabulary, or the training annotations. By default a test set takes the names
+            of its task's training data, and any other builds its own.
+        unknown_labels: Classes outside the vocabulary become `background` with a warning, or are an `error`.
+        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        annotations: DataPath,
+        image_root: DataPath | None = None,
+        vocabulary: DataPath | None = None,
+        unknown_labels: UnknownLabels = "background",
+        box_frame: BoxFrame = "stored",
+        metadata: Metadata | None = None,
+    ) -> None:
+        self.annotations = paths.absolute(annotations)
+        self.image_root = media_root(image_root)
+        self.index = _index(self.annotations)
+        self._vocabulary = Vocabulary.choose(self.index, vocabulary, metadata, _index)
+        self._vocabulary.report_unknown(self.index, self.annotations, unknown_labels)
+        self.metadata = Metadata(class_names=self._vocabulary.names["class_names"], box_frame=box_frame)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return arguments_with_training_names(cls, cfg)
+
+    def record(self, row: dict[str, Any]) -> Record:
+        texts = [row["question"], *row["answers"], *row["rationales"]]
+        extra = {
+            "rationale_choices": [choice["text"] for choice in row["rationales"]],
+            "rationale_answer": row["rationale"],
+            "named_boxes": sorted({box for text in texts for box in text["boxes"]}),
+            "mentions": {
+                "question": row["question"]["boxes"],
+                "choices": [choice["boxes"] for choice in row["answers"]],
+                "rationale_choices": [choice["boxes"] for choice in row["rationales"]],
+            },
+        }
+        if self.image_root:
+            fields = regions.common_fields({"key": row["key"], **self._read_boxes(row)}, **extra)
+            fields["image"] = media_path(self.image_root, row["name"])
+        else:
+            fields = {"key": row["key"], "media_id": f"vcr/{row['name']}", "extra": extra}
+        return Record(
+            **fields,
+            source=f"{self.annotations}, line {row['line']}",
+            labels=self._vocabulary.ids("labels", row["labels"]),
+            question=row["question"]["text"],
+            choices=[choice["text"] for choice in row["answers"]],
+            answer=row["answer"],
+        )
+
+    def fingerprint(self) -> str:
+        return f"{self.index.digest}-{self._vocabulary.fingerprint()}"
+
+    def _read_boxes(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Each picture has a file of its own. Read on demand, a missing one costs only its questions."""
+        location = media_path(self.image_root, row["metadata_name"])
+        document = read_json(location)
+        where = f"{location} (question {row['key']})"
+        scored = field(document, "boxes", list, where)
+        boxes = [regions.four_numbers(box[:4] if isinstance(box, list) else box, where) for box in scored]
+        if len(boxes) != len(row["labels"]):
+            raise DataError(
+                f"{where}: there are {len(boxes)} boxes, but {self.annotations}, line {row['line']} lists "
+                f"{len(row['labels'])} objects. Use the pictures and the questions of one release."
+            )
+        columns = regions.box_columns(boxes, regions.listed_size(document, where), range(len(boxes)), where)
+        for problem in columns["problems"]:
+            logger.warning("%s", printable(problem))
+        return columns
+
+
+def _index(location: str) -> Index:
+    rows = (_row(entry, number, f"{location}, line {number}") for number, entry in read_objects(location))
+    return open_index(
+        "vcr-1", _SCHEMA, lambda: regions.small_batches(rows, _SCHEMA, location), sources=[location]
+    )
+
+
+def _row(entry: Any, number: int, where: str) -> dict[str, Any]:
+    objects = field(entry, "objects", list, where)
+    if not all(isinstance(name, str) for name in objects):
+        raise DataError(f'{where}: "objects" should list class names, not {objects!r:.60}. Mend the entry.')
+    labels = [tidy(name) for name in objects]
+    row = {
+        "key": str(field(entry, "annot_id", (str, int), where)),
+        "line": number,
+        "name": field(entry, "img_fn", str, where),
+        "metadata_name": field(entry, "metadata_fn", str, where),
+        "labels": labels,
+        "question": _text(field(entry, "question", list, where), labels, where),
+    }
+    for kind in ("answer", "rationale"):
+        absent: list[Any] = [[]] if kind == "rationale" else []
+        choices = field(entry, f"{kind}_choices", list, where, *absent)
+        label = field(entry, f"{kind}_label", int, where, None)
+        if label is not None and not 0 <= label < len(choices):
+            raise DataError(f'{where}: "{kind}_label" is {label}, with {len(choices)} choices. Count from 0.')
+        row.update({kind: label, f"{kind}s": [_text(choice, labels, where) for choice in choices]})
+    return row
+
+
+def _text(tokens: Any, labels: list[str], where: str) -> dict[str, Any]:
+    """A list of words and of lists of boxes, as plain text and the boxes that it names."""
+    if not isinstance(tokens, list):
+        raise DataError(f"{where}: a choice should be a list of words, not {tokens!r:.60}. Mend the entry.")
+    words, boxes = [], []
+    for token in tokens:
+        if isinstance(token, str):
+            words.append(token)
+        elif isinstance(token, list) and all(type(box) is int and 0 <= box < len(labels) for box in token):
+            words.append(" and ".join(f"{labels[box]} {box}" for box in token))
+            boxes += token
+        else:
+            raise DataError(
+                f"{where}: {token!r:.60} is neither a word nor a list of the {len(labels)} objects' numbers, "
+                "which count from 0. Mend the entry."
+            )
+    return {"text": " ".join(words), "boxes": list(dict.fromkeys(boxes))}

@@ -1,0 +1,174 @@
+"""The VG150 scene graphs of `VG-SGG.h5`."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.regions import base as regions
+from uniloader.datasets.regions.base import BoxFrame, RegionDataset, Size
+from uniloader.datasets.regions.flip_map import FlipPairs, build_flip_map
+from uniloader.datasets.regions.visual_genome_images import (
+    PictureFolders,
+    StoredPixels,
+    read_arrays,
+    read_image_data,
+)
+from uniloader.datasets.regions.visual_genome_tables import LONG_SIDE, GraphTables, read_names
+from uniloader.io import storage
+from uniloader.io.index import open_index
+from uniloader.structures import Metadata, Record
+from uniloader.utils import paths
+from uniloader.utils.errors import ConfigError, DataError
+
+_CORRUPT_IMAGES = ("1592", "1722", "4616", "4617")
+_IDS = pa.list_(pa.int32())
+_SCHEMA = pa.schema(
+    {**regions.COLUMNS, "row": pa.int32(), "labels": _IDS, "attributes": _IDS, "relations": _IDS}
+)
+
+
+@DATASETS.register(built_in=True)
+class VisualGenomeH5(RegionDataset):
+    """One record per image of `graphs` (VG-SGG.h5), with the names in `dicts`.
+
+    Args:
+        image_data: `image_data.json`, which gives each row its image id and size. Without it or `pixels`,
+            keys are row numbers, and boxes are on a long side of 1024.
+        image_root: The folder of `<id>.jpg`, or of `VG_100K` and `VG_100K_2`.
+        split: By default `train` for training and `test` for evaluation.
+        val_size: How many images at the front of the training rows are `val` instead.
+        max_images: Keep only so many of the split, from its front.
+        require_relations: Leave out images without a relation. This changes which images are `val`.
+        require_overlap: In training, keep only relations whose boxes overlap, and images that have one.
+        pixels: `imdb_1024.h5`, to read in place of `image_root`, with its `channel_order`.
+        flip_pairs: The predicates that a flip swaps; by default those that differ in left and right.
+        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        graphs: DataPath,
+        dicts: DataPath,
+        image_data: DataPath | None = None,
+        image_root: DataPath | None = None,
+        split: Literal["train", "val", "test"] | None = None,
+        val_size: int = 5000,
+        max_images: int | None = None,
+        require_relations: bool = True,
+        require_overlap: bool = False,
+        pixels: DataPath | None = None,
+        channel_order: Literal["BGR", "RGB"] = "BGR",
+        flip_pairs: FlipPairs | None = None,
+        box_frame: BoxFrame = "stored",
+        stage: str = "train",
+    ) -> None:
+        split = split or ("train" if stage == "train" else "test")
+        if split not in ("train", "val", "test"):
+            raise ConfigError(f"SPLIT is train, val or test, not {split!r}.")
+        if val_size < 0 or (max_images is not None and max_images < 1):
+            raise ConfigError("VAL_SIZE must be at least 0, and MAX_IMAGES at least 1.")
+        if image_root and pixels:
+            raise ConfigError("IMAGE_ROOT and PIXELS both name the pictures. Keep one of them.")
+        if image_root and not image_data:
+            raise ConfigError(
+                "IMAGE_ROOT needs IMAGE_DATA, as GRAPHS has no image ids. Name image_data.json."
+            )
+        self.graphs, self.dicts = paths.absolute(graphs), paths.absolute(dicts)
+        self.image_data = paths.absolute(image_data) if image_data else None
+        self.pixels = paths.absolute(pixels) if pixels else None
+        self._pixels_stamp = storage.stamp(self.pixels) if self.pixels else None
+        self._bgr = channel_order == "BGR"
+        self._pictures = PictureFolders(image_root, box_frame)
+        names = read_names(self.dicts)
+        flip_map = build_flip_map(names["predicate_names"], flip_pairs)
+        self.metadata = Metadata(**names, flip_map=flip_map, box_frame=box_frame)
+        choice: dict[str, Any] = {
+            "split": split,
+            "val_size": val_size,
+            "require_relations": require_relations,
+        }
+        overlap = require_overlap and split == stage == "train"
+        self.index = open_index(
+            "visual-genome-h5-1",
+            _SCHEMA,
+            lambda: regions.small_batches(
+                islice(self._parse(choice, overlap), max_images), _SCHEMA, self.graphs
+            ),
+            sources=[self.graphs, self.dicts, *filter(None, [self.image_data])],
+            containers=[self.pixels] if self.pixels else [],
+            options={**choice, "rest": [overlap, max_images, self._pictures.root, box_frame]},
+        )
+        self.log_problems()
+
+    def record(self, row: dict[str, Any]) -> Record:
+        fields = regions.common_fields(row)
+        image: Any = self._pictures.path(row["key"])
+        if self.pixels and self._pixels_stamp:
+            image = StoredPixels(self.pixels, self._pixels_stamp, row["row"], fields["size"], self._bgr)
+        labels, attributes = np.array(row["labels"], np.int64), row["attributes"]
+        return Record(
+            **fields,
+            source=f"{self.graphs}, row {row['row']}",
+            image=image,
+            labels=labels,
+            attributes=np.array(attributes, np.int64).reshape(len(labels), -1) if attributes else None,
+            relations=np.array(row["relations"], np.int64).reshape(-1, 3),
+        )
+
+    def _parse(self, choice: dict[str, Any], overlap: bool) -> Iterator[dict[str, Any]]:
+        tables = GraphTables(self.graphs, self.metadata, self.dicts)
+        images = self._images(len(tables))
+        for row in tables.choose(**choice):
+            key, size = images[row] if images else (str(row), None)
+            where = f"{self.graphs}, row {row}" + (f" (image {key})" if images else "")
+            box_rows = tables.box_rows(row)
+            boxes = tables.boxes(box_rows)
+            relations, problems = tables.relations(row, where)
+            if overlap and not len(relations := relations[_overlapping(boxes, relations)]):
+                continue
+            if size and not self.pixels:
+                size = self._pictures.size_for(key, size, boxes * (max(size) / LONG_SIDE)) or size
+                boxes = boxes * (max(size) / LONG_SIDE)
+            columns = regions.box_columns(boxes, size or (LONG_SIDE, LONG_SIDE), box_rows, where)
+            yield {
+                **columns,
+                **({} if size else {"height": 0, "width": 0}),
+                **tables.labels(box_rows),
+                "key": key,
+                "row": row,
+                "relations": relations.ravel().tolist(),
+                "problems": columns["problems"] + problems,
+            }
+
+    def _images(self, rows: int) -> list[tuple[str, Size]] | None:
+        """Each row's image id and size. Whether its file exists has no say, or later rows would shift."""
+        if self.pixels:
+            arrays = read_arrays(self.pixels, ("image_ids", "image_heights", "image_widths"))
+            columns = zip(*(array.tolist() for array in arrays.values()), strict=False)
+            images = [(str(image_id), (height, width)) for image_id, height, width in columns]
+            counted = f"{self.pixels} holds {len(images)} images"
+        elif self.image_data:
+            images = [image for image in read_image_data(self.image_data) if image[0] not in _CORRUPT_IMAGES]
+            corrupt = ", ".join(_CORRUPT_IMAGES)
+            counted = f"{self.image_data} lists {len(images)} images, not counting the corrupt ids {corrupt}"
+        else:
+            return None
+        if len(images) != rows:
+            raise DataError(
+                f"{counted}, but {self.graphs} has {rows} rows. They are matched by position: use the file "
+                "that the graphs were made with, and keep the entries of missing pictures."
+            )
+        return images
+
+
+def _overlapping(boxes: NDArray[np.float64], relations: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Boxes that touch overlap, as the benchmark counts a box's last pixel in."""
+    subjects, objects = boxes[relations[:, 0]], boxes[relations[:, 1]]
+    ends, starts = np.minimum(subjects[:, 2:], objects[:, 2:]), np.maximum(subjects[:, :2], objects[:, :2])
+    return np.asarray((ends >= starts).all(axis=1))

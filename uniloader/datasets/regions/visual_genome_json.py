@@ -1,0 +1,137 @@
+"""Visual Genome's own JSON files: scene graphs, and regions with their phrases."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.regions import base as regions
+from uniloader.datasets.regions import text_graphs
+from uniloader.datasets.regions.base import BoxFrame, Size
+from uniloader.datasets.regions.flip_map import FlipPairs
+from uniloader.datasets.regions.text_graphs import TextGraphDataset
+from uniloader.datasets.regions.visual_genome_images import PictureFolders, read_image_data
+from uniloader.datasets.regions.vocabulary import UnknownLabels
+from uniloader.io.index import Index, open_index
+from uniloader.io.parsing.json_files import field
+from uniloader.io.parsing.json_stream import stream_list
+from uniloader.structures import Metadata, Record
+from uniloader.utils import paths
+from uniloader.utils.errors import DataError
+
+_SCHEMA = pa.schema({**text_graphs.COLUMNS, "image_id": pa.string(), "phrase": pa.string()})
+_ID = (int, str)
+
+
+@DATASETS.register(built_in=True)
+class VisualGenomeJson(TextGraphDataset):
+    """One record per image of `scene_graphs.json`, `relationships.json` or `objects.json`, or one referring
+    record per region of `region_descriptions.json`.
+
+    Args:
+        image_root: The folder of `<id>.jpg`, or of `VG_100K` and `VG_100K_2`.
+        image_data: `image_data.json`, for the sizes that clipping and aspect grouping need.
+        vocabulary: A saved vocabulary, or the training annotations. By default a test set takes the names
+            of its task's training data, and any other builds its own.
+        unknown_labels: Labels outside the vocabulary become `background` with a warning, or are an `error`.
+        flip_pairs: The predicates that a flip swaps; by default those that differ in left and right.
+        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        annotations: DataPath,
+        image_root: DataPath | None = None,
+        image_data: DataPath | None = None,
+        vocabulary: DataPath | None = None,
+        unknown_labels: UnknownLabels = "background",
+        flip_pairs: FlipPairs | None = None,
+        box_frame: BoxFrame = "stored",
+        metadata: Metadata | None = None,
+    ) -> None:
+        self.annotations = paths.absolute(annotations)
+        self.image_data = paths.absolute(image_data) if image_data else None
+        self._pictures = PictureFolders(image_root, box_frame)
+        self.open(self._index, self.annotations, vocabulary, metadata, unknown_labels, flip_pairs, box_frame)
+
+    def record(self, row: dict[str, Any]) -> Record:
+        image = self._pictures.path(row["image_id"])
+        fields = self.graph_fields(row)
+        if row["phrase"] is not None:
+            fields.update(captions=[row["phrase"]], referent=0, attributes=None, relations=None)
+        return Record(
+            **fields,
+            source=f"{self.annotations}, image {row['image_id']}",
+            image=image,
+            media_id=None if image else f"visual-genome/{row['image_id']}",
+        )
+
+    def _index(self, location: str) -> Index:
+        # Training annotations are opened for their labels alone, and this IMAGE_DATA may not cover them.
+        image_data = self.image_data if location == self.annotations else None
+        return open_index(
+            "visual-genome-json-1",
+            _SCHEMA,
+            lambda: regions.small_batches(self._parse(location, image_data), _SCHEMA, location),
+            sources=[location, *filter(None, [image_data])],
+            options={"pictures": [self._pictures.root, self._pictures.box_frame] if image_data else None},
+        )
+
+    def _parse(self, location: str, image_data: str | None) -> Iterator[dict[str, Any]]:
+        sizes = dict(read_image_data(image_data)) if image_data else {}
+        for number, entry in enumerate(stream_list(location)):
+            image_id = str(field(entry, ("image_id", "id"), _ID, f"{location}, entry {number}"))
+            where = f"{location}, image {image_id}"
+            if image_data and image_id not in sizes:
+                raise DataError(f"{where}: {image_data} does not list this image. Use the complete file.")
+            size_for = partial(self._pictures.size_for, image_id, sizes.get(image_id))
+            if "regions" in entry:
+                rows = _regions(image_id, field(entry, "regions", list, where), size_for, where)
+            else:
+                rows = iter([{"key": image_id, **_graph(entry, size_for, where)}])
+            yield from ({**row, "image_id": image_id} for row in rows)
+
+
+def _graph(entry: Any, size_for: Callable[[Any], Size | None], where: str) -> dict[str, Any]:
+    field(entry, ("objects", "relationships"), list, where)
+    listed = field(entry, "objects", list, where, [])
+    objects = [(str(field(item, ("object_id", "id"), _ID, where)), item) for item in listed]
+    known = {object_id for object_id, _ in objects}
+    relations = []
+    for number, relation in enumerate(field(entry, "relationships", list, where, [])):
+        relation_id = field(relation, ("relationship_id", "id"), _ID, where, number)
+        place, ends = f"{where}, relation {relation_id}", []
+        for role in ("subject", "object"):
+            end = field(relation, (f"{role}_id", role), (*_ID, dict), place)
+            end_id = str(field(end, ("object_id", "id"), _ID, place) if isinstance(end, dict) else end)
+            if isinstance(end, dict) and end_id not in known:  # relationships.json spells out its objects
+                known.add(end_id)
+                objects.append((end_id, end))
+            ends.append(end_id)
+        relations.append((relation_id, ends[0], ends[1], field(relation, "predicate", str, place)))
+    return text_graphs.graph_columns(objects, relations, size_for, where)
+
+
+def _regions(
+    image_id: str, entries: list[Any], size_for: Callable[[Any], Size | None], where: str
+) -> Iterator[dict[str, Any]]:
+    ids = [field(entry, ("region_id", "id"), _ID, where, number) for number, entry in enumerate(entries)]
+    places = [f"{where}, region {region_id}" for region_id in ids]
+    boxes = list(map(text_graphs.corner_box, entries, places))
+    columns = regions.box_columns(boxes, size_for(boxes), ids, where)
+    for number, box in enumerate(np.reshape(columns["boxes"], (-1, 4)).tolist()):
+        yield {
+            **columns,
+            "key": f"{image_id}_{ids[number]}",
+            "phrase": field(entries[number], "phrase", str, places[number]).strip(),
+            "boxes": box,
+            "labels": ["region"],
+            "attributes": [[]],
+            "pairs": [],
+            "predicates": [],
+            "problems": [] if number else columns["problems"],
+        }

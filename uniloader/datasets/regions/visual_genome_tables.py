@@ -1,0 +1,119 @@
+"""The arrays of `VG-SGG.h5` and the names in its dictionaries, checked against each other."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.datasets.regions.base import BACKGROUND
+from uniloader.datasets.regions.visual_genome_images import read_arrays
+from uniloader.io.parsing.json_files import field, read_json
+from uniloader.structures import Metadata
+from uniloader.utils.errors import ConfigError, DataError
+
+LONG_SIDE = 1024
+
+_TRAIN_CODE, _TEST_CODE = 0, 2
+_PER_IMAGE = ("split", "img_to_first_box", "img_to_last_box", "img_to_first_rel", "img_to_last_rel")
+_PER_BOX = ("boxes_1024", "labels")
+_PER_RELATION = ("relationships", "predicates")
+
+
+def read_names(location: str) -> dict[str, Any]:
+    """The class, predicate and attribute names of a `VG-SGG-dicts.json`, as fields of `Metadata`."""
+    document = read_json(location)
+    tables = {
+        "class_names": field(document, "label_to_idx", dict, location),
+        "predicate_names": field(document, "predicate_to_idx", dict, location),
+        "attribute_names": field(document, "attribute_to_idx", dict, location, {}),
+    }
+    names = {}
+    for kind, ids in tables.items():
+        by_id = {field(ids, name, int, location): name for name in ids if ids[name] != 0}
+        if set(by_id) != set(range(1, sum(number != 0 for number in ids.values()) + 1)):
+            raise DataError(f"{location}: the ids of the {kind} should count from 1, each once. Mend them.")
+        names[kind] = (BACKGROUND, *(by_id[number] for number in sorted(by_id))) if ids else ()
+    return names
+
+
+class GraphTables:
+    """A whole `VG-SGG.h5`, held only while it is indexed. A row is one image."""
+
+    def __init__(self, location: str, names: Metadata, dicts: str) -> None:
+        self._location = location
+        self._arrays = read_arrays(location, (*_PER_IMAGE, *_PER_BOX, *_PER_RELATION), ("attributes",))
+        if not names.attribute_names:  # the plain dictionaries also serve the file with attributes
+            self._arrays.pop("attributes", None)
+        for group in (_PER_IMAGE, (*_PER_BOX, "attributes"), _PER_RELATION):
+            lengths = {name: len(self._arrays[name]) for name in group if name in self._arrays}
+            if len(set(lengths.values())) > 1:
+                raise DataError(f"{location}: these arrays should be equally long: {lengths}. Mend the file.")
+        limits = {"labels": names.class_names, "predicates": names.predicate_names}
+        for name, known in {**limits, "attributes": names.attribute_names}.items():
+            ids = self._arrays.get(name, np.zeros(0))
+            if len(wrong := np.argwhere((ids < 0) | (ids >= len(known)))):
+                raise DataError(
+                    f'{location}: row {wrong[0][0]} of "{name}" has the id {ids[tuple(wrong[0])]}, which '
+                    f"{dicts} does not name. Set DICTS to the dictionaries of these graphs."
+                )
+
+    def __len__(self) -> int:
+        return len(self._arrays["split"])
+
+    def choose(self, split: str, val_size: int, require_relations: bool) -> list[int]:
+        """The rows of a split."""
+        code = _TEST_CODE if split == "test" else _TRAIN_CODE
+        usable = (self._arrays["split"] == code) & (self._arrays["img_to_first_box"] >= 0)
+        if require_relations:
+            usable &= self._arrays["img_to_first_rel"] >= 0
+        rows: list[int] = np.flatnonzero(usable).tolist()
+        if not rows:
+            raise ConfigError(
+                f"{self._location} has no usable image with the split code {code}, so {split} is empty "
+                "whatever VAL_SIZE is. Choose another SPLIT."
+            )
+        chosen = {"test": rows, "val": rows[:val_size], "train": rows[val_size:]}[split]
+        if not chosen:
+            raise ConfigError(
+                f"VAL_SIZE is {val_size} and {self._location} has {len(rows)} images for train and val, "
+                f"which leaves none for {split}. {'Lower' if split == 'train' else 'Raise'} VAL_SIZE."
+            )
+        return chosen
+
+    def box_rows(self, row: int) -> range:
+        return self._span(row, "box", len(self._arrays["labels"]))
+
+    def boxes(self, box_rows: range) -> NDArray[np.float64]:
+        """As xyxy on a long side of 1024. Published results depend on the corner being truncated."""
+        centred = self._arrays["boxes_1024"][box_rows.start : box_rows.stop].astype(np.float64)
+        corners = np.trunc(centred[:, :2] - centred[:, 2:] / 2)
+        return np.hstack([corners, corners + centred[:, 2:]])
+
+    def labels(self, box_rows: range) -> dict[str, list[int]]:
+        """The boxes' flat `labels`, and their `attributes` if the file has any."""
+        present = [name for name in ("labels", "attributes") if name in self._arrays]
+        return {name: self._arrays[name][box_rows.start : box_rows.stop].ravel().tolist() for name in present}
+
+    def relations(self, row: int, where: str) -> tuple[NDArray[np.int64], list[str]]:
+        """An image's triples over its own boxes, and a line for each that points elsewhere."""
+        boxes, span = self.box_rows(row), self._span(row, "rel", len(self._arrays["predicates"]))
+        pairs = self._arrays["relationships"][span.start : span.stop].astype(np.int64).reshape(-1, 2)
+        predicates = self._arrays["predicates"][span.start : span.stop].astype(np.int64).ravel()
+        sound = ((pairs >= boxes.start) & (pairs < boxes.stop)).all(axis=1)
+        problems = [
+            f"{where}: relation {span[i]} joins the boxes {pairs[i, 0]} and {pairs[i, 1]}, but the image has "
+            f"only {boxes[0]} to {boxes[-1]}. The dangling relation was skipped."
+            for i in np.flatnonzero(~sound)
+        ]
+        return np.column_stack([pairs - boxes.start, predicates])[sound], problems
+
+    def _span(self, row: int, kind: str, total: int) -> range:
+        first, last = (int(self._arrays[f"img_to_{end}_{kind}"][row]) for end in ("first", "last"))
+        if first < 0:
+            return range(0)
+        if not first <= last < total:
+            raise DataError(
+                f"{self._location}, row {row}: img_to_first_{kind} and img_to_last_{kind} give {first} to "
+                f"{last}, but the file has {total} such rows. Mend the file."
+            )
+        return range(first, last + 1)

@@ -1,0 +1,145 @@
+"""Ids for free-text labels: built from the training split, and shared with the other splits."""
+
+import logging
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from uniloader.config import CfgNode, plain_arguments
+from uniloader.config.tasks import task_config
+from uniloader.datasets.base import metadata_of
+from uniloader.datasets.build import build_dataset
+from uniloader.datasets.regions.base import BACKGROUND
+from uniloader.datasets.regions.flip_map import mirrored
+from uniloader.io.index import Index
+from uniloader.io.parsing.json_files import field, read_json
+from uniloader.io.parsing.json_stream import first_key
+from uniloader.structures import Metadata
+from uniloader.utils import paths
+from uniloader.utils.errors import ConfigError, DataError, printable
+from uniloader.utils.keyed import hash_key
+
+logger = logging.getLogger(__name__)
+
+UnknownLabels = Literal["background", "error"]
+
+_VERSION = 1
+_COLUMNS = {"class_names": "labels", "predicate_names": "predicates", "attribute_names": "attributes"}
+_UNKNOWN_SHOWN = 5
+
+
+def tidy(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", label).lower().split())
+
+
+class Vocabulary:
+    """The names of a dataset's ids, for the label texts in its index's columns."""
+
+    def __init__(self, names: Mapping[str, Any]) -> None:
+        self.names: dict[str, Any] = {kind: tuple(names.get(kind, ())) for kind in _COLUMNS}
+        self._ids = {
+            column: {tidy(name): number for number, name in enumerate(self.names[kind])}
+            for kind, column in _COLUMNS.items()
+        }
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> "Vocabulary":
+        return cls({kind: getattr(metadata, kind) for kind in _COLUMNS})
+
+    @classmethod
+    def choose(
+        cls, own: Index, location: str | None, training: Metadata | None, index_of: Callable[[str], Index]
+    ) -> "Vocabulary":
+        """That of the saved file or annotations at `location`, else the `training` data's, else its own."""
+        if location:
+            location = paths.absolute(location)
+            is_saved = first_key(location) in ("version", *_COLUMNS) if location.endswith(".json") else False
+            return cls._load(location) if is_saved else cls._build(index_of(location))
+        if training and training.class_names:
+            return cls.of(training)
+        return cls._build(own)
+
+    def ids(self, column: str, labels: list[str]) -> NDArray[np.int64]:
+        return np.array([self._ids[column].get(label, 0) for label in labels], np.int64)
+
+    def report_unknown(self, index: Index, location: str, policy: UnknownLabels) -> None:
+        for column, known in self._ids.items():
+            counts = _count(index, column)
+            unknown = Counter({label: count for label, count in counts.items() if label not in known})
+            if not unknown:
+                continue
+            commonest = ", ".join(f"{label!r} ({n})" for label, n in unknown.most_common(_UNKNOWN_SHOWN))
+            fact = printable(
+                f"{location}: {unknown.total()} of {counts.total()} {column} are not in the vocabulary, "
+                f"most often {commonest}."
+            )
+            if policy == "error":
+                raise DataError(f"{fact} Add them to the VOCABULARY, or set UNKNOWN_LABELS to background.")
+            logger.warning("%s They keep their place, with the background's id 0.", fact)
+
+    def fingerprint(self) -> str:
+        return f"{hash_key(*(part for names in self.names.values() for part in (len(names), *names))):016x}"
+
+    @classmethod
+    def _build(cls, index: Index) -> "Vocabulary":
+        found = {kind: set(_count(index, column)) - {"", BACKGROUND} for kind, column in _COLUMNS.items()}
+        found["predicate_names"] |= set(map(mirrored, found["predicate_names"]))  # a flip produces these
+        return cls({kind: (BACKGROUND, *sorted(names)) for kind, names in found.items() if names})
+
+    @classmethod
+    def _load(cls, location: str) -> "Vocabulary":
+        document = read_json(location)
+        if (version := field(document, "version", int, location)) != _VERSION:
+            raise DataError(f"{location}: this is a vocabulary of version {version}. Use one of {_VERSION}.")
+        lists = {kind: field(document, kind, list, location, []) for kind in _COLUMNS}
+        for kind, names in lists.items():
+            if not all(isinstance(name, str) for name in names) or len(set(map(tidy, names))) < len(names):
+                raise DataError(f'{location}: "{kind}" should list texts, each once. Mend the list.')
+            if names and "background" not in names[0].lower():
+                raise DataError(f'{location}: id 0 is the background. Begin "{kind}" with "{BACKGROUND}".')
+        return cls(lists)
+
+
+def arguments_with_training_names(factory: Callable[..., Any], cfg: CfgNode) -> dict[str, Any]:
+    """A `from_config` that gives a test set with no VOCABULARY the `metadata` of its task's training data."""
+    arguments = plain_arguments(factory, cfg, skip=["metadata"])
+    context = cfg.__dict__.get("context", {})
+    if context.get("stage") != "test" or "root_cfg" not in context or arguments.get("vocabulary"):
+        return arguments
+    training = {**context, "stage": "train", "inside_datasets": ()}
+    try:
+        found = [metadata_of(build_dataset(task, "TRAIN", training)) for task in _tasks_testing(cfg, context)]
+    except DataError as error:
+        raise DataError(f"{error} To evaluate without the training data, set VOCABULARY.") from error
+    found = [names for names in found if names.class_names]
+    if len({Vocabulary.of(names).fingerprint() for names in found}) > 1:
+        raise ConfigError("tasks with different vocabularies share this test set. Set its VOCABULARY.")
+    return {**arguments, "metadata": found[0] if found else None}
+
+
+def _tasks_testing(dataset: CfgNode, context: Mapping[str, Any]) -> Iterator[CfgNode]:
+    """The trained tasks that test on `dataset`, by a name from DATASETS or written in place."""
+    for name in context["root_cfg"].TASKS.without_nulls():
+        task = task_config(context["root_cfg"], name)
+        specs = [spec for split in task.TEST for spec in task.TEST.components(split)]
+        if task.TRAIN and any(
+            spec.NAME in context.get("inside_datasets", ()) or spec.get("ANNOTATIONS") == dataset.ANNOTATIONS
+            for spec in specs
+        ):
+            yield task
+
+
+def _count(index: Index, column: str) -> Counter[str]:
+    if column not in index.table.column_names:
+        return Counter()
+    labels = index.table[column]
+    while pa.types.is_list(labels.type):
+        labels = pc.list_flatten(labels)
+    found = pc.value_counts(labels)  # over all chunks at once, so each label becomes a Python text only once
+    return Counter(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))

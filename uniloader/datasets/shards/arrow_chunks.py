@@ -1,0 +1,122 @@
+"""Chunks of pictures and captions in Arrow files, each read whole."""
+
+import itertools
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from uniloader.config import DATASETS, DataPaths, configurable
+from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors
+from uniloader.io import storage
+from uniloader.io.images.media import location_of, read_media
+from uniloader.io.index import open_index
+from uniloader.io.storage.concurrency import ordered_map
+from uniloader.io.storage.errors import bad_file
+from uniloader.structures import Record
+from uniloader.utils import paths
+from uniloader.utils.atomic import atomic_path
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import ConfigError, DataError
+
+_VERSION_KEY, _VERSION = b"uniloader.chunks.version", b"1"
+_TEXT = {"image": pa.string(), "caption": pa.string(), "key": pa.string(), "captions": pa.list_(pa.string())}
+_CHUNK = pa.schema({**_TEXT, "image_bytes": pa.large_binary()}, metadata={_VERSION_KEY: _VERSION})
+_INDEX = pa.schema({"shard": pa.int32(), "row": pa.int32(), **_TEXT})
+
+
+@DATASETS.register(built_in=True)
+class ArrowChunks(GroupedDataset):
+    """One record per row of Arrow IPC files with the columns `image` (a name), `caption` and `image_bytes`.
+
+    A folder stands for its `*.pa` files. `ArrowChunks.write` makes them from any dataset.
+    """
+
+    @configurable
+    def __init__(self, files: DataPaths) -> None:
+        super().__init__(files, ".pa")
+        self.index = open_index("arrow-chunks-1", _INDEX, self._parse, containers=self.files)
+
+    @staticmethod
+    def write(records: Iterable[Record], folder: str | os.PathLike[str], chunk_size: int = 1000) -> list[str]:
+        """Copy the keys, captions and encoded pictures of `records` into new chunks, and list those."""
+        if chunk_size < 1:
+            raise ConfigError(f"chunk_size is {chunk_size}. Give 1 or more records.")
+        if any(Path(folder).glob("*.pa")):
+            raise ConfigError(f"{folder} holds chunks already. Remove them, or write to another folder.")
+        rows = map(_chunk_row, records)
+        written: list[str] = []
+        while chunk := list(itertools.islice(rows, chunk_size)):
+            written.append(os.path.join(folder, f"{len(written):06d}.pa"))
+            with atomic_path(written[-1]) as temporary, pa.ipc.new_file(str(temporary), _CHUNK) as writer:
+                writer.write_batch(pa.RecordBatch.from_pylist(chunk, schema=_CHUNK))
+        return written
+
+    def record(self, row: dict[str, Any]) -> Record:
+        file = redact(self.files[row["shard"]])
+        return Record(
+            key=row["key"] or self.row_key(row["shard"], row["row"]),
+            source=f"{file}, row {row['row']}",
+            media_id=paths.join(posixpath.dirname(file), row["image"]) if row["image"] else None,
+            image=GroupCell(f"{file}#{row['row']}", self, (row["shard"], 0, row["row"])),
+            captions=row["captions"] or row["caption"],
+        )
+
+    def read_group(self, file: int, group: int) -> pa.ChunkedArray:
+        with arrow_errors(self.files[file], "Arrow"):
+            pictures = pa.ipc.open_file(storage.read_bytes(self.files[file])).read_all()["image_bytes"]
+            pictures.validate(full=True)
+            return pictures
+
+    def _parse(self) -> Iterator[pa.RecordBatch]:
+        return ordered_map(self._scan, range(len(self.files)), threaded=paths.is_url(self.files[0]))
+
+    def _scan(self, shard: int) -> pa.RecordBatch:
+        location = self.files[shard]
+        with arrow_errors(location, "Arrow"), storage.open_binary(location) as file:
+            if file.read(6) != b"ARROW1":
+                raise bad_file(
+                    location,
+                    "this is not an Arrow IPC file. If it is a legacy chunk of `pyarrow.serialize`, which "
+                    "current PyArrow cannot restore, write its records again with `ArrowChunks.write`.",
+                )
+            schema = pa.ipc.open_file(file).schema
+            _check(schema, location)
+            wanted = [i for i, name in enumerate(schema.names) if name in _TEXT]
+            options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+            table = pa.ipc.open_file(file, options=options).read_all()
+            table.validate(full=True)
+            texts = [
+                table[name].cast(kind).combine_chunks()
+                if name in schema.names
+                else pa.nulls(len(table), kind)
+                for name, kind in _TEXT.items()
+            ]
+        return pa.record_batch([[shard] * len(table), range(len(table)), *texts], schema=_INDEX)
+
+
+def _check(schema: pa.Schema, location: str) -> None:
+    if (schema.metadata or {}).get(_VERSION_KEY, _VERSION) != _VERSION:
+        raise bad_file(location, "this chunk has a newer format. Upgrade uniloader.")
+    if not {"image", "image_bytes"} <= set(schema.names) or "binary" not in str(
+        schema.field("image_bytes").type
+    ):
+        raise bad_file(
+            location, f"a chunk needs the columns image and image_bytes (binary), not {schema.names}."
+        )
+
+
+def _chunk_row(record: Record) -> dict[str, Any]:
+    location = location_of(record.image)
+    if location is None and not isinstance(record.image, bytes | bytearray | memoryview):
+        raise DataError(f"the record {record.key} has no encoded picture. Give it a path, or a file's bytes.")
+    return {
+        "key": record.key,
+        "image": redact(record.media_id or location or record.key),
+        "caption": record.captions[0] if record.captions else None,
+        "captions": list(record.captions),
+        "image_bytes": read_media(record.image),
+    }

@@ -1,0 +1,118 @@
+"""What the formats share that keep their pictures inside large files."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from uniloader.datasets.base import IndexedDataset
+from uniloader.io import storage
+from uniloader.io.images.media import ByteRange
+from uniloader.io.storage.concurrency import RecentValues
+from uniloader.io.storage.errors import bad_file
+from uniloader.utils import paths
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import ConfigError
+
+# A shuffle window of four groups always fits, with room for a batch that runs into the next window.
+_MIN_GROUPS, _MAX_GROUPS, _MAX_GROUP_BYTES = 6, 256, 1 << 28
+
+
+def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
+    """The files of a `FILES` option. A folder stands for its files that end in `suffix`."""
+    listed = [files] if isinstance(files, str | os.PathLike) else files
+    patterns = [paths.absolute(item) for item in listed]
+    if not patterns:
+        raise ConfigError("FILES is empty. Name at least one file.")
+    return storage.expand(
+        [f"{p}/*{suffix}" if not p.endswith(suffix) and storage.is_folder(p) else p for p in patterns]
+    )
+
+
+def base64_cells(tsv: str, row: dict[str, Any]) -> list[ByteRange]:
+    """The pictures of a TSV row, from the `offsets` and `lengths` in its index entry."""
+    name = f"{redact(tsv)}#{row['row']}"
+    if not row["offsets"]:
+        raise bad_file(f"{tsv}, row {row['row']}", "the row has no picture. Separate the columns with tabs.")
+    cells = enumerate(zip(row["offsets"], row["lengths"], strict=True))
+    return [ByteRange(f"{name}.{i}", tsv, offset, length, True) for i, (offset, length) in cells]
+
+
+@contextmanager
+def arrow_errors(location: str, kind: str) -> Iterator[None]:
+    """Turn PyArrow's complaints about a file into a `DataError` that names it."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise bad_file(location, f"not a whole {kind} file ({error}). Copy it again.") from None
+
+
+class ShardedDataset(IndexedDataset):
+    """A format whose index has the column `shard`, with equal values for records that are stored together."""
+
+    def shard_sizes(self) -> Sequence[int]:
+        """The number of records in each run of indices that lies in one shard."""
+        sizes: list[int] = []
+        last = None
+        for chunk in self.index.table["shard"].chunks:
+            shards = chunk.to_numpy()
+            starts = np.flatnonzero(np.diff(shards, prepend=-1))
+            for shard, size in zip(shards[starts], np.diff(starts, append=len(shards)), strict=True):
+                sizes.append(int(size) + (sizes.pop() if shard == last else 0))
+                last = shard
+        return sizes
+
+
+class GroupedDataset(ShardedDataset):
+    """A format whose pictures can only be read a group of rows at a time.
+
+    A subclass gives `read_group`. Each process keeps the groups that it used last.
+    """
+
+    default_sampler = "ShardShuffleSampler"
+
+    def __init__(self, files: str | Sequence[str], suffix: str) -> None:
+        self.files = shard_files(files, suffix)
+        self._groups: RecentValues[pa.ChunkedArray] = RecentValues(_MAX_GROUPS, _MIN_GROUPS, _MAX_GROUP_BYTES)
+        self._common_folder = posixpath.commonprefix(self.files).rpartition("/")[0]
+
+    def read_group(self, file: int, group: int) -> pa.ChunkedArray:
+        """The group's pictures: bytes, or structs of `bytes` and `path`."""
+        raise NotImplementedError
+
+    def cell(self, file: int, group: int, position: int) -> Any:
+        return self._groups.get((file, group), lambda: self.read_group(file, group))[position].as_py()
+
+    def row_key(self, file: int, row: int) -> str:
+        """A key for rows that have none, which stays when the files move."""
+        return f"{self.files[file][len(self._common_folder) + 1 :].partition('?')[0]}#{row}"
+
+
+@dataclass(frozen=True, slots=True)
+class GroupCell:
+    """A `MediaRef` to one picture in a group. `fallback` is the file to read if the cell has no bytes."""
+
+    location: str
+    dataset: GroupedDataset
+    address: tuple[int, int, int]
+    fallback: str | None = None
+
+    @property
+    def cache_version(self) -> str | None:
+        """The index is named after the files' versions. Only a read tells whether the fallback is used."""
+        return None if self.fallback else self.dataset.index.version
+
+    def read(self) -> bytes:
+        cell = self.dataset.cell(*self.address)
+        if data := (cell.get("bytes") if isinstance(cell, dict) else cell):
+            return data
+        if self.fallback:
+            return storage.read_bytes(self.fallback)
+        raise bad_file(self.location, "the row has no picture. Remove it.")

@@ -1,0 +1,180 @@
+"""The YAML that describes a TSV dataset, and the tables of its rows and samples."""
+
+import itertools
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import yaml
+
+from uniloader.datasets.base import media_path
+from uniloader.io import storage
+from uniloader.io.index import Index, open_index
+from uniloader.io.parsing.lines import read_lines
+from uniloader.io.parsing.tsv import Row, line_indexes, read_rows
+from uniloader.io.storage.concurrency import for_each_file, ordered_map
+from uniloader.io.storage.errors import bad_file
+from uniloader.utils import paths
+
+_TEXT_KINDS = ("caption", "label", "hw")
+_ROWS = pa.schema(
+    {
+        "shard": pa.int32(),
+        "row": pa.int64(),
+        "key": pa.string(),
+        "offsets": pa.list_(pa.int64()),
+        "lengths": pa.list_(pa.int32()),
+        "names_video": pa.bool_(),
+        **dict.fromkeys(_TEXT_KINDS, pa.large_binary()),
+    }
+)
+_SAMPLES = pa.schema({"shard": pa.int32(), "entry": pa.int64(), "caption": pa.int32(), "repeat": pa.int32()})
+_ROWS_PER_BATCH = 16384
+_MAX_YAML_BYTES = 1 << 20
+
+
+class TsvLayout:
+    """The files that a YAML names. `files[kind][shard]` is a TSV; `listed` has the names as written."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.folder, name = posixpath.split(location)
+        spec = _read_yaml(location)
+        self.composite = spec.get("composite") or False
+        self.listed = {kind: self._listed(spec[kind]) for kind in ("img", *_TEXT_KINDS) if spec.get(kind)}
+        self.files = {kind: list(for_each_file(self.find, names)) for kind, names in self.listed.items()}
+        if len({len(names) for names in self.listed.values()}) > 1:
+            counts = ", ".join(f"{spec[kind]} has {len(names)}" for kind, names in self.listed.items())
+            raise bad_file(location, f"the source lists must name the same shards, but {counts}.")
+        line_list = spec.get("caption_linelist") or spec.get("linelist")
+        self.line_list = self.find(line_list) if line_list else None
+        references = f"{self.folder}/{name.partition('.')[0]}_caption_coco_format.json"
+        if spec.get("caption_coco_format"):
+            self.references: str | None = self.find(spec["caption_coco_format"])
+        else:
+            self.references = references if storage.exists(references) else None
+
+    def find(self, name: str) -> str:
+        """The file beside the YAML, or else the one in the working directory."""
+        beside, as_written = media_path(self.folder, name), paths.absolute(name.replace("\\", "/"))
+        is_local = not paths.is_url(beside)
+        return (
+            as_written if is_local and not storage.exists(beside) and storage.exists(as_written) else beside
+        )
+
+    def open_rows(self, first_frame_column: int | None) -> Index:
+        """One entry per row of the visual TSVs, with the cells of the files that run parallel to them."""
+        texts = [file for kind in _TEXT_KINDS for file in self.files.get(kind, ())]
+        indexes = for_each_file(line_indexes, [*self.files["img"], *texts])
+
+        def scan(shard: int) -> Iterator[pa.RecordBatch]:
+            rows = self._rows(shard, first_frame_column)
+            while chunk := list(itertools.islice(rows, _ROWS_PER_BATCH)):
+                yield pa.RecordBatch.from_pylist(chunk, schema=_ROWS)
+
+        def parse() -> Iterator[pa.RecordBatch]:
+            shards = range(len(self.files["img"]))
+            if len(shards) > 1 and paths.is_url(self.files["img"][0]):
+                return itertools.chain.from_iterable(ordered_map(lambda s: list(scan(s)), shards, True))
+            return itertools.chain.from_iterable(map(scan, shards))
+
+        # Line indexes are only checked, so they must not count as content.
+        stamps = list(for_each_file(storage.stamp, [*itertools.chain.from_iterable(indexes)]))
+        options = {"kinds": list(self.files), "first": first_frame_column, "line_indexes": stamps}
+        return open_index(
+            "tsv-rows-1", _ROWS, parse, sources=texts, containers=self.files["img"], options=options
+        )
+
+    def open_samples(self, rows: Index) -> Index:
+        """Per sample its `entry` in `rows`, its caption's number, and how often its row came before."""
+        sizes = np.zeros(len(self.files["img"]), np.int64)
+        for chunk in rows.table["shard"].chunks:
+            shards, counts = np.unique(chunk.to_numpy(), return_counts=True)
+            sizes[shards] += counts
+        return open_index(
+            "tsv-samples-1",
+            _SAMPLES,
+            lambda: self._samples(sizes.tolist()),
+            sources=[self.line_list] if self.line_list else [],
+            options={"sizes": sizes.tolist(), "composite": self.composite},
+        )
+
+    def _listed(self, name: str) -> list[str]:
+        if not self.composite:
+            return [name]
+        if not (names := [line for _, line in read_lines(self.find(name))]):
+            raise bad_file(self.find(name), "this source list is empty. Write one shard's path a line.")
+        if "\t" in names[0]:
+            raise bad_file(self.find(name), "this is a TSV, not a list of them. Set `composite: false`.")
+        return names
+
+    def _rows(self, shard: int, first_frame_column: int | None) -> Iterator[dict[str, Any]]:
+        files = {kind: locations[shard] for kind, locations in self.files.items()}
+        for number, (visual, *texts) in enumerate(itertools.zip_longest(*map(read_rows, files.values()))):
+            entry: dict[str, Any] = {"shard": shard, "row": number}
+            for kind, text in zip(list(files)[1:], texts, strict=True):
+                if (visual and visual.key) != (text and text.key):
+                    raise bad_file(
+                        f"{files[kind]}, row {number}",
+                        f"the keys differ: here {_describe(text)}, and in {files['img']} "
+                        f"{_describe(visual)}. List the same keys in the same order, with a tab after each.",
+                    )
+                entry[kind] = text.cell(-1) if text and len(text.cells) > 1 else None
+            if visual:
+                ends_with_key = visual.cell(0) == visual.cell(-1)
+                names_video = ends_with_key and (len(visual.cells) > 1 or "." in visual.key)
+                cells = visual.picture_cells(first_frame_column)
+                yield {**entry, "key": visual.key, "names_video": names_video, **cells}
+
+    def _samples(self, sizes: list[int]) -> Iterator[pa.RecordBatch]:
+        starts = np.cumsum([0, *sizes])
+        if self.line_list:
+            shards, rows, captions = np.fromiter(self._lines(self.line_list, sizes), (np.int64, 3)).T
+            entries = starts[shards] + rows
+        else:
+            entries = np.arange(starts[-1])
+            shards, captions = np.repeat(np.arange(len(sizes)), sizes), np.zeros_like(entries)
+        order = np.argsort(entries, kind="stable")
+        repeats = np.empty_like(entries)
+        repeats[order] = np.arange(len(entries)) - np.searchsorted(entries[order], entries[order])
+        yield pa.record_batch([shards, entries, captions, repeats], schema=_SAMPLES)
+
+    def _lines(self, line_list: str, sizes: list[int]) -> Iterator[tuple[int, int, int]]:
+        form = "source, row and caption" if self.composite else "row and caption"
+        for number, line in read_lines(line_list):
+            cells = line.split() if self.composite else ["0", *line.split()]
+            if len(cells) not in (2, 3) or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
+                problem = f"expected the numbers of the {form}, with tabs between, not {line!r:.60}."
+                raise bad_file(f"{line_list}, line {number}", problem)
+            shard, row, caption = map(int, [*cells, "0"][:3])
+            if shard >= len(sizes):
+                problem = f"there is no source {shard}, as the lists have {len(sizes)}"
+            elif row >= sizes[shard]:
+                problem = f"there is no row {row}, as {self.files['img'][shard]} has {sizes[shard]}"
+            else:
+                yield shard, row, caption
+                continue
+            raise bad_file(
+                f"{line_list}, line {number}", f"{problem}. Count from 0, or write the list again."
+            )
+
+
+def _describe(row: Row | None) -> str:
+    return f"it is {row.key!r:.80}" if row else "the file has ended"
+
+
+def _read_yaml(location: str) -> dict[str, Any]:
+    try:
+        spec = yaml.safe_load(storage.read_bytes(location, 0, _MAX_YAML_BYTES))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise bad_file(location, f"not valid YAML ({' '.join(str(error).split()):.200}). Mend it.") from None
+    if not isinstance(spec, dict) or not spec.get("img"):
+        raise bad_file(location, "expected a YAML file that names the visual TSV, as in `img: train.tsv`.")
+    for key in ("img", *_TEXT_KINDS, "caption_linelist", "linelist", "caption_coco_format"):
+        if not isinstance(spec.get(key) or "", str):
+            raise bad_file(location, f"`{key}` should be one file's name.")
+    if not isinstance(spec.get("composite") or False, bool):
+        raise bad_file(location, "`composite` should be true or false.")
+    return spec

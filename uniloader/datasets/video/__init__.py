@@ -1,0 +1,1 @@
+"""Formats that give every run of consecutive frames as a record."""

@@ -1,0 +1,60 @@
+"""Every run of consecutive frames in folders of extracted frames."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from uniloader.config import DATASETS
+from uniloader.datasets.media_names import is_media, media_field
+from uniloader.datasets.video.base import WindowDataset
+from uniloader.io import storage
+from uniloader.io.video.clip import FrameWindow
+from uniloader.utils import paths
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import DataError, WrongPathError
+
+_NUMBER = re.compile(r"(\d+)")
+
+
+@DATASETS.register(built_in=True)
+class FrameFolder(WindowDataset):
+    """One record per window of `length` pictures in each folder in `root`, keyed `scene#<first frame>`.
+
+    Pictures are in the order of the numbers in their names, and the first is frame 0. Folders with too few
+    are skipped, each with a warning. `stride` and `split` are as in `VideoFolder`.
+    """
+
+    def find_clips(self) -> None:
+        names = [
+            name
+            for name in storage.list_files(self.root, recursive=True)
+            if "/" in name and is_media(name) and "image" in media_field(name)
+        ]
+        if not names:
+            raise WrongPathError(
+                f"there are no folders of frames in {redact(self.root)}. Check ROOT, SPLIT and DATA_ROOT."
+            )
+        self.index_clips("frame-folder-1", [redact(self.root), *names], lambda: self._rows(names))
+
+    def video(self, clip: int, window: FrameWindow) -> list[str]:
+        names = self.clips.table["frames"][clip].values.slice(window.first, window.length)
+        return [paths.join(window.file, name) for name in names.to_pylist()]
+
+    def _rows(self, names: list[str]) -> Iterator[dict[str, Any]]:
+        scenes: dict[str, list[str]] = {}
+        for name in names:
+            scene, _, frame = name.rpartition("/")
+            scenes.setdefault(scene, []).append(frame)
+        # With the dot, scenes sort as the videos do that they were extracted from.
+        for scene in sorted(scenes, key=lambda scene: f"{scene}."):
+            frames, place = sorted(scenes[scene], key=_numeric_order), redact(paths.join(self.root, scene))
+            if len({tuple(_numeric_order(frame)) for frame in frames}) < len(frames):
+                raise DataError(
+                    f"{place} holds a frame twice, as in 1.png and 01.jpg. Keep one set of frames."
+                )
+            yield {"name": scene, "count": len(frames), "frames": frames}
+
+
+def _numeric_order(name: str) -> list[Any]:
+    parts = _NUMBER.split(name.rpartition(".")[0])
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]

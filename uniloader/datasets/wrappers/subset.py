@@ -1,0 +1,100 @@
+"""A part of any dataset."""
+
+import math
+from fractions import Fraction
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uniloader.config import DATASETS, CfgNode, configurable, plain_arguments
+from uniloader.datasets.base import fingerprint_of, metadata_of
+from uniloader.datasets.build import build_dataset
+from uniloader.io.images.media import media_identity
+from uniloader.structures import Dataset, Record
+from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.wrappers import Wrapper
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import Permutation, hash_key, mix
+
+
+@DATASETS.register(built_in=True)
+class Subset(Wrapper):
+    """Some records of `dataset`, in its order. A smaller subset lies within a larger one of the same seed.
+
+    Args:
+        dataset: A name from DATASETS, a component, or a list of these.
+        fraction: The share to keep, above 0 and at most 1.
+        count: The most to keep.
+        prefix: Keep the first ones, instead of a random choice.
+        by: What is counted. A picture or video is kept with all its records, which takes one pass over them.
+        rounding: Of the number that `fraction` gives.
+        seed: The key of the choice, by default the config's SEED.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        dataset: Dataset,
+        fraction: float | None = None,
+        count: int | None = None,
+        prefix: bool = False,
+        by: Literal["record", "picture"] = "record",
+        rounding: Literal["up", "down"] = "up",
+        seed: int = 0,
+    ) -> None:
+        if fraction is None and count is None:
+            raise ConfigError("a Subset needs a size. Set FRACTION or COUNT.")
+        if fraction is not None and not 0 < fraction <= 1:
+            raise ConfigError(f"FRACTION is {fraction}. Give a share above 0 and at most 1, or use COUNT.")
+        if count is not None and count < 1:
+            raise ConfigError(f"COUNT is {count}. Give at least 1.")
+        self.dataset = dataset
+        self.metadata = metadata_of(dataset)
+        self.default_sampler = getattr(dataset, "default_sampler", None)
+
+        pictures = _picture_numbers(dataset) if by == "picture" else None
+        total = len(dataset) if pictures is None else int(pictures.max(initial=-1)) + 1
+        # As a decimal, since 0.07 * 100 is above 7 in floating point.
+        share = (math.ceil if rounding == "up" else math.floor)(Fraction(str(fraction or 1)) * total)
+        kept = np.arange(min(share, count or total), dtype=np.int64)
+        if not prefix:
+            kept = np.sort(Permutation(total, hash_key(seed, "subset")).take(kept))
+        self.indices = kept if pictures is None else np.flatnonzero(np.isin(pictures, kept))
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, root_cfg: CfgNode | None = None) -> dict[str, Any]:
+        return {
+            "seed": 0 if root_cfg is None else root_cfg.SEED,
+            **plain_arguments(cls, cfg, skip=["dataset"]),
+            "dataset": build_dataset(cfg, "DATASET", getattr(cfg, "context", {})),
+        }
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.dataset[int(self.indices[index])]
+
+    def locate(self, index: int) -> tuple[Dataset, int]:
+        return self.dataset, int(self.indices[index])
+
+    def fingerprint(self) -> str:
+        return f"{fingerprint_of(self.dataset)}/{len(self)}-{int(mix(self.indices, 0).sum()):016x}"
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        sizes = shard_sizes_of(self.dataset)
+        return None if sizes is None else np.diff(np.searchsorted(self.indices, np.cumsum(sizes)), prepend=0)
+
+    def shard_ids(self) -> NDArray[np.int64] | None:
+        ids = shard_ids_of(self.dataset)
+        return None if ids is None else ids[self.indices]
+
+
+def _picture_numbers(dataset: Dataset) -> NDArray[np.int64]:
+    """Each record's picture, numbered by first appearance, so that moving the files changes no choice."""
+    hashes = np.empty(len(dataset), np.uint64)
+    for index in range(len(dataset)):
+        hashes[index] = hash_key(media_identity(dataset[index], whole_video=True) or index)
+    _, first_records, pictures = np.unique(hashes, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first_records))[pictures]

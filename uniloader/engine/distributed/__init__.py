@@ -1,0 +1,1 @@
+"""Training on many ranks: the parallel model, gradients, random state, signals and stalls."""

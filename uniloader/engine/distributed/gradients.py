@@ -1,0 +1,111 @@
+"""One step's gradient: that of each loss's mean over all ranks and all the step's batches."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from uniloader.engine.distributed.parallel import gradient_sync, unwrapped
+from uniloader.engine.distributed.random_state import preserved_random_state
+from uniloader.utils import comm
+
+Losses = dict[str, tuple[torch.Tensor, float]]
+
+
+class RankSums:
+    """Adds up named numbers over the ranks, in one all-reduce once all names are known to all."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def __call__(self, values: Mapping[str, float]) -> dict[str, float]:
+        while comm.get_world_size() > 1:
+            rows = [[values.get(name, 0.0), name in values] for name in self._names]
+            rows.append([0.0, not set(values) <= set(self._names)])
+            table = torch.tensor(rows, dtype=torch.float64)
+            dist.all_reduce(table, group=comm.cpu_group())
+            *known, (_, ranks_with_new_names) = table.tolist()
+            if not ranks_with_new_names:
+                return {name: total for name, (total, ranks) in zip(self._names, known, strict=True) if ranks}
+            self._names = sorted(set(self._names).union(*comm.all_gather(list(values))))
+        return dict(values)
+
+
+class GradientComputer:
+    """Runs a step's forward and backward passes, in the given precision."""
+
+    def __init__(self, model: torch.nn.Module, device: torch.device, dtype: torch.dtype, scaler: Any) -> None:
+        self._model, self._device, self._dtype, self._scaler = model, device, dtype, scaler
+        self._sum_over_ranks = RankSums()
+
+    def __call__(self, task: str, batches: Sequence[Any], loss_weight: float) -> dict[str, float]:
+        """Leave the (scaled) gradient on the parameters, and return each loss's mean."""
+        sums: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        for position, batch in enumerate(batches):
+            with gradient_sync(self._model, position == len(batches) - 1):
+                losses, are_counted = self._forward(self._model, task, batch)
+                if position == 0:
+                    divisors = self._divisors(task, losses, are_counted, batches[1:])
+                total = sum(loss / (divisors.get(name) or 1) for name, (loss, _) in losses.items())
+                # The ranks' gradients are averaged, but should be added.
+                self._scaler.scale(total * loss_weight * comm.get_world_size()).backward()
+            sums.update({name: loss.detach() for name, (loss, _) in losses.items()})
+            counts.update({name: count for name, (_, count) in losses.items()})
+        totals = self._sum_over_ranks({name: float(loss) for name, loss in sums.items()})
+        true_counts = self._sum_over_ranks(counts) if len(batches) > 1 else divisors
+        if len(true_counts) == 1 and true_counts != divisors:
+            ((name, count),) = true_counts.items()
+            self._rescale((divisors.get(name) or 1) / (count or 1))
+        return {name: total / (true_counts[name] or 1) for name, total in totals.items()}
+
+    def _divisors(
+        self, task: str, first: Losses, are_counted: bool, later: Sequence[Any]
+    ) -> dict[str, float]:
+        """Each loss's count over the whole step, which the first backward pass needs already.
+
+        For a single loss an estimate will do, as the gradient can be corrected afterwards. Several share one
+        gradient, so the later batches are counted first, by forward passes that leave no trace.
+        """
+        counts = self._sum_over_ranks({name: count for name, (_, count) in first.items()})
+        if not later or len(counts) == 1 or not are_counted:
+            return {name: count * (1 + len(later)) for name, count in counts.items()}
+        later_counts: Counter[str] = Counter()
+        with torch.no_grad(), preserved_random_state(), _preserved_buffers(self._model):
+            for batch in later:
+                losses, _ = self._forward(unwrapped(self._model), task, batch)
+                later_counts.update({name: count for name, (_, count) in losses.items()})
+        return dict(Counter(counts) + Counter(self._sum_over_ranks(later_counts)))
+
+    def _forward(self, model: torch.nn.Module, task: str, batch: Any) -> tuple[Losses, bool]:
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            losses = model(task, batch)
+        if isinstance(losses, torch.Tensor):
+            losses = {"loss": losses}
+        if not isinstance(losses, Mapping) or not losses:
+            raise TypeError(
+                f"For the task {task} the model must return {{loss name: tensor or (sum, count)}}."
+            )
+        pairs = {name: loss if isinstance(loss, tuple | list) else (loss, 1) for name, loss in losses.items()}
+        are_counted = any(isinstance(loss, tuple | list) for loss in losses.values())
+        return {
+            name: (loss.float().sum(), float(count)) for name, (loss, count) in pairs.items()
+        }, are_counted
+
+    def _rescale(self, factor: float) -> None:
+        for parameter in self._model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+
+@contextmanager
+def _preserved_buffers(model: torch.nn.Module) -> Iterator[None]:
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    yield
+    for buffer, value in saved:
+        buffer.data.copy_(
+            value
+        )  # through .data, as the first batch's graph holds these and awaits its backward

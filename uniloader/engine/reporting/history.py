@@ -1,0 +1,148 @@
+"""The run's history: what `uniloader replay` needs to rebuild any step, and to know that it has.
+
+Each attempt at the run, which is a start or a resume, has a numbered folder in `OUTPUT_DIR/history`.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from uniloader.engine.startup import output_dir, portable
+from uniloader.engine.train_loop import HookBase
+from uniloader.loader.pipeline.collate import Job
+from uniloader.structures import Batch
+from uniloader.utils import comm
+from uniloader.utils.atomic import write_text
+
+HISTORY_VERSION = 1
+FOLDER_NAME, ATTEMPT_NAME, CONFIG_NAME = "history", "attempt.json", "config.yaml"
+
+RECEIPT = np.dtype(
+    [("step", "<u4"), ("task", "<i2"), ("batch", "<u4"), ("keys", "<u4"), ("ids", "<u4"), ("pixels", "<f4")]
+)
+"""A row for each batch that a rank received. `task` counts the attempt's tasks, or is `SKIPPED`."""
+SKIPPED = -1
+
+_VALUES_PER_PICTURE = 251
+_ROUNDING = 1e-5
+
+
+class Checksums(NamedTuple):
+    """Of a batch's keys, of its tensors of whole numbers, and of a thin sample of its pixels."""
+
+    keys: int
+    ids: int
+    pixels: float
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Checksums":
+        ids, pixels = 0, 0.0
+        batch = batch if isinstance(batch, Mapping) else {}  # a task's `finish` may return anything
+        for name in sorted(batch, key=str):
+            value = batch[name]
+            # Groups follow from the files' locations, which may change while the data does not.
+            if name == "group_ids" or not _is_dense(value):
+                continue
+            if value.ndim >= 4:
+                pixels += _pixel_signature(value)
+            elif not value.is_floating_point():
+                ids = zlib.crc32(value.numpy(force=True).tobytes(), ids)
+        return cls(zlib.crc32(json.dumps(batch.get("keys"), default=str).encode()), ids, pixels)
+
+    def differences(self, other: "Checksums") -> list[str]:
+        """In words. Pixels are given the slack that normalising on another device needs."""
+        both_broken = not math.isfinite(self.pixels) and not math.isfinite(other.pixels)
+        agrees = {
+            "samples": self.keys == other.keys,
+            "tokens, labels or sizes": self.ids == other.ids,
+            "pixels": both_broken or math.isclose(self.pixels, other.pixels, abs_tol=_ROUNDING),
+        }
+        return [name for name, is_same in agrees.items() if not is_same]
+
+
+def _pixel_signature(pictures: torch.Tensor) -> float:
+    """A number that rounding hardly moves, whatever the values' scale, but that one other picture does."""
+    rows = pictures.detach().flatten(1)
+    values = rows[:, :: rows.shape[1] // _VALUES_PER_PICTURE | 1].cpu().double()
+    # Weights with no pattern, so that changes do not cancel as they would in a plain sum.
+    down, across = (torch.arange(size, dtype=torch.float64).square().cos() for size in values.shape)
+    scale = 1 + torch.linalg.vector_norm(values)
+    return float((2 + down) @ values @ across / scale + scale.log())
+
+
+def _is_dense(value: Any) -> bool:
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return is_strided and not value.is_nested and value.numel() > 0
+
+
+def attempt_folders(run: Path) -> list[Path]:
+    """Oldest first."""
+    folders = (run / FOLDER_NAME).glob("*")
+    return sorted((f for f in folders if f.name.isdecimal()), key=lambda folder: int(folder.name))
+
+
+def receipts_file(attempt: Path, rank: int) -> Path:
+    return attempt / f"rank{rank}.bin"
+
+
+class HistoryWriter(HookBase):
+    """Runs on every rank, before the checkpointer. An attempt that finishes no step leaves nothing."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._folder: Path | None = None
+        self._receipts: list[tuple[Any, ...]] = []
+
+    def before_train(self) -> None:
+        loader, run = self.trainer.data_loader, output_dir(self.trainer.cfg)
+        if not loader.datasets:  # the user's own loaders, which no config can rebuild
+            return
+        earlier = attempt_folders(run)
+        number = comm.broadcast(int(earlier[-1].name) + 1 if earlier else 1)
+        self._folder, self._tasks = run / FOLDER_NAME / f"{number:04d}", list(loader.datasets)
+        loader.on_batch = self._note
+
+    def after_step(self) -> None:
+        if self._folder is None:
+            return
+        if self._file is None:
+            self._file = self._begin(self._folder)
+        self._receipts = self._receipts or [(self.trainer.iter, SKIPPED, 0, 0, 0, 0.0)]
+        self._flush(self._file)
+
+    def after_train(self) -> None:
+        if self._file is not None:
+            with self._file as file:
+                self._flush(file)  # a step that failed is the one most worth seeing
+        self.trainer.data_loader.on_batch = self._file = None
+        self._receipts = []
+
+    def _note(self, job: Job, batch: Batch) -> None:
+        self._receipts.append((job.step, self._tasks.index(job.task), job.number, *Checksums.of(batch)))
+
+    def _flush(self, file: IO[bytes]) -> None:
+        receipts, self._receipts = self._receipts, []
+        file.write(np.array(receipts, dtype=RECEIPT).tobytes())
+        file.flush()
+
+    def _begin(self, folder: Path) -> IO[bytes]:
+        folder.mkdir(parents=True, exist_ok=True)
+        if comm.is_main_process():
+            state, topology = self.trainer.data_loader.state_dict(), comm.current_topology()
+            attempt = {
+                "version": HISTORY_VERSION,
+                "first_step": self.trainer.start_iter,
+                "seed": state["schedule"]["seed"],
+                "world_size": topology.world_size,
+                "local_size": topology.local_size,
+                "tasks": [{"name": name, "data": state["tasks"][name]["data"]} for name in self._tasks],
+            }
+            write_text(folder / CONFIG_NAME, portable(self.trainer.cfg).dump())
+            write_text(folder / ATTEMPT_NAME, json.dumps(attempt, indent=1) + "\n")
+        return open(receipts_file(folder, comm.get_rank()), "wb")

@@ -1,0 +1,112 @@
+"""The forms in which a record may hold a picture or a video."""
+
+import binascii
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from uniloader.io import storage
+from uniloader.io.storage.concurrency import thread_pool
+from uniloader.io.storage.errors import bad_file
+from uniloader.structures import Record
+from uniloader.utils import paths
+
+_reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]] | None] = ContextVar(
+    "reads_ahead", default=None
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ByteRange:
+    """A `MediaRef` to a stretch of `file`, which may be base64."""
+
+    location: str
+    file: str = field(repr=False)
+    offset: int
+    length: int
+    is_base64: bool = False
+
+    def read(self) -> bytes:
+        data = storage.read_bytes(self.file, self.offset, self.length)
+        if len(data) != self.length:
+            raise bad_file(self.location, "the file has shrunk since it was indexed. Start the run again.")
+        if not self.is_base64:
+            return data
+        try:
+            return binascii.a2b_base64(data, strict_mode=True)
+        except binascii.Error as error:
+            raise bad_file(self.location, f"the cell is not base64 ({error}). Write it again.") from None
+
+
+def location_of(media: Any) -> str | None:
+    """Where a path or a `MediaRef` points, or None for media in memory."""
+    if isinstance(media, str | os.PathLike):
+        return paths.absolute(media)
+    return getattr(media, "location", None)
+
+
+def media_of(record: Record) -> Any:
+    """The record's picture or else its video, if it has either."""
+    return record.image if record.image is not None else record.video
+
+
+def media_identity(record: Record, whole_video: bool = False) -> str | None:
+    """Equal for the records of one picture or clip or, with `whole_video`, for all clips of one video.
+
+    None where nothing tells: the record has no `media_id`, and its media is absent or in memory.
+    """
+    if record.media_id is not None:
+        return str(record.media_id)
+    media = media_of(record)
+    locations = [location_of(part) for part in (media if isinstance(media, list | tuple) else [media])]
+    if not locations or not all(locations):
+        return None
+    return repr(locations if whole_video else (locations, record.start, record.end))
+
+
+def read_media(media: Any) -> bytes:
+    """The encoded bytes of a path, a URL, bytes or a `MediaRef`."""
+    reads = _reads_ahead.get()
+    if reads and (url := remote_url(media)) in reads:
+        announced, future = reads[url]
+        if announced == media:  # locations leave credentials out, so two files may share one
+            return future.result()
+    return _read(media)
+
+
+@contextmanager
+def read_ahead(media: Sequence[Any]) -> Iterator[None]:
+    """Start fetching the remote ones among the pictures that the block will pass to `read_media`.
+
+    An item may also be a list of frames. A read that fails raises in `read_media`, for its own sample.
+    """
+    pictures = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
+    remote = {url: picture for picture in pictures if (url := remote_url(picture))}
+    if not remote:
+        yield
+        return
+    with thread_pool() as pool:
+        reads = dict(_reads_ahead.get() or {})
+        for url, picture in remote.items():
+            if url not in reads:
+                reads[url] = (picture, pool.submit(_read, picture))
+        token = _reads_ahead.set(reads)
+        try:
+            yield
+        finally:
+            _reads_ahead.reset(token)
+
+
+def remote_url(media: Any) -> str:
+    location = media if isinstance(media, str) else getattr(media, "location", None)
+    return location if isinstance(location, str) and "://" in location and paths.is_url(location) else ""
+
+
+def _read(media: Any) -> bytes:
+    if isinstance(media, str | os.PathLike):
+        return storage.read_bytes(os.fspath(media))
+    return bytes(media) if isinstance(media, bytes | bytearray | memoryview) else media.read()

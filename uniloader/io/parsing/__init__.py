@@ -1,0 +1,1 @@
+"""Readers of annotation files: lines, JSON, tables and pickles."""

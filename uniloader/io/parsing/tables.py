@@ -1,0 +1,130 @@
+"""Delimited text as people and spreadsheets save it. Every cell is read as text."""
+
+import csv
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from uniloader.io.parsing.lines import EncodingError, raw_lines
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_SEPARATORS = "\t,;|"
+_HEAD_LINES = 50
+
+
+class Layout(NamedTuple):
+    """How a table is written. Its rows follow line `header_line`, which is 0 where it has no header."""
+
+    separator: str
+    columns: list[str]
+    header_line: int
+
+
+def column_name(text: str) -> str:
+    """The form in which names are compared: ` File Name` and `file_name` are one column."""
+    return re.sub(r"[\s_-]+", "_", text.strip().lower())
+
+
+class TextTable:
+    """A file in UTF-8, UTF-16 or Windows-1252, separated by tabs, commas, semicolons or bars."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._encoding = _guess_encoding(location)
+        head = enumerate(itertools.islice(self.lines(), _HEAD_LINES), 1)
+        self.head = [(number, line.strip("\n")) for number, line in head if line.strip()]
+
+    def lines(self) -> Iterator[str]:
+        return raw_lines(self.location, self._encoding)
+
+    def splits(self) -> Iterator[tuple[int, str, list[str]]]:
+        """Each of the first lines, cut by each separator in turn: its number, the separator, the cells."""
+        for (number, line), separator in itertools.product(self.head, _SEPARATORS):
+            cells = next(
+                csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
+            )
+            yield number, separator, [cell.strip() for cell in cells]
+
+    def find_header(self, suits: Callable[[list[str]], object]) -> Layout | None:
+        """The first line whose column names suit the caller. Titles and notes may stand above it."""
+        for number, separator, cells in self.splits():
+            if suits(columns := [column_name(cell) for cell in cells]):
+                return Layout(separator, columns, number)
+        return None
+
+    def rows(self, layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each row's first line number and trimmed cells. Empty rows and repeated headers are skipped."""
+        width = len(layout.columns)
+        quoted = layout.separator != "\t" or self._quotes_pair_up(layout)
+        for number, cells in self._cells(layout, quoted):
+            cells = [cell.strip() for cell in cells]
+            if not any(cells) or _repeats_header(cells, layout):
+                continue
+            if any(cells[width:]) or any(layout.columns[len(cells) :]):
+                raise DataError(
+                    f"{self.location}, line {number}: the row has {len(cells)} cells, and the table {width} "
+                    f'columns. Add what is missing, or put "quotes" around a text with {layout.separator!r}.'
+                )
+            yield number, dict(zip(layout.columns, cells, strict=False))
+
+    def _cells(self, layout: Layout, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        reader = csv.reader(
+            _without_trailing_spaces(itertools.islice(self.lines(), layout.header_line, None)),
+            delimiter=layout.separator,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
+        )
+        number = layout.header_line + 1
+        try:
+            for cells in reader:
+                yield number, cells
+                number = layout.header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise _QuotingError(
+                f"{self.location}, line {number}: a quote is out of place, or a cell is longer than "
+                f"{csv.field_size_limit():,} characters ({error}). "
+                'Quote the whole cell, and write " in it as "".'
+            ) from None
+
+    def _quotes_pair_up(self, layout: Layout) -> bool:
+        """pandas and spreadsheets quote the cells of a tab-separated file; most scripts do not."""
+        try:
+            rows = self._cells(layout, quoted=True)
+            return not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells)
+        except _QuotingError:
+            logger.warning(
+                "%s: its quotes do not follow CSV rules, so they stay in the text.", redact(self.location)
+            )
+            return False
+
+
+class _QuotingError(DataError):
+    pass
+
+
+def _without_trailing_spaces(lines: Iterable[str]) -> Iterator[str]:
+    return (line.rstrip(" \n") + "\n" for line in lines)
+
+
+def _repeats_header(cells: list[str], layout: Layout) -> bool:
+    return layout.header_line > 0 and all(
+        column_name(cell) == column for cell, column in zip(cells, layout.columns, strict=False)
+    )
+
+
+def _guess_encoding(location: str) -> str:
+    """The first line beyond ASCII decides, so that later damage to a UTF-8 file is reported as such."""
+    try:
+        next((line for line in raw_lines(location) if not line.isascii()), None)
+    except EncodingError:
+        logger.warning(
+            "%s is not UTF-8, and is read as Windows-1252 unless it says otherwise.", redact(location)
+        )
+        return "cp1252"
+    return "utf-8"

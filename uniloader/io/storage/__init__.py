@@ -1,0 +1,110 @@
+"""The one way to bytes, for annotations and media alike.
+
+A location is a path, a URL (`s3://...`, `profile:s3://...`), or a member of either (`x.zip@/a.jpg`,
+`x.tar@/a.jpg`). A missing or unreadable file is a `DataError` that names it. A store that stays down or
+refuses the credentials is a `ResourceError`.
+"""
+
+import glob
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+from uniloader.io.storage import clients, local, remote
+from uniloader.io.storage.concurrency import for_each_file
+from uniloader.io.storage.errors import MissingFileError
+from uniloader.io.storage.patterns import expand_braces
+from uniloader.utils import paths
+from uniloader.utils.credentials import redact
+
+_ARCHIVE_MARK = re.compile(r"\.(zip|tar|tgz|tar\.\w{2,3})@", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+class Stamp(NamedTuple):
+    """A file's size, and a text that changes whenever its content may have."""
+
+    size: int
+    version: str
+
+
+def _holder(location: str) -> tuple[Any, str]:
+    """What holds `location` (the module `local` or `remote`, or an `Archive`), and its name there."""
+    if "@" in location and (mark := _ARCHIVE_MARK.search(location)):
+        from uniloader.io.storage.archives import (
+            open_archive,  # it keeps its tables in the index, which reads here
+        )
+
+        name = posixpath.normpath("/" + location[mark.end() :].lstrip("/"))[1:]
+        if (archive := open_archive(location[: mark.end() - 1])) is not None:
+            return archive, name
+        unpacked = location[: mark.start()]
+        if not paths.is_url(unpacked) and not local.is_folder(unpacked):
+            return local, location  # so that the error names what the user wrote
+        location = f"{unpacked}/{name}"
+    return remote if "://" in location and paths.is_url(location) else local, location
+
+
+def open_binary(location: str) -> BinaryIO:
+    """A new seekable file, for the caller to close."""
+    holder, name = _holder(location)
+    return holder.open_binary(name)
+
+
+def read_bytes(location: str, offset: int = 0, length: int | None = None) -> bytes:
+    """The whole file, or `length` bytes from `offset`, or fewer if it ends before."""
+    holder, name = _holder(location)
+    return holder.read_bytes(name, offset, length)
+
+
+def stamp(location: str) -> Stamp:
+    holder, name = _holder(location)
+    return Stamp(*holder.stamp(name))
+
+
+def exists(location: str) -> bool:
+    holder, name = _holder(location)
+    return holder.exists(name)
+
+
+def is_folder(location: str) -> bool:
+    holder, name = _holder(location)
+    return holder.is_folder(name)
+
+
+def list_files(folder: str, recursive: bool = False) -> list[str]:
+    """The names of the files in `folder`, relative to it and sorted. Hidden files are left out."""
+    holder, name = _holder(folder)
+    if not holder.is_folder(name):
+        raise MissingFileError(f"there is no folder {redact(folder)}. Check the path, and DATA_ROOT.")
+    return sorted(found for found in holder.list_files(name, recursive) if "/." not in f"/{found}")
+
+
+def expand(files: str | Sequence[str]) -> list[str]:
+    """The files that a path, a glob, a brace range or a list of these names, each glob's in sorted order."""
+    patterns = []
+    for pattern in [files] if isinstance(files, str) else files:
+        is_literal = "{" not in pattern or (not paths.is_url(pattern) and local.exists(pattern))
+        patterns += [pattern] if is_literal else expand_braces(pattern)
+    return [match for matches in for_each_file(_matches, patterns) for match in matches]
+
+
+def _matches(pattern: str) -> list[str]:
+    is_url = paths.is_url(pattern)
+    wildcard = None if is_url and clients.is_web(pattern) else _WILDCARD.search(pattern)
+    if not (wildcard and is_url) and exists(pattern):
+        return [pattern]
+    found = []
+    if wildcard and not is_url and not _ARCHIVE_MARK.search(pattern):
+        found = sorted(glob.glob(pattern, recursive=True))
+    elif wildcard and is_folder(folder := pattern[: wildcard.start()].rpartition("/")[0]):
+        from fsspec.utils import glob_translate
+
+        below = pattern[len(folder) + 1 :]
+        is_match = re.compile(glob_translate(below)).match
+        names = list_files(folder, recursive="/" in below or "**" in below)
+        found = [f"{folder}/{name}" for name in names if name == below or is_match(name)]
+    if not found:
+        raise MissingFileError(f"no file matches {redact(pattern)}. Check the path, and DATA_ROOT.")
+    return found

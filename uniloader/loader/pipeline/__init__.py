@@ -1,0 +1,1 @@
+"""The stages that turn rows of dataset indices into a batch."""

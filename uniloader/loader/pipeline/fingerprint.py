@@ -1,0 +1,85 @@
+"""A first look at a task's dataset: has it the task's fields, and is it the one that a state was saved on?
+
+It is taken in a worker, where there is one. Reading in the parent would open a user's lazy file handles
+before the fork, and a record that crashes would take the run down.
+"""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from uniloader.datasets.base import guarded_fingerprint, key_of, spread_indices
+from uniloader.io import storage
+from uniloader.io.images.media import media_of
+from uniloader.loader.pipeline.collate import Fault
+from uniloader.loader.pipeline.plan import missing_fields
+from uniloader.loader.pipeline.stages import Pipeline
+from uniloader.structures import Dataset, Record
+from uniloader.utils import activity, paths
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.keyed import hash_key
+
+_RECORDS = 8
+
+
+def survey(pipeline: Pipeline, blamed: Mapping[int, Fault]) -> dict[str, Any]:
+    """The dataset's fingerprint, as JSON data. Raises if no record looked at has a field of the task."""
+    dataset = pipeline.dataset
+    records = [
+        blamed.get(index) or pipeline.record(index, 0) for index in spread_indices(len(dataset), _RECORDS)
+    ]
+    activity.turn_to(activity.NO_SAMPLE)
+    sound = [record for record in records if isinstance(record, Record)]
+    if not sound and len(records) == _RECORDS and isinstance(records[0], Fault):
+        raise DataError(f"none of the first records tried can be read; {records[0].error}")
+    lacking = [field for field in pipeline.task.requires if all(missing_fields(r, [field]) for r in sound)]
+    if sound and lacking:
+        hint = " (is its IMAGE_ROOT set?)" if "image" in lacking else ""
+        raise ConfigError(
+            f"{type(pipeline.task).__name__} needs records with {' and '.join(lacking)}, which "
+            f"{type(dataset).__name__} does not give{hint}. Choose another dataset, or another TYPE."
+        )
+    if getattr(pipeline.task, "uses_pixels", True):
+        _require_some_file([media_of(record) for record in sound])
+    if hasattr(dataset, "fingerprint"):
+        return {"length": len(dataset), "content": [_own_fingerprint(dataset, blamed)]}
+    keys = [f"{hash_key(record.key):016x}" if isinstance(record, Record) else None for record in records]
+    return {"length": len(dataset), "content": keys}
+
+
+def _own_fingerprint(dataset: Dataset, blamed: Mapping[int, Fault]) -> str:
+    """A wrapper reads records that may have no index in the task's data, so these reads get negative ones."""
+    numbers = itertools.count(activity.NO_SAMPLE - 1, -1)
+
+    def read_key(part: Dataset, index: int) -> str:
+        if (number := next(numbers)) in blamed:
+            return ""
+        activity.turn_to(number, f"{index} of {type(part).__name__}")
+        activity.enter("read")
+        key = key_of(part, index)
+        activity.turn_to(activity.NO_SAMPLE)
+        return key
+
+    return guarded_fingerprint(dataset, read_key)
+
+
+def _require_some_file(media: list[Any]) -> None:
+    """A wrong root would otherwise show only at the task's first batch, or when evaluation begins."""
+    files = [os.fspath(item) for item in media if isinstance(item, str | os.PathLike)]
+    is_local = not any(map(paths.is_url, files))  # a store is spared a request from every rank
+    if len(files) == len(media) > 1 and is_local and not any(map(storage.exists, files)):
+        raise DataError(
+            f"none of the {len(files)} pictures or videos looked for exists, such as {redact(files[0])}. "
+            "Check the path, and the dataset's root folder."
+        )
+
+
+def same_data(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether two fingerprints agree. A record that was unreadable in either says nothing."""
+    if saved["length"] != current["length"] or len(saved["content"]) != len(current["content"]):
+        return False
+    return all(
+        None in pair or pair[0] == pair[1] for pair in zip(saved["content"], current["content"], strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Which task each step belongs to, and which records are in each of its batches."""

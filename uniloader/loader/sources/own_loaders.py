@@ -1,0 +1,135 @@
+"""A user's own loaders behind a `MetaLoader`."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from uniloader.loader.pipeline.collate import Job
+from uniloader.loader.sources.base import BatchSource
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.global_rng import preserved_globals, seed_globals
+from uniloader.utils.keyed import hash_key
+
+_END = object()
+
+
+class _Endless:
+    """One loader, restarted whenever it runs out."""
+
+    def __init__(self, name: str, loader: Any) -> None:
+        self.name, self.loader = name, loader
+        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+            raise ConfigError(f"The loader {name} is not iterable. Give a loader, or (loader, ratio).")
+        try:
+            self.length: int | None = len(loader)
+        except TypeError:  # it has no length, like a DataLoader of an iterable dataset
+            self.length = None
+        if self.length == 0:
+            raise ConfigError(f"The loader {name} is empty. Give it data, or a smaller batch.")
+        self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._first_state: Any = None
+        self._iterator: Iterator[Any] | None = None
+        self._restored: Any = None
+        self._epoch = self._given = self._given_in_epoch = 0
+
+    def batch(self, number: int, seed: int) -> Any:
+        with preserved_globals():
+            self._jump_towards(number)
+            while self._given < number:
+                self._next(seed)
+            return self._next(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        if self.is_stateful and self._given:
+            state.update(epoch=self._epoch, given=self._given, given_in_epoch=self._given_in_epoch)
+            state["loader"] = self._restored if self._iterator is None else self.loader.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "loader" in state and self.is_stateful:
+            self._epoch, self._given, self._given_in_epoch = (
+                state[k] for k in ("epoch", "given", "given_in_epoch")
+            )
+            self._iterator, self._restored = None, copy.deepcopy(state["loader"])
+        else:  # a pass under way may have been shuffled with another seed than the state's
+            self._rewind(0, 0)
+
+    def close(self) -> None:
+        if self._iterator is not None and self.is_stateful:
+            self._restored = self.loader.state_dict()
+        elif self._restored is None:
+            self._given, self._given_in_epoch = self._given - self._given_in_epoch, 0
+        self._iterator = None
+
+    def _jump_towards(self, number: int) -> None:
+        """Go to the start of the batch's pass where that is known; the rest has to be read through."""
+        epoch = number // self.length if self.length and not self.is_stateful else 0
+        first = epoch * (self.length or 0)
+        if not first <= self._given <= number:
+            self._rewind(epoch, first)
+
+    def _rewind(self, epoch: int, first: int) -> None:
+        self._epoch, self._given, self._given_in_epoch = epoch, first, 0
+        self._iterator, self._restored = None, copy.deepcopy(self._first_state)
+
+    def _next(self, seed: int) -> Any:
+        while True:
+            if self._iterator is None:
+                self._seed(seed, "start")
+                self._iterator = self._start()
+            self._seed(seed, self._given_in_epoch)
+            if (batch := next(self._iterator, _END)) is not _END:
+                self._given += 1
+                self._given_in_epoch += 1
+                return batch
+            if self._given_in_epoch == 0:
+                raise ConfigError(
+                    f"The loader {self.name} gave no batch in its pass {self._epoch}. "
+                    "Give it data, and pass something that can be iterated again, not a generator."
+                )
+            self._iterator, self._epoch, self._given_in_epoch = None, self._epoch + 1, 0
+
+    def _start(self) -> Iterator[Any]:
+        # Not taken sooner, since asking a loader for its state may start it, and so draw its shuffle.
+        if self.is_stateful and self._first_state is None:
+            self._first_state = copy.deepcopy(self.loader.state_dict())
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        samplers = [getattr(holder, "sampler", None) for holder in (self.loader, batch_sampler)]
+        parts: list[Any] = [self.loader, batch_sampler, *samplers, getattr(self.loader, "dataset", None)]
+        for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
+            part.set_epoch(self._epoch)
+        if self._restored is not None:
+            self.loader.load_state_dict(self._restored)
+            self._restored = None
+        return iter(self.loader)
+
+    def _seed(self, seed: int, moment: int | str) -> None:
+        # A DataLoader shuffles, and seeds its workers, from the global generators.
+        seed_globals(hash_key(seed, self.name, comm.get_rank(), self._epoch, moment))
+
+
+class OwnLoaders(BatchSource):
+    """Loaders with `state_dict` resume from it. Others read their pass again up to their place."""
+
+    def __init__(self, loaders: Mapping[str, Any]) -> None:
+        self._loaders = {name: _Endless(name, loader) for name, loader in loaders.items()}
+        self.tasks = list(loaders)
+
+    def batch(self, job: Job, upcoming: Iterable[Job]) -> Any:
+        return self._loaders[job.task].batch(job.number, job.seed)
+
+    def batches_per_pass(self, task: str) -> int | None:
+        return self._loaders[task].length
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: loader.state_dict() for name, loader in self._loaders.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, loader in self._loaders.items():
+            loader.load_state_dict(state.get(name, {}))
+
+    def close(self) -> None:
+        for loader in self._loaders.values():
+            loader.close()
