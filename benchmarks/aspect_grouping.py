@@ -15,7 +15,7 @@ from uniloader.utils.keyed import Permutation, draw_key, keyed_rng
 
 
 def padding(sizes: NDArray[np.float64], order: Sequence[int], batch_size: int) -> float:
-    """The padded pixels for each pixel of a picture, over the whole batches of one pass."""
+    """The padded pixels for each pixel of an image, over the whole batches of one pass."""
     batches = sizes[order[: len(order) - len(order) % batch_size]].reshape(-1, batch_size, 2)
     return float(batches.max(axis=1).prod(axis=1).sum() * batch_size / batches.prod(axis=2).sum() - 1)
 

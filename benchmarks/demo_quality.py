@@ -1,7 +1,7 @@
-"""How far the demo's model gets beyond baselines that ignore their input, and what shuffled pictures cost it.
+"""How far the demo's model gets beyond baselines that ignore their input, and what shuffled images cost it.
 
 Run `uniloader demo` first. The exit status is 1 if a task closes less than a quarter of the gap from its
-baseline to the best possible score, or if shuffled pictures keep more than half of a gain.
+baseline to the best possible score, or if shuffled images keep more than half of a gain.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def baseline(setup: TaskSetup, batches: list[dict[str, Any]]) -> dict[str, float
 
 
 def best_possible(setup: TaskSetup, batches: list[dict[str, Any]]) -> dict[str, float]:
-    """A true caption for each picture, or else 100, although scenes with equal captions keep recall lower."""
+    """A true caption for each image, or else 100, although scenes with equal captions keep recall lower."""
     if setup.name == "caption":
         return score(setup, batches, lambda batch: {"captions": [texts[0] for texts in batch["references"]]})
     return dict.fromkeys(METRICS[setup.name], 100.0)

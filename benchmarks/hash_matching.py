@@ -1,4 +1,4 @@
-"""Matching training pictures' hashes against test pictures', as `uniloader check --leaks` does."""
+"""Matching training images' hashes against test images', as `uniloader check --leaks` does."""
 
 import argparse
 import time

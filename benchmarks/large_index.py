@@ -42,7 +42,7 @@ class CaptionLengths:
 
 
 def write_rows(path: Path, rows: int, pictures: int | None = None) -> None:
-    """Each row names a picture of its own, or else the next of that many `pictures`."""
+    """Each row names an image of its own, or else the next of that many `pictures`."""
     line = json.dumps({"image": PICTURE_NAME, "caption": "photo %d of a café by the sea, seen at dusk"})
     with path.open("w") as file:
         file.writelines(line % (row % (pictures or rows), row) + "\n" for row in range(rows))

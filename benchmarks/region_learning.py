@@ -3,7 +3,7 @@
 python benchmarks/region_learning.py [SGCls SGDet referring choice] [fit --data-root FOLDER]
 
 The first four train on drawn scenes and are scored on held-out ones. `fit` trains and scores PredCls on the
-same ten Visual Genome pictures of configs/four_tasks_mini.yaml: a check of fitting, not of generalisation.
+same ten Visual Genome images of configs/four_tasks_mini.yaml: a check of fitting, not of generalisation.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def graph_task(folder: Path, splits: Splits, mode: str) -> tuple[dict[str, Any],
     if mode == "SGCls":  # the commonest class, with every predicate right, as the boxes give those away
         commonest = Counter(label for graph in train for label in graph["labels"]).most_common(1)[0][0]
         guesses = [as_prediction({**graph, "labels": [commonest] * len(graph["boxes"])}) for graph in test]
-    else:  # for every picture, the training triples that recall the most in training
+    else:  # for every image, the training triples that recall the most in training
         guesses = [as_prediction(best_fixed_graph(train[:300]))] * len(test)
     metric = f"{mode}_R@{K}"
     task = {"TYPE": {"NAME": "SceneGraph", "MODE": mode}, "TRAIN": data, "TEST": {"test": data}}
@@ -90,7 +90,7 @@ def referring_task(folder: Path, splits: Splits) -> tuple[dict[str, Any], Baseli
         entries = []
         for number, scene in enumerate(scenes, first):
             name = f"COCO_train2014_{number:012}"
-            scene.picture().save(folder / f"{name}.jpg", quality=92)
+            scene.render().save(folder / f"{name}.jpg", quality=92)
             for item in scene.objects:
                 left, top, right, bottom = item.box
                 entries.append({"img_id": f"{name}_{len(entries)}", "sents": f"the {item.name}"})
@@ -128,7 +128,7 @@ def choice_task(folder: Path, splits: Splits, rng: Generator) -> tuple[dict[str,
 
 def question(folder: Path, name: str, scene: Scene, rng: Generator) -> dict[str, Any]:
     """The answers are colours, among them those of the other objects; the rationales are shapes."""
-    scene.picture().save(folder / f"{name}.jpg", quality=92)
+    scene.render().save(folder / f"{name}.jpg", quality=92)
     boxes = [[*item.box, 1.0] for item in scene.objects]
     (folder / f"{name}.json").write_text(
         json.dumps({"height": scene.size, "width": scene.size, "boxes": boxes})

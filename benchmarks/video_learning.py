@@ -1,6 +1,6 @@
 """Whether the reference model learns from clips what single frames do not show.
 
-It draws videos of a shape that drifts over a picture whose edges wrap around, so that no frame betrays the
+It draws videos of a shape that drifts over an image whose edges wrap around, so that no frame betrays the
 direction. Retrieval is trained with four frames and with one; the super-resolution head is set against
 bicubic enlargement. All scores are on held-out videos.
 """

@@ -1,5 +1,5 @@
 # Three tasks on a sliver of real data, in minutes on a CPU. It downloads two small pretrained models.
-# DATA_ROOT holds coco-mini/ (160 training and 79 held-out COCO pictures) and wikitext-2/valid.txt.
+# DATA_ROOT holds coco-mini/ (160 training and 79 held-out COCO images) and wikitext-2/valid.txt.
 # Retrieval learns in that time. The caption decoder starts untrained, and needs many more steps to make sense.
 _BASE_: base.yaml
 OUTPUT_DIR: output/coco_mini

@@ -34,7 +34,7 @@ TASKS:
     TYPE: {NAME: MaskedLM, USE_IMAGE: false}
     TRAIN: wikitext
     TEST: {val: coco_val}
-  scene_graph:   # scored on the pictures that it trains on: a check of fitting, not of generalisation
+  scene_graph:   # scored on the images that it trains on: a check of fitting, not of generalisation
     TYPE: {NAME: SceneGraph, MODE: PredCls}
     TRAIN: ten_graphs
     TEST: {fit: ten_graphs}

@@ -1,4 +1,4 @@
-# LAVENDER's pre-training mixture: masked words and matching, on WebVid's clips and CC3M's pictures.
+# LAVENDER's pre-training mixture: masked words and matching, on WebVid's clips and CC3M's images.
 # DATA_ROOT holds lavender/, with <dataset>_train_<part>.tsv, <dataset>_val.tsv and txt_<dataset>.json.
 _BASE_: base.yaml
 OUTPUT_DIR: output/lavender

@@ -1,4 +1,4 @@
-# VG150 with graph-rcnn's data settings: larger pictures, and training only on relations whose
+# VG150 with graph-rcnn's data settings: larger images, and training only on relations whose
 # boxes overlap. DATA_ROOT holds vg/, with VG-SGG.h5, VG-SGG-dicts.json and the pixels in imdb_1024.h5.
 _BASE_: vg150_sgb.yaml
 OUTPUT_DIR: output/vg150_graph_rcnn

@@ -1,7 +1,7 @@
 """Each loader as an endless iterator of (64, 3, 224, 224) float batches, made from the same files.
 
 The steps are the same for all: decode, bicubic short side to 224, random crop, random flip, normalise.
-Only uniloader also tokenises a caption for each picture.
+Only uniloader also tokenises a caption for each image.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """Images per second at ten million records against ten thousand, and memory and open files over a long run.
 
-The rows of both line files name the COCO pictures in turn. The long run reads the large file in a fresh
-process, with small batches and pre-resized pictures to save time. It needs 3 GB of disk by default.
+The rows of both line files name the COCO images in turn. The long run reads the large file in a fresh
+process, with small batches and pre-resized images to save time. It needs 3 GB of disk by default.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ READINGS = 10
 
 
 def numbered_set(name: str, data: Path, scratch: Path) -> Path:
-    """The set, with links to its pictures under the names that the rows use."""
+    """The set, with links to its images under the names that the rows use."""
     folder = write_set(name, data, scratch)
     for number, image in enumerate(listed(folder)):
         link = folder / (PICTURE_NAME % number)

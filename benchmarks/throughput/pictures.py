@@ -1,4 +1,4 @@
-"""The sets of pictures that the loaders read, each a folder with `captions.json` and tar shards."""
+"""The sets of images that the loaders read, each a folder with `captions.json` and tar shards."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from PIL import Image
 SHARDS = 4
 Size = tuple[int, int]
 
-# How each set's pictures are made from an original of (width, height): their size and JPEG quality.
+# How each set's images are made from an original of (width, height): their size and JPEG quality.
 DERIVED: dict[str, tuple[Callable[[Size], Size], int]] = {
     "pre-resized": (lambda size: (size[0] * 224 // min(size), size[1] * 224 // min(size)), 95),
     "500×375": (lambda size: (500, 375), 90),

@@ -137,14 +137,14 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="of each turn")
-    parser.add_argument("--plot", type=Path, help="draw the COCO case into this picture")
+    parser.add_argument("--plot", type=Path, help="draw the COCO case into this image")
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         return serve(args.serve[0], Path(args.serve[1]), int(args.serve[2]))
     if args.data is None:
         parser.error("give --data, or set UNILOADER_REAL_DATA: a folder with coco-mini/ and bert-vocab/")
-    print("| Pictures | Loader | Workers | Images/s | Range | × Pillow |\n|---|---|--:|--:|--:|--:|")
+    print("| Images | Loader | Workers | Images/s | Range | × Pillow |\n|---|---|--:|--:|--:|--:|")
     best: dict[str, int] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for case in args.cases:

@@ -44,7 +44,7 @@ class YoloFolder:
 
 @TRANSFORMS.register()
 class ShuffleChannels:
-    """Recolours a share `prob` of the training pictures."""
+    """Recolours a share `prob` of the training images."""
 
     def __init__(self, prob: float = 0.5) -> None:
         self.prob = prob
@@ -60,7 +60,7 @@ class ShuffleChannels:
 
 @TASKS.register()
 class Counting:
-    """How many objects does a picture show? The batch has the answers as `counts`."""
+    """How many objects does an image show? The batch has the answers as `counts`."""
 
     requires = ("image", "boxes")
     default_head = "CountingHead"
@@ -75,7 +75,7 @@ class Counting:
 
 @HEADS.register()
 class CountingHead(nn.Module):
-    """Regresses the count from the picture's mean features, through `dim` hidden units."""
+    """Regresses the count from the image's mean features, through `dim` hidden units."""
 
     def __init__(self, encoders: Encoders, dim: int = 64) -> None:
         super().__init__()

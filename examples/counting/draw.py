@@ -1,4 +1,4 @@
-"""Draw pictures of one to six dots, with their boxes in YOLO's format: python draw.py FOLDER"""
+"""Draw images of one to six dots, with their boxes in YOLO's format: python draw.py FOLDER"""
 
 import random
 import sys

@@ -19,7 +19,7 @@ def test_every_way_to_register_returns_the_object():
 def test_a_user_shadows_a_built_in_but_not_another_user(modules):
     registry = Registry("R")
     for module in modules:
-        registry.register(component("A", module))
+        registry.register(component("A", module), built_in=module != "mine")
     assert registry.get("A").__module__ == dict(registry)["A"].__module__ == "mine"
     with pytest.raises(ConfigError, match="twice in R, by mine and by yours"):
         registry.register(component("A", "yours"))

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("count", [1, 2, 4, 6])
 def test_each_box_tightly_holds_its_colour(count):
     scene = random_scene(np.random.default_rng(count), count, size=96)
-    pixels = np.asarray(scene.picture()).astype(int)
+    pixels = np.asarray(scene.render()).astype(int)
     assert len(scene.objects) == count
     for item in scene.objects:
         rows, columns = np.nonzero(np.abs(pixels - COLOURS[item.colour]).max(2) < 20)

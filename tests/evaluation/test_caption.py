@@ -57,7 +57,7 @@ def test_rouge_takes_precision_and_recall_from_different_references():
 
 
 def test_cider_ignores_words_of_every_picture_and_charges_for_length():
-    # "a" weighs nothing, so the first picture's unigrams match fully; nothing else matches.
+    # "a" weighs nothing, so the first image's unigrams match fully; nothing else matches.
     scores = caption_scores({1: "dog", 2: "a"}, {1: ["a dog"], 2: ["a cat"]})
     assert scores["CIDEr"] == pytest.approx(10 * math.exp(-1 / 72) / 4 / 2)
 
@@ -91,7 +91,7 @@ def test_pictures_without_references_are_written_but_not_scored(tmp_path, caplog
     assert json.loads((tmp_path / "captions.json").read_text()) == [{"image_id": "007", "caption": "a cat"}]
     evaluator.process(batch_of([1], references=[["a dog"]]), ["a dog"])
     assert evaluator.evaluate()["BLEU-1"] == 1
-    assert "1 of 2 pictures" in caplog.text
+    assert "1 of 2 images" in caplog.text
 
 
 def test_a_reference_file_replaces_the_records_captions(tmp_path):

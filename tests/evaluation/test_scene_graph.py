@@ -27,7 +27,7 @@ def test_worked_example():
     prediction, target = rider()
     scores = scene_graph_scores({1: prediction}, {1: target}, ks=[3])
     assert (scores["PredCls_R@3"], scores["PredCls_ngR@3"]) == pytest.approx((200 / 3, 100))
-    # The second picture has no prediction and counts as missed; the third has no relation and is skipped.
+    # The second image has no prediction and counts as missed; the third has no relation and is skipped.
     targets = {1: target, 2: {**target, "relations": [[0, 1, ON]]}, 3: {**target, "relations": []}}
     scores = scene_graph_scores({1: prediction}, targets, ks=[3])
     assert (scores["PredCls_R@3"], scores["PredCls_mR@3"]) == pytest.approx((100 / 3, 50))

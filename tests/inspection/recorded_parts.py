@@ -1,4 +1,4 @@
-"""Components for IMPORTS: listed pictures, a tokenizer of letters, and a model that keeps its batches."""
+"""Components for IMPORTS: listed images, a tokenizer of letters, and a model that keeps its batches."""
 
 import json
 import os

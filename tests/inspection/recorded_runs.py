@@ -9,7 +9,7 @@ from PIL import Image
 
 from uniloader.cli import main
 
-PICTURES = 12
+IMAGES = 12
 
 
 class Run:
@@ -17,7 +17,7 @@ class Run:
         self.folder, self.output, self.config = folder, folder / "run", folder / "config.yaml"
         self.listing, self.pictures = folder / "records.json", []
         rng, rows = np.random.default_rng(0), []
-        for number in range(PICTURES):
+        for number in range(IMAGES):
             self.pictures.append(folder / name.format(number))
             Image.fromarray(rng.integers(256, size=(40, 48 + number, 3), dtype=np.uint8)).save(
                 self.pictures[-1]

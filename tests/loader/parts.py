@@ -17,7 +17,7 @@ from uniloader import DATASETS, TASKS, TRANSFORMS, Record, build_train_loader, g
 
 @DATASETS.register()
 class Numbers:
-    """Record i has the key i and a picture of noise. Those in `unreadable` name a missing file."""
+    """Record i has the key i and an image of noise. Those in `unreadable` name a missing file."""
 
     def __init__(self, size: int = 24, unreadable: tuple[int, ...] = (), side: int = 12, prefix: str = ""):
         self.size, self.unreadable, self.side, self.prefix = size, set(unreadable), side, prefix

@@ -30,7 +30,7 @@ def compare_gradients(cfg, report):
     expected, got = ({n: p.grad for n, p in m.named_parameters()} for m in (alone, unwrapped(parallel)))
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=1e-3)
 
-    # Sharded blocks must be called equally often on both ranks, although one has pictures of three sizes.
+    # Sharded blocks must be called equally often on both ranks, although one has images of three sizes.
     cfg.merge_from_other_cfg({"SOLVER": {"PARALLELISM": "fsdp"}, "MODEL": {"BACKBONE": "test_vit"}})
     sharded = parallelize(cfg, build_model(cfg))
     sharded("retrieval", own)["loss_retrieval"][0].backward()

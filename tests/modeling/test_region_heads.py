@@ -10,7 +10,7 @@ from uniloader.evaluation import inference_on_dataset
 from uniloader.modeling import build_model
 from uniloader.modeling.frequency_prior import FrequencyPrior
 
-# Two pictures of different sizes, whose objects swap places and roles.
+# Two images of different sizes, whose objects swap places and roles.
 SCENES = [
     Scene(10, (32, 64), [(2, 4, 24, 28), (36, 6, 60, 26)], ["cup", "desk"], [(0, 1, "to the left of")]),
     Scene(11, (40, 56), [(30, 14, 54, 38), (2, 2, 24, 24)], ["cup", "person"], [(0, 1, "to the right of")]),

@@ -1,4 +1,4 @@
-"""The recipes in configs/, with their data paths unchanged, on a few pictures and a tiny model."""
+"""The recipes in configs/, with their data paths unchanged, on a few images and a tiny model."""
 
 import base64
 import io

@@ -42,13 +42,16 @@ class PinScenes(Sized):
         flip_map={2: 3, 3: 2},
     )
 
+    def __init__(self, size: int = 12, encoding: str = "JPEG"):
+        self.size, self.encoding = size, encoding
+
     def __getitem__(self, index):
         n = index % 10
         boxes = drawing.boxes(n)
         labels = [1 + (n + i) % 4 for i in range(len(boxes))]
         return Record(
             key=f"#s{index}",
-            image=drawing.encoded(drawing.picture(n)) if n % 2 else drawing.picture(n),
+            image=drawing.encoded(drawing.picture(n), self.encoding) if n % 2 else drawing.picture(n),
             media_id=f"scene {n}" if n < 6 else None,
             size=drawing.SIZES[n % 5],
             captions=drawing.captions(index),
@@ -83,6 +86,19 @@ class PinTexts(Sized):
 
     def shard_sizes(self):
         return np.diff([*range(0, self.size, 5), self.size])
+
+
+@DATASETS.register()
+class PinCrashing(PinTexts):
+    """One record kills its worker while the stored run is made. Later only the run's ledger keeps it out."""
+
+    def __getitem__(self, index):
+        if index == 2 and "PIN_CRASH" in os.environ:
+            os._exit(1)
+        return super().__getitem__(index)
+
+    def fingerprint(self):
+        return "crashing"
 
 
 @DATASETS.register()

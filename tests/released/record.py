@@ -4,7 +4,9 @@
     PYTHONPATH=../release .venv/bin/python tests/released/record.py [PART ...]
 
 A part is the stem of a file in `expected/`; by default all are written. After adding a case, record its part
-and see in the diff that the others stayed. A test that fails here is a broken promise: mend the code.
+and see in the diff that the other cases stayed. The part `files` writes `stored/` anew, and only if named.
+
+A test that fails in this folder shows a broken promise: mend the code, and leave the values alone.
 """
 
 import sys
@@ -16,7 +18,7 @@ import uniloader
 # Only now, or this checkout's uniloader would be found before the release's.
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tests.released import own_loaders
+from tests.released import own_loaders, stored_files, stored_run
 from tests.released.drawing import draw_all
 from tests.released.streams import CASES, Stream
 from tests.released.summary import write_expected
@@ -38,6 +40,9 @@ def with_state(delivered, state, portable=True):
 def entries_of(part, data, scratch):
     if part == "registered":
         return registered()
+    if part == "run":
+        folders = (Path(tempfile.mkdtemp(dir=scratch)) for _ in stored_run.USES)
+        return {name: use(stored_run.unpacked(data, next(folders))) for name, use in stored_run.USES.items()}
     if part == "own_loaders":
         return {name: with_state(*own_loaders.delivered(name)) for name in own_loaders.PROGRAMS}
     streams = {
@@ -50,8 +55,11 @@ def main(parts):
     print(f"Recording from {Path(uniloader.__file__).parent}")
     with tempfile.TemporaryDirectory() as scratch:
         data = draw_all(Path(scratch).resolve() / "data")
-        for part in parts or ["registered", "own_loaders", *CASES]:
-            write_expected(part, entries_of(part, data, scratch))
+        for part in parts or ["registered", "own_loaders", "run", *CASES]:
+            if part == "files":
+                stored_files.write_all(data, Path(tempfile.mkdtemp(dir=data.parent)))
+            else:
+                write_expected(part, entries_of(part, data, scratch))
 
 
 if __name__ == "__main__":

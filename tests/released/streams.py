@@ -8,6 +8,8 @@ launcher   The environment that a launcher would set.
 keys_only  Keep only each batch's task and keys.
 portable   False if the data's fingerprint depends on an encoder's bytes, so that no state can be stored.
 workers    The start methods under which workers must deliver the same.
+
+`<released>` in a path stands for this folder.
 """
 
 import json
@@ -31,7 +33,8 @@ def config_of(entries, data, folder, *overrides):
     config |= {"DATA_ROOT": str(data), "OUTPUT_DIR": str(folder), "CACHE_DIR": str(folder / "cache")}
     if "task" in entries:
         config["TASKS"] = {"only": entries["task"]}
-    (folder / "case.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    text = yaml.safe_dump(config, sort_keys=False)
+    (folder / "case.yaml").write_text(text.replace("<released>", str(HERE)))
     cfg = get_cfg()
     cfg.merge_from_file(str(folder / "case.yaml"))
     cfg.merge_from_list(list(overrides))

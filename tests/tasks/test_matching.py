@@ -9,13 +9,13 @@ from uniloader.tasks.matching import Matching
 from uniloader.text.huggingface import HuggingFaceTokenizer
 from uniloader.transforms.text import JoinText
 
-# Each picture has two records, and each caption starts with its picture's number.
+# Each image has two records, and each caption starts with its image's number.
 CAPTIONS = [(n, [f"{n} {a}", f"{n} {b}"]) for n in range(3) for a, b in ("ab", "cd")]
 TASK = {"TYPE": {"NAME": "Matching", "MAX_LENGTH": 5}, "BATCH_SIZE": 6}
 
 
 def pairs(batch):
-    """(picture, the picture that the text describes, answer)"""
+    """(image, the image that the text describes, answer)"""
     pictures = batch["images"][:, 0, 0, 0][batch.get("text_to_image", slice(None))].tolist()
     described = [int(bert().decode(row).split()[0]) for row in batch["input_ids"]]
     return list(zip(pictures, described, batch["answers"].tolist(), strict=True))
@@ -76,7 +76,7 @@ def test_the_one_usable_negative_is_found():
     sample = sample_of("a dog", media_id="m")
     usable = Record(key="u", image="u.jpg", captions=["a cat"])
     assert negatives(sample, Data([*same_text, usable, *same_picture])) == {tuple(ids("a cat"))}
-    with pytest.raises(ConfigError, match="no other picture with a different caption"):
+    with pytest.raises(ConfigError, match="no other image with a different caption"):
         negatives(sample, same_text + same_picture)
 
 

@@ -1,4 +1,4 @@
-"""Configs over a few captioned pictures, for the tests of the text tasks."""
+"""Configs over a few captioned images, for the tests of the text tasks."""
 
 import json
 
@@ -14,7 +14,7 @@ def sample_of(*texts, **fields):
 
 
 def config(folder, task, captions, **more):
-    """One task `t`, on a record for each (picture number, captions)."""
+    """One task `t`, on a record for each (image number, captions)."""
     lines = []
     for key, (picture, texts) in enumerate(captions):
         Image.new("RGB", (12, 8), (picture, 0, 0)).save(folder / f"{picture}.png")

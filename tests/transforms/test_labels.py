@@ -69,7 +69,7 @@ def scene(rng, orientation=1, frame="upright", kind="PNG", **fields):
 
 
 def random_chain(rng):
-    """Sizes fall along the chain, since enlarging a small picture would blur the edges that are measured."""
+    """Sizes fall along the chain, since enlarging a small image would blur the edges that are measured."""
     chain, size = [], rng.choice([48, 90, 240])
     for _ in range(rng.randrange(1, 5)):
         smooth = {"INTERPOLATION": rng.choice(["bilinear", "bicubic", "lanczos"])}

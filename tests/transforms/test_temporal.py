@@ -9,7 +9,7 @@ from uniloader.transforms.temporal import SampleFrames, spread
 
 
 def chosen(transform, clip, seed=0):
-    canvas = Canvas(Clip.of_pictures([None] * clip) if isinstance(clip, int) else clip)
+    canvas = Canvas(Clip.of_images([None] * clip) if isinstance(clip, int) else clip)
     transform.draw(canvas, Sample(record=Record(key="a")), np.random.default_rng(seed))
     return canvas.source.chosen
 

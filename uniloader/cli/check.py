@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--all", action="store_true", help="read every record, and not a sample of each dataset")
     add("--no-model", action="store_true", help="load the batches, but build no model")
     add("--json", metavar="FILE", help="also write the findings and the plan there")
-    add("--leaks", action="store_true", help="read every record, and find test pictures in the training data")
+    add("--leaks", action="store_true", help="read every record, and find test images in the training data")
     add(
         "--exclusions", metavar="FILE", help="where --leaks writes them (default: OUTPUT_DIR/exclusions.json)"
     )

@@ -32,5 +32,5 @@ def run(args: argparse.Namespace) -> None:
     cfg.freeze()
     sheet = draw_caption_sheet(cfg, run_config(cfg))
     if sheet is not None:
-        print(printable(f"Held-out pictures with their generated captions: {sheet}"))
+        print(printable(f"Held-out images with their generated captions: {sheet}"))
     print(printable(f"The config, to edit and run again: {config}"))

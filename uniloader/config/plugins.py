@@ -25,5 +25,5 @@ def load_plugins() -> None:
             package = entry.dist.name if entry.dist else entry.module
             raise ConfigError(
                 f"the plug-in {entry.name} ({entry.value}) cannot be loaded: {error!r}. "
-                f"Mend or uninstall the package {package}."
+                f"Fix or uninstall the package {package}."
             ) from error

@@ -185,7 +185,7 @@ def _parse(content: str | bytes, file: str | None, dotted: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"override {dotted}" if not file else f"{file}:{mark.line + 1}" if mark else file
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise ConfigError(f"{where}: not valid YAML: {problem}. Mend it, and save it as UTF-8.") from None
+        raise ConfigError(f"{where}: not valid YAML: {problem}. Fix it, and save it as UTF-8.") from None
 
 
 def _is_blank(node: yaml.Node) -> bool:

@@ -5,13 +5,13 @@ from typing import Any
 from uniloader.utils import paths
 
 # Where a sample offers a choice, the earlier extension is preferred.
-PICTURES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "jfif", "mpo")
+IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "jfif", "mpo")
 VIDEOS = ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg", "3gp", "flv", "ogv", "ts", "wmv")
 
 
 def is_media(name: str) -> bool:
     extension = _extension(name)
-    return extension in PICTURES or extension in VIDEOS
+    return extension in IMAGES or extension in VIDEOS
 
 
 def media_field(location: str | None) -> dict[str, Any]:

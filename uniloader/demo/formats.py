@@ -12,16 +12,16 @@ from uniloader.demo.scenes import COLOURS, OPPOSITES, PREDICATES, SHAPES, Scene
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _SPLIT_CODES = {"train": 0, "test": 2}
-_FIRST_GRAPH_ID = 10_000  # readers skip the ids of Visual Genome's corrupt pictures, which are all lower
+_FIRST_GRAPH_ID = 10_000  # readers skip the ids of Visual Genome's corrupt images, which are all lower
 
 
 def write_coco(folder: Path, split: str, scenes: Sequence[Scene], first_id: int = 1) -> None:
-    """`captions_<split>.json`, and the pictures in `<split>/`."""
+    """`captions_<split>.json`, and the images in `<split>/`."""
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for image_id, scene in enumerate(scenes, first_id):
         name = f"{image_id:012}.jpg"
-        _save_picture(scene, folder / split / name)
+        _save_image(scene, folder / split / name)
         images.append({"id": image_id, "file_name": name, "height": scene.size, "width": scene.size})
         for caption in scene.captions:
             annotations.append({"id": len(annotations) + 1, "image_id": image_id, "caption": caption})
@@ -58,7 +58,7 @@ def write_scene_graphs(folder: Path, splits: Mapping[str, Sequence[Scene]]) -> N
     images: list[dict[str, int]] = []
     for split, scene in ((split, scene) for split, scenes in splits.items() for scene in scenes):
         image_id, first_box = _FIRST_GRAPH_ID + len(images), len(arrays["labels"])
-        _save_picture(scene, folder / "images" / f"{image_id}.jpg")
+        _save_image(scene, folder / "images" / f"{image_id}.jpg")
         images.append({"image_id": image_id, "height": scene.size, "width": scene.size})
         arrays["split"].append(_SPLIT_CODES[split])
         for kind, first, count in (
@@ -89,9 +89,9 @@ def _corpus_line(first: str, where: str, second: str) -> str:
     return f"the {first} is {where} the {second} so the {second} is {OPPOSITES[where]} the {first}\n"
 
 
-def _save_picture(scene: Scene, path: Path) -> None:
+def _save_image(scene: Scene, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    scene.picture().save(path, quality=92, subsampling=0)
+    scene.render().save(path, quality=92, subsampling=0)
 
 
 def _write(path: Path, text: str) -> None:

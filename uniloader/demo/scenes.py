@@ -76,7 +76,7 @@ class Scene:
             if where in ("left of", "above")
         ]
 
-    def picture(self) -> Image.Image:
+    def render(self) -> Image.Image:
         """The scene in RGB, with smooth edges."""
         image = Image.new("RGB", (self.size * _OVERSAMPLING,) * 2, self.background)
         pen = ImageDraw.Draw(image)

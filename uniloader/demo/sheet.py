@@ -1,4 +1,4 @@
-"""A picture of held-out images with the captions that a run generated for them."""
+"""An image of held-out images with the captions that a run generated for them."""
 
 import json
 import math
@@ -53,9 +53,9 @@ def _arrange(tiles: list[tuple[Image.Image, str]]) -> Image.Image:
     size = (_MARGIN + across * min(len(tiles), _COLUMNS), _MARGIN + down * math.ceil(len(tiles) / _COLUMNS))
     sheet = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
-    for number, (picture, caption) in enumerate(tiles):
+    for number, (image, caption) in enumerate(tiles):
         left, top = _MARGIN + across * (number % _COLUMNS), _MARGIN + down * (number // _COLUMNS)
-        sheet.paste(picture, (left, top))
+        sheet.paste(image, (left, top))
         lines = textwrap.wrap(caption, _CHARACTERS_PER_LINE, max_lines=_LINES, placeholder=" ...")
         pen.multiline_text((left, top + _SIDE + 4), "\n".join(lines), "black", font, spacing=3)
     return sheet

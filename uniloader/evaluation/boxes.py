@@ -7,7 +7,7 @@ Boxes = NDArray[np.float64]
 
 
 def in_original_pixels(boxes: Boxes, to_original: NDArray[np.float64]) -> Boxes:
-    """(N, 4) boxes in the pixels of a batch's `images`, moved by their picture's row of `to_original`."""
+    """(N, 4) boxes in the pixels of a batch's `images`, moved by their image's row of `to_original`."""
     corners = boxes.reshape(-1, 2, 2) * to_original[:2] + to_original[2:]
     return np.sort(corners, axis=1).reshape(-1, 4)  # a flip swaps the corners
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from uniloader.config import EVALUATORS
 from uniloader.datasets.captions.coco import read_captions
 from uniloader.evaluation.caption_metrics import caption_scores
-from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_picture
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_image
 from uniloader.io.parsing.json_files import read_json
 from uniloader.structures import Batch, Metadata
 from uniloader.utils.errors import DataError
@@ -26,7 +26,7 @@ class _Captioned(NamedTuple):
 
 @EVALUATORS.register(built_in=True)
 class CaptionEvaluator(DatasetEvaluator):
-    """BLEU-1 to 4, ROUGE-L and CIDEr of one caption per picture. Writes `captions.json`, as COCO results.
+    """BLEU-1 to 4, ROUGE-L and CIDEr of one caption per image. Writes `captions.json`, as COCO results.
 
     The references are the records' own, or those in the dataset's `metadata.reference_file`.
     """
@@ -48,46 +48,44 @@ class CaptionEvaluator(DatasetEvaluator):
         ]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
-        pictures: list[_Captioned] = [
+        images: list[_Captioned] = [
             group[0].result._replace(references=[text for s in group for text in s.result.references])
-            for group in by_picture(samples)
+            for group in by_image(samples)
         ]
         file = self.reference_file
         references = read_captions(read_json(file), file) if file else {}
-        pictures = [picture._replace(image_id=_id_in(references, picture)) for picture in pictures]
+        images = [image._replace(image_id=_id_in(references, image)) for image in images]
         self.write_json(
-            "captions.json", [{"image_id": _coco_id(p.image_id), "caption": p.caption} for p in pictures]
+            "captions.json", [{"image_id": _coco_id(p.image_id), "caption": p.caption} for p in images]
         )
         if file:
-            pictures = _with_references(pictures, references, file)
-        scorable = [picture for picture in pictures if picture.references]
+            images = _with_references(images, references, file)
+        scorable = [image for image in images if image.references]
         if not scorable:
             return {}
-        if unscored := len(pictures) - len(scorable):
-            logger.warning(
-                "%d of %d pictures have no references and are not scored.", unscored, len(pictures)
-            )
-        # By position, as datasets that are read as one may use the same id for different pictures.
+        if unscored := len(images) - len(scorable):
+            logger.warning("%d of %d images have no references and are not scored.", unscored, len(images))
+        # By position, as datasets that are read as one may use the same id for different images.
         return caption_scores(
             dict(enumerate(p.caption for p in scorable)), dict(enumerate(p.references for p in scorable))
         )
 
 
-def _id_in(references: Container[str], picture: _Captioned) -> str:
+def _id_in(references: Container[str], image: _Captioned) -> str:
     """A record's key may add a shard's name before, and `#n` after, what a reference file calls it."""
-    names = (picture.image_id, picture.media_key, re.sub(r"#\d+$", "", picture.image_id))
-    return next((name for name in names if name in references), picture.image_id)
+    names = (image.image_id, image.media_key, re.sub(r"#\d+$", "", image.image_id))
+    return next((name for name in names if name in references), image.image_id)
 
 
 def _with_references(
-    pictures: list[_Captioned], references: dict[str, list[str]], location: str
+    images: list[_Captioned], references: dict[str, list[str]], location: str
 ) -> list[_Captioned]:
-    if missing := [picture.image_id for picture in pictures if picture.image_id not in references]:
+    if missing := [image.image_id for image in images if image.image_id not in references]:
         raise DataError(
-            f"{location} has no captions for {len(missing)} of the {len(pictures)} pictures, such as the "
+            f"{location} has no captions for {len(missing)} of the {len(images)} images, such as the "
             f"image_id {missing[0]!r}. Check that it is the reference file of this split."
         )
-    return [picture._replace(references=references[picture.image_id]) for picture in pictures]
+    return [image._replace(references=references[image.image_id]) for image in images]
 
 
 def _coco_id(key: str) -> int | str:

@@ -88,12 +88,12 @@ def _longest_common(first: list[str], second: list[str]) -> int:
 
 def _cider(examples: list[Example]) -> float:
     """CIDEr-D, which the benchmark reports as CIDEr: counts are clipped, and unequal lengths cost."""
-    pictures_with: Counter[NGram] = Counter()
+    images_with: Counter[NGram] = Counter()
     for _, references in examples:
-        pictures_with.update({ngram for r in references for ngrams in r.ngrams for ngram in ngrams})
+        images_with.update({ngram for r in references for ngrams in r.ngrams for ngram in ngrams})
 
     def weighted(ngrams: Counter[NGram]) -> dict[NGram, float]:
-        return {g: count * math.log(len(examples) / (pictures_with[g] or 1)) for g, count in ngrams.items()}
+        return {g: count * math.log(len(examples) / (images_with[g] or 1)) for g, count in ngrams.items()}
 
     def score(candidate: _Sentence, references: list[_Sentence]) -> float:
         vectors = [weighted(ngrams) for ngrams in candidate.ngrams]

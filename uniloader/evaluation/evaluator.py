@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Scored(NamedTuple):
-    """One record's result. `position` is its index in the dataset, and `group` identifies its picture."""
+    """One record's result. `position` is its index in the dataset, and `group` identifies its image."""
 
     position: int
     key: str
@@ -99,8 +99,8 @@ class DatasetEvaluator:
             self.write_text(name, json.dumps(document, indent=indent, default=lambda a: a.tolist()) + "\n")
 
 
-def by_picture(samples: Iterable[Scored]) -> list[list[Scored]]:
-    """The samples of each picture, in the order in which the pictures first appear."""
+def by_image(samples: Iterable[Scored]) -> list[list[Scored]]:
+    """The samples of each image, in the order in which the images first appear."""
     groups: dict[int, list[Scored]] = {}
     for sample in samples:
         groups.setdefault(sample.group, []).append(sample)

@@ -1,4 +1,4 @@
-"""Accuracy of the boxes found for texts, in the original pictures' pixels."""
+"""Accuracy of the boxes found for texts, in the original images' pixels."""
 
 import logging
 from pathlib import Path

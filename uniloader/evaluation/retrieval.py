@@ -1,4 +1,4 @@
-"""Recall of pictures from texts, and of texts from pictures."""
+"""Recall of images from texts, and of texts from images."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from uniloader.config import EVALUATORS
-from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_picture, to_numpy
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_image, to_numpy
 from uniloader.structures import Batch
 from uniloader.utils.errors import DataError
 
@@ -17,17 +17,17 @@ _SCORES_AT_ONCE = 1 << 22
 
 class _Ranking(NamedTuple):
     t2i: NDArray[np.int64]
-    """For each text, the rank of its picture."""
+    """For each text, the rank of its image."""
     i2t: NDArray[np.int64]
-    """For each picture that has texts, the rank of the best of them."""
+    """For each image that has texts, the rank of the best of them."""
     best_images: NDArray[np.int64]
-    """For each text, the pictures with the highest scores."""
+    """For each text, the images with the highest scores."""
 
 
 def retrieval_scores(image_embeddings: Any, text_embeddings: Any, text_to_image: Any) -> dict[str, float]:
     """R@1, R@5, R@10, their mean and the median rank, in both directions, by dot product.
 
-    Text `t` belongs to picture `text_to_image[t]`. A tie, or a NaN, counts against the right answer.
+    Text `t` belongs to image `text_to_image[t]`. A tie, or a NaN, counts against the right answer.
     """
     images, texts = to_numpy(image_embeddings, np.float32), to_numpy(text_embeddings, np.float32)
     return _metrics(_rank(images, texts, to_numpy(text_to_image, np.int64)))
@@ -35,7 +35,7 @@ def retrieval_scores(image_embeddings: Any, text_embeddings: Any, text_to_image:
 
 @EVALUATORS.register(built_in=True)
 class RetrievalEvaluator(DatasetEvaluator):
-    """Recall in both directions, with one gallery entry per picture. Writes `retrieval.json`."""
+    """Recall in both directions, with one gallery entry per image. Writes `retrieval.json`."""
 
     def per_sample(self, batch: Batch, outputs: Any) -> list[Any]:
         owners = to_numpy(batch["text_to_image"])
@@ -44,12 +44,12 @@ class RetrievalEvaluator(DatasetEvaluator):
         return [(image, texts[owners == row]) for row, image in enumerate(images)]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
-        pictures = by_picture(samples)
-        texts = [np.concatenate([sample.result[1] for sample in group]) for group in pictures]
-        owners = np.repeat(np.arange(len(pictures)), [len(own) for own in texts])
-        ranking = _rank(np.stack([group[0].result[0] for group in pictures]), np.concatenate(texts), owners)
-        names = [group[0].key for group in pictures]
-        queries = [(s.key, n) for group in pictures for s in group for n in range(len(s.result[1]))]
+        images = by_image(samples)
+        texts = [np.concatenate([sample.result[1] for sample in group]) for group in images]
+        owners = np.repeat(np.arange(len(images)), [len(own) for own in texts])
+        ranking = _rank(np.stack([group[0].result[0] for group in images]), np.concatenate(texts), owners)
+        names = [group[0].key for group in images]
+        queries = [(s.key, n) for group in images for s in group for n in range(len(s.result[1]))]
         self.write_json(
             "retrieval.json",
             [
@@ -99,4 +99,4 @@ def _check_shapes(images: NDArray[Any], texts: NDArray[Any], owners: NDArray[Any
     if not len(owners):
         raise DataError("there are no texts to retrieve with. Give a test set that has captions.")
     if owners.min() < 0 or owners.max() >= len(images):
-        raise DataError(f"text_to_image names a picture that is not there. Give 0 to {len(images) - 1}.")
+        raise DataError(f"text_to_image names an image that is not there. Give 0 to {len(images) - 1}.")

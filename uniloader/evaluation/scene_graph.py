@@ -1,4 +1,4 @@
-"""Scoring predicted scene graphs, in the original pictures' pixels."""
+"""Scoring predicted scene graphs, in the original images' pixels."""
 
 import csv
 import io
@@ -118,7 +118,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         for predicate in range(1, count + 1):
             group = groups.get(predicate, [])
             own = recalls(group, self.ks)
-            counts = [len(group), sum(len(picture.triples) for picture in group)]
+            counts = [len(group), sum(len(image.triples) for image in group)]
             table.writerow(
                 [predicate, names.get(predicate), *counts, *(f"{own.get(c, 0):.4f}" for c in columns)]
             )
@@ -131,7 +131,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
             "ks": self.ks,
             "constraint": "R, mR and zR: one predicate per ordered pair. ngR and ngmR: all predicates.",
             "iou_threshold": self.iou_threshold,
-            "iou": "Of the subject and of the object, in inclusive pixels of the original picture.",
+            "iou": "Of the subject and of the object, in inclusive pixels of the original image.",
             "averaging": {
                 "R": "Per image, then over the images that have a true relation.",
                 "mR": "Per image and predicate, then over the images with it, then over all predicates.",

@@ -1,4 +1,4 @@
-"""One picture's predicted graph: ranking its triples, and finding the true ones among them."""
+"""One image's predicted graph: ranking its triples, and finding the true ones among them."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
 
 
 def read_target(target: Mapping[str, Any] | None, where: str) -> Graph:
-    """The annotations as checked arrays. A picture with none has an empty graph."""
+    """The annotations as checked arrays. An image with none has an empty graph."""
     target = target or {}
     boxes = _rows(target.get("boxes"), np.float64, 4, f"{where}: the true boxes")
     labels = _rows(target.get("labels"), np.int64, None, f"{where}: the true labels")

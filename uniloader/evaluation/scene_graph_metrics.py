@@ -26,7 +26,7 @@ CONSTRAINTS = ("", "ng")
 
 
 class Matches(NamedTuple):
-    """One picture's true class triples, and for each of `CONSTRAINTS` the rank that recalled them."""
+    """One image's true class triples, and for each of `CONSTRAINTS` the rank that recalled them."""
 
     triples: NDArray[np.int64]
     ranks: NDArray[np.float64]
@@ -85,7 +85,7 @@ def recall_metrics(
     ks: Sequence[int],
     train_triples: Collection[Triple] | None,
 ) -> dict[str, float]:
-    """All metrics, or none if no picture has a true relation."""
+    """All metrics, or none if no image has a true relation."""
     if not (metrics := recalls(matches, ks)):
         return {}
     groups = by_predicate(matches)
@@ -102,7 +102,7 @@ def recall_metrics(
 
 
 def recalls(matches: Iterable[Matches], ks: Sequence[int]) -> dict[str, float]:
-    """R@K and ngR@K, in percent, averaged over the pictures that have a true triple."""
+    """R@K and ngR@K, in percent, averaged over the images that have a true triple."""
     shares = [(m.ranks[..., None] <= np.array(ks)).mean(1) for m in matches if len(m.triples)]
     return {
         f"{prefix}R@{k}": 100 * fmean(share[row, column] for share in shares)
@@ -112,9 +112,9 @@ def recalls(matches: Iterable[Matches], ks: Sequence[int]) -> dict[str, float]:
 
 
 def by_predicate(matches: Iterable[Matches]) -> dict[int, list[Matches]]:
-    """For each predicate that occurs, its triples in each picture that has it. 0, the unknown, is none."""
+    """For each predicate that occurs, its triples in each image that has it. 0, the unknown, is none."""
     groups: dict[int, list[Matches]] = {}
-    for picture in matches:
-        for predicate in set(picture.triples[:, 2].tolist()) - {0}:
-            groups.setdefault(predicate, []).append(picture.only(picture.triples[:, 2] == predicate))
+    for image in matches:
+        for predicate in set(image.triples[:, 2].tolist()) - {0}:
+            groups.setdefault(predicate, []).append(image.only(image.triples[:, 2] == predicate))
     return dict(sorted(groups.items()))

@@ -104,7 +104,7 @@ def _advice_on_task(task: TaskTimes, stage: str, exact: bool) -> Iterator[str]:
         else:
             yield f"{key}.CACHE.FOLDER under /dev/shm keeps the cache in memory."
     elif stage in ("decode", "transform") and task.stages["decode"] and task.cache not in _PIXEL_CACHES:
-        yield f"{key}.CACHE ResizedCache decodes and resizes each large picture only once."
+        yield f"{key}.CACHE ResizedCache decodes and resizes each large image only once."
         if exact:
             yield "DATALOADER.DECODE fast decodes at a smaller scale, and resizes once."
     elif stage == "decode" and task.cache == "ResizedCache":

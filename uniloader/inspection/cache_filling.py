@@ -112,7 +112,7 @@ class _NoTask:
 
 
 class _ReadEveryFrame(Deferred):
-    """A picture is cached by being opened, and a frame by being read."""
+    """An image is cached by being opened, and a frame by being read."""
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         if isinstance(clip := canvas.source, Clip):

@@ -129,7 +129,7 @@ def _fingerprint(rebuilder: Rebuilder, faults: Mapping[int, Fault]) -> dict[str,
 def _rebuild(
     rebuilder: Rebuilder, job: Job, known_faults: Mapping[int, Fault], expected: Checksums | None
 ) -> Rebuilt:
-    """The batch with the substitutes that the run made, although a bad file may have been mended since.
+    """The batch with the substitutes that the run made, although a bad file may have been fixed since.
 
     The ledger tells only when a record first failed. Should one have recovered by this step, the checksum
     of the keys shows which.

@@ -94,7 +94,7 @@ def open_index(
         ) from error
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, UnicodeEncodeError) as error:
         names = ", ".join(files[:3])
-        raise DataError(f"{names}: a value has the wrong type or range ({error}). Mend the file.") from error
+        raise DataError(f"{names}: a value has the wrong type or range ({error}). Fix the file.") from error
     return Index(path)
 
 

@@ -18,7 +18,7 @@ _MATCHING_IOU = 0.5
 
 
 class Detector(nn.Module):
-    """Finds up to `max_objects` objects per picture. It never sees a batch's padding."""
+    """Finds up to `max_objects` objects per image. It never sees a batch's padding."""
 
     def __init__(self, image_dim: int, dim: int, num_classes: int, max_objects: int) -> None:
         from torchvision.models.detection import faster_rcnn, roi_heads, rpn
@@ -56,10 +56,10 @@ class Detector(nn.Module):
     def forward(
         self, images: ImageFeatures, sizes: Tensor, targets: Sequence[Any] | None = None
     ) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
-        """Each picture's `boxes`, `labels` and `scores`, and no losses.
+        """Each image's `boxes`, `labels` and `scores`, and no losses.
 
         In training mode: the `targets`' objects twice over, each in the box of some proposal that matches
-        it, so that later stages meet boxes as rough and as repetitive as detections. Losses count pictures.
+        it, so that later stages meet boxes as rough and as repetitive as detections. Losses count images.
         """
         images = images._replace(maps=self.narrow(images.maps.movedim(1, 3)).movedim(3, 1))
         sound = None if targets is None else [_with_area(target) for target in targets]
@@ -93,7 +93,7 @@ class Detector(nn.Module):
             )
             proposals |= {row: own / box_zooms[row] for row, own in zip(rows, boxes, strict=True)}
             sums = {name: sums.get(name, 0) + mean * len(rows) for name, mean in means.items()}
-        # The whole picture is always proposed, so that no loss is a mean over nothing.
+        # The whole image is always proposed, so that no loss is a mean over nothing.
         wholes = nn.functional.pad(sizes.flip(1), (2, 0)).float()
         return [torch.cat([proposals[row], whole[None]]) for row, whole in enumerate(wholes)], sums
 

@@ -43,7 +43,7 @@ class Encoders:
     def images(self, batch: Batch) -> ImageFeatures:
         """The features of the batch's `images`, which reach the backbone with its own statistics."""
         if "images" not in batch:
-            raise ConfigError("the head needs pictures, but the batch has none. Give the dataset its images.")
+            raise ConfigError("the head needs images, but the batch has none. Give the dataset its images.")
         if self._to_undo is not None and batch["images"].is_floating_point():
             batch = {**batch, "images": self._image_encoder.normalised(self._to_undo.undone(batch["images"]))}
         return encode_clips(self._image_encoder, batch)

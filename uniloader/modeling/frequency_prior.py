@@ -55,5 +55,5 @@ def _count(dataset: Dataset, counts: NDArray[np.float32]) -> None:
         except IndexError as error:
             raise DataError(
                 f"{record.source or f'record {record.key}'}: a box, class or predicate is out of range "
-                f"({error}). Mend the record, or set the head's NUM_CLASSES and NUM_PREDICATES."
+                f"({error}). Fix the record, or set the head's NUM_CLASSES and NUM_PREDICATES."
             ) from None

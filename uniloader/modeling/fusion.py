@@ -1,4 +1,4 @@
-"""Transformer layers in which text attends to a picture."""
+"""Transformer layers in which text attends to an image."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ _POSITION_OCTAVES = 4
 
 
 class Fusion(nn.Module):
-    """`layers` of self-attention and of attention to a picture, over vectors of length `dim`."""
+    """`layers` of self-attention and of attention to an image, over vectors of length `dim`."""
 
     def __init__(self, dim: int, image_dim: int, layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ _MOTION_DIM = 64
 
 
 class ImageEncoder(nn.Module):
-    """Turns pictures or clips into the backbone's last feature map, which has `dim` channels."""
+    """Turns images or clips into the backbone's last feature map, which has `dim` channels."""
 
     mean: Tensor
     std: Tensor

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class ImageFeatures(NamedTuple):
-    """One feature map per picture or clip, padded right and bottom."""
+    """One feature map per image or clip, padded right and bottom."""
 
     maps: Tensor
     """(B, C, h, w)."""
@@ -24,7 +24,7 @@ class ImageFeatures(NamedTuple):
 
     @property
     def positions(self) -> Tensor:
-        """(B, h × w, 2): the y and x of each token's centre, from 0 to 1 within its picture."""
+        """(B, h × w, 2): the y and x of each token's centre, from 0 to 1 within its image."""
         rows, columns = (torch.arange(side, device=self.maps.device) for side in self.maps.shape[-2:])
         return (torch.cartesian_prod(rows, columns) + 0.5) / self.grids[:, None]
 
@@ -34,14 +34,14 @@ class ImageFeatures(NamedTuple):
         return (self.positions < 1).all(-1)
 
     def pooled(self) -> Tensor:
-        """(B, C): the mean over each picture."""
+        """(B, C): the mean over each image."""
         return masked_mean(self.tokens, self.mask)
 
     def regions(self, boxes: Sequence[Tensor], size: int) -> Tensor:
-        """(all boxes, C, size, size): RoIAlign on each picture's xyxy `boxes`, in the batch's pixels."""
+        """(all boxes, C, size, size): RoIAlign on each image's xyxy `boxes`, in the batch's pixels."""
         from torchvision.ops import roi_align
 
-        # One picture at a time, so that a box at the edge does not sample the padding.
+        # One image at a time, so that a box at the edge does not sample the padding.
         return torch.cat(
             [
                 roi_align(

@@ -16,7 +16,7 @@ _GEOMETRY_DIM = 16
 
 
 class PredicateClassifier(nn.Module):
-    """Predicates from two objects' classes, boxes and, where there are pictures, looks."""
+    """Predicates from two objects' classes, boxes and, where there are images, looks."""
 
     def __init__(
         self, image_dim: int, dim: int, num_classes: int, num_predicates: int, prior: FrequencyPrior | None
@@ -36,12 +36,12 @@ class PredicateClassifier(nn.Module):
     def forward(
         self, images: ImageFeatures | None, objects: Sequence[Any], pairs: Sequence[Tensor]
     ) -> Tensor:
-        """(all pairs, predicates) logits, from each picture's `boxes`, `labels` and pairs of them."""
+        """(all pairs, predicates) logits, from each image's `boxes`, `labels` and pairs of them."""
         boxes, labels = [own["boxes"] for own in objects], torch.cat([own["labels"] for own in objects])
         vectors = self.classes(labels)
         if images is not None:
             vectors = vectors + self.looks(images.regions(boxes, _REGION_SIZE).to(vectors.dtype))
-        # Scaled by the boxes' own extent, which data without pictures has too.
+        # Scaled by the boxes' own extent, which data without images has too.
         places = torch.cat([own / own.max().clamp(min=1) if len(own) else own for own in boxes])
         firsts = np.cumsum([0, *map(len, boxes)])[:-1].tolist()
         subjects, others = torch.cat([ends + first for ends, first in zip(pairs, firsts, strict=True)]).T

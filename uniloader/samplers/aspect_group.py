@@ -1,4 +1,4 @@
-"""Batches of only wide or only tall pictures, which need little padding."""
+"""Batches of only wide or only tall images, which need little padding."""
 
 import logging
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @SAMPLERS.register(built_in=True)
 class AspectGroupSampler:
-    """Fills each global batch with pictures that are wider than tall, or with ones that are not.
+    """Fills each global batch with images that are wider than tall, or with ones that are not.
 
     The sizes come from the records, so nothing is decoded. In each pass both groups drop their incomplete
     last batch. Without `shuffle` the groups keep the dataset's order.
@@ -34,12 +34,12 @@ class AspectGroupSampler:
         self._length = sum(count - count % batch_size for count in counts)
         if not self._length:
             raise ConfigError(
-                f"the dataset has {counts[0]} wide and {counts[1]} other pictures, so neither group fills a "
+                f"the dataset has {counts[0]} wide and {counts[1]} other images, so neither group fills a "
                 f"batch of {batch_size}. Lower BATCH_SIZE, or use ShuffleSampler."
             )
         if small := [count for count in counts if 0 < count < batch_size]:
             logger.warning(
-                "A group of %d pictures cannot fill a batch of %d, so they are never drawn. "
+                "A group of %d images cannot fill a batch of %d, so they are never drawn. "
                 "Lower BATCH_SIZE, or use ShuffleSampler.",
                 small[0],
                 batch_size,
@@ -77,7 +77,7 @@ def _wide_records(dataset: Any) -> NDArray[np.bool_]:
         record = dataset[index]
         if record.size is None:
             raise ConfigError(
-                f"AspectGroupSampler needs each picture's size, but the record {record.key} "
+                f"AspectGroupSampler needs each image's size, but the record {record.key} "
                 f"({record.source or f'index {index}'}) has none. Give the annotations widths and heights "
                 "(for Visual Genome, set IMAGE_DATA), or use ShuffleSampler."
             )

@@ -38,9 +38,7 @@ class MixtureSampler:
             raise ConfigError(f"WEIGHTS is {weights}. Give none below 0, and at least one above.")
         used = [number for number, weight in enumerate(weights) if weight > 0]
         if empty := [number + 1 for number in used if not len(parts[number])]:
-            raise ConfigError(
-                f"dataset {empty[0]} of TRAIN has no records. Mend it, or give it the weight 0."
-            )
+            raise ConfigError(f"dataset {empty[0]} of TRAIN has no records. Fix it, or give it the weight 0.")
         starts = [0, *itertools.accumulate(map(len, parts))]
         self._spans = [range(starts[number], starts[number + 1]) for number in used]
         self._shards = [

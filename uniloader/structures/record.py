@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 @runtime_checkable
 class MediaRef(Protocol):
-    """The encoded bytes of a picture or video inside some container, read only when needed."""
+    """The encoded bytes of an image or video inside some container, read only when needed."""
 
     @property
     def location(self) -> str:
@@ -25,7 +25,7 @@ class Record:
     source: str | None = None
     """File and row, for messages."""
     media_id: str | None = None
-    """Equal for records of one picture, across datasets. By default, its location."""
+    """Equal for records of one image, across datasets. By default, its location."""
     image: Any = None
     """A path, URL, bytes, PIL image, RGB array or `MediaRef`."""
     video: Any = None
@@ -69,7 +69,7 @@ class Metadata:
     flip_map: Mapping[int, int] = field(default_factory=dict)
     """The predicate id that each directional one becomes in a mirror."""
     box_frame: Literal["upright", "stored"] = "upright"
-    """Whether boxes refer to a picture as it is shown, or as it is stored before its EXIF rotation."""
+    """Whether boxes refer to an image as it is shown, or as it is stored before its EXIF rotation."""
     reference_file: str | None = None
     """COCO-style reference captions, for scoring in place of the records' own."""
     extra: Mapping[str, Any] = field(default_factory=dict)

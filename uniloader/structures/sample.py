@@ -28,9 +28,9 @@ class Sample:
     """For each box, its row in the record."""
     metadata: Metadata = field(default_factory=Metadata)
     original_size: tuple[int, int] | None = None
-    """(height, width) of the upright picture before any transform."""
+    """(height, width) of the upright image before any transform."""
     original_boxes: Any = None
-    """All the record's boxes, in the pixels of that picture."""
+    """All the record's boxes, in the pixels of that image."""
     window: tuple[float, float, float, float] | None = None
-    """The x1, y1, x2, y2 in that picture of the corners of `image`. After a flip, x1 > x2."""
+    """The x1, y1, x2, y2 in that image of the corners of `image`. After a flip, x1 > x2."""
     extra: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Describing a picture or clip in words."""
+"""Describing an image or clip in words."""
 
 from typing import Any
 

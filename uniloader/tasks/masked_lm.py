@@ -1,4 +1,4 @@
-"""Filling in hidden words, with or without a picture."""
+"""Filling in hidden words, with or without an image."""
 
 import itertools
 from typing import Any
@@ -19,7 +19,7 @@ class MaskedLM(TextTask):
 
     A selected one becomes the mask token with `replace_prob`, random tokens with `random_prob`, or stays.
     Each line of a text ends with the tokenizer's end token. With `mask_ends` the start and end tokens can be
-    selected too, as captioning by masked tokens needs; other special tokens never are. A record's picture is
+    selected too, as captioning by masked tokens needs; other special tokens never are. A record's image is
     part of the batch unless `use_image` is off. Evaluation masks the same tokens every time.
     """
 

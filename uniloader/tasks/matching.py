@@ -1,4 +1,4 @@
-"""Telling whether a text belongs to a picture."""
+"""Telling whether a text belongs to an image."""
 
 import dataclasses
 import itertools
@@ -25,7 +25,7 @@ _RANDOM_TRIES = 32
 
 @TASKS.register(built_in=True)
 class Matching(TextTask):
-    """Pairs a picture with its caption or, with probability `negative_prob`, with another picture's.
+    """Pairs an image with its caption or, with probability `negative_prob`, with another image's.
 
     `answers` is 1 for a true pair and 0 for a false one. The `template`'s mask token, by default appended,
     has the word "true" or "false" in `labels`. Evaluation has one pair of each kind for every record, and
@@ -71,13 +71,13 @@ class Matching(TextTask):
 
     def _negative(self, sample: Sample, rng: Generator) -> str:
         """A caption from the whole dataset, so that it does not depend on the rank's share of the batch."""
-        picture, own = _picture_of(sample.record), set(map(_plain, sample.record.captions))
+        image, own = _image_of(sample.record), set(map(_plain, sample.record.captions))
         for record in self._candidates(rng):
             captions = [caption for caption in record.captions if _plain(caption) not in own]
-            if captions and _picture_of(record) != picture:
+            if captions and _image_of(record) != image:
                 other = Sample(record=record, text=captions[rng.integers(len(captions))], texts=captions)
                 return rewritten_like(sample, other, rng).text or ""
-        raise ConfigError("Matching found no other picture with a different caption. Add some to the data.")
+        raise ConfigError("Matching found no other image with a different caption. Add some to the data.")
 
     def _candidates(self, rng: Generator) -> Iterator[Record]:
         size = len(self.dataset)
@@ -91,7 +91,7 @@ class Matching(TextTask):
                 logger.debug("Record %d gives no negative: %s", index, error)
 
 
-def _picture_of(record: Record) -> Any:
+def _image_of(record: Record) -> Any:
     return media_identity(record) or (record.key,)
 
 

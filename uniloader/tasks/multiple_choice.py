@@ -1,4 +1,4 @@
-"""Choosing the answer to a question about a picture or clip, and the reason for it."""
+"""Choosing the answer to a question about an image or clip, and the reason for it."""
 
 from collections.abc import Sequence
 from numbers import Integral

@@ -17,7 +17,7 @@ from uniloader.text.encoding import TextEncoder
 class ReferringExpression(TextTask):
     """A text, and in `referent_boxes` (B, 4) the box that it means, in the pixels of `images`.
 
-    Each of `targets` has all the picture's `boxes` and `labels`, and the `referent`'s row among them.
+    Each of `targets` has all the image's `boxes` and `labels`, and the `referent`'s row among them.
     Evaluation has all of a record's texts, with `text_to_image`. It adds `original_referent_boxes`, in the
     original pixels, and `to_original`, which leads there. A test record without a referent has NaN boxes.
     """

@@ -1,4 +1,4 @@
-"""Finding the picture for a text, and the text for a picture."""
+"""Finding the image for a text, and the text for an image."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from uniloader.text.template import Template
 
 @TASKS.register(built_in=True)
 class Retrieval(TextTask):
-    """One caption per picture in training, where equal `group_ids` mark pairs that are no negatives.
+    """One caption per image in training, where equal `group_ids` mark pairs that are no negatives.
 
     Evaluation has all captions, flattened, and `text_to_image` gives each one's row among the images.
     """

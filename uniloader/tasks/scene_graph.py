@@ -1,4 +1,4 @@
-"""Naming the relations between the objects of a picture."""
+"""Naming the relations between the objects of an image."""
 
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ class SceneGraph:
             raise ConfigError(f"SIZE_DIVISOR is {size_divisor}. Give 0 or more.")
         self.mode, self.size_divisor, self.stage = mode, size_divisor, stage
         self.one_predicate_per_pair = one_predicate_per_pair and stage == "train"
-        # A detector can also be run on pictures that have no annotations.
+        # A detector can also be run on images that have no annotations.
         self.requires = ("image",) if (mode, stage) == ("SGDet", "test") else ("boxes", "labels", "relations")
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:

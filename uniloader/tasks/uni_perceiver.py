@@ -100,10 +100,10 @@ class UniPerceiverLayout:
             inputs = [_part(both, "text", "input", padding.repeat(1, 2), [flags] * rows)]
         # Only an input text has words to predict.
         labels = [batch["labels"]] if inputs else []
-        picture = [_part(batch["images"], "image", "input", None, infos)] if "images" in batch else []
+        image = [_part(batch["images"], "image", "input", None, infos)] if "images" in batch else []
         return {
             **batch,
-            "input_sample": picture + inputs,
+            "input_sample": image + inputs,
             "target_sample": targets,
             "target_idx": [row.masked_fill(row == IGNORE_LABEL, _IGNORED_TARGET) for row in labels],
             "target_set": [_VOCABULARY] * len(labels),

@@ -29,7 +29,7 @@ class Canvas:
     def size(self) -> tuple[int, int]:
         """(height, width) after the views so far."""
         if self.source is None:
-            raise ValueError("a sample without a picture has no size")
+            raise ValueError("a sample without an image has no size")
         return self._pending[-1].size if self._pending else self.source.size
 
     def show(self, view: View, sample: Sample) -> None:
@@ -58,7 +58,7 @@ class Canvas:
             decoded = self.source.decode(fused.scale)
         activity.enter("transform")
         if remaining and len(remaining) == len(self._pending) and decoded[1:] != (1, 1):
-            # A cached picture is padded at the size that it has, not blown up first.
+            # A cached image is padded at the size that it has, not blown up first.
             pixels, remaining[0] = decoded[0], remaining[0].of_scaled_input(*decoded[1:])
         else:
             pixels = fused.render(*decoded)

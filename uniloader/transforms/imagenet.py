@@ -86,7 +86,7 @@ class _RandAugment:
         if sample.image is None:
             return sample
         if sample.boxes is not None:
-            raise ConfigError('RandAugment would move the picture away from its boxes. Set RAND_AUGMENT "".')
+            raise ConfigError('RandAugment would move the image away from its boxes. Set RAND_AUGMENT "".')
         key, frames = draw_key(rng), []
         with preserved_globals():
             for frame in sample.image.reshape(-1, *sample.image.shape[-3:]):
@@ -104,6 +104,6 @@ class _Erase:
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         if sample.image is not None:
-            # As channels of one picture, a clip's frames all lose the same region.
+            # As channels of one image, a clip's frames all lose the same region.
             sample.image = self._erase(sample.image.flatten(end_dim=-3)).reshape(sample.image.shape)
         return sample

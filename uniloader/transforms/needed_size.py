@@ -1,4 +1,4 @@
-"""How far a picture may shrink before a chain of transforms, with no draw of theirs losing detail."""
+"""How far an image may shrink before a chain of transforms, with no draw of theirs losing detail."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import TextTransform
 
 MAX_ZOOM = 1.5
-"""The smallest random crops would ask for nearly every picture in full. This much of their SIZE is kept."""
+"""The smallest random crops would ask for nearly every image in full. This much of their SIZE is kept."""
 
 _CROPS = (CenterCrop, RandomCrop)
 _RESIZES = (Resize, ResizeShortestEdge, PadResize, RandomResizedCrop)
@@ -69,7 +69,7 @@ def _need(steps: list[Any], original: Size) -> Size:
             view = step.view(size, None, None)
             scale, size = scale * view.scale, view.size
         covering = math.ceil(original[0] * scale - 1e-6), math.ceil(original[1] * scale - 1e-6)
-        # With just the size that the chain starts by making, a cached picture needs no resize at all.
+        # With just the size that the chain starts by making, a cached image needs no resize at all.
         candidate = size if number == 0 and isinstance(step, ResizeShortestEdge) else covering
         needed = max(1, min(needed[0], candidate[0])), max(1, min(needed[1], candidate[1]))
     return needed
@@ -81,7 +81,7 @@ def _zoom(crop: RandomResizedCrop, size: Size) -> float:
         min(size[0], math.sqrt(area / crop.ratio[1])),
         min(size[1], math.sqrt(area * crop.ratio[0])),
     )
-    # A picture that no drawn part fits into is cut to the nearest ratio instead.
+    # An image that no drawn part fits into is cut to the nearest ratio instead.
     height, width = min(height, size[1] / crop.ratio[0]), min(width, size[0] * crop.ratio[1])
     return min(max(crop.size[0] / height, crop.size[1] / width), MAX_ZOOM * max(crop.size) / min(size))
 

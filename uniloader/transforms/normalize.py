@@ -53,7 +53,7 @@ class Normalize:
     def into(self, images: Any, out: Any) -> None:
         """The same between contiguous arrays. OpenCV needs one pass for it, and NumPy three."""
         steps = list(zip(self.gain.ravel().tolist(), self.offset.ravel().tolist(), strict=True))
-        pictures, results = (array.reshape(-1, *array.shape[-3:]) for array in (images, out))
-        for picture, result in zip(pictures[:, :: -1 if self.channels == "BGR" else 1], results, strict=True):
-            for plane, target, (gain, offset) in zip(picture, result, steps, strict=True):
+        sources, results = (array.reshape(-1, *array.shape[-3:]) for array in (images, out))
+        for source, result in zip(sources[:, :: -1 if self.channels == "BGR" else 1], results, strict=True):
+            for plane, target, (gain, offset) in zip(source, result, steps, strict=True):
                 cv2.addWeighted(plane, gain, plane, 0.0, offset, target, cv2.CV_32F)

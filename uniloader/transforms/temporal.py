@@ -30,7 +30,7 @@ def spread(first: int, last: int, count: int) -> list[int]:
 
 @TRANSFORMS.register(built_in=True)
 class SampleFrames(Deferred):
-    """Take `num_frames` of a clip. It acts first, wherever it is listed, and makes a clip of a picture.
+    """Take `num_frames` of a clip. It acts first, wherever it is listed, and makes a clip of an image.
 
     Training spreads them from a random start within the first stride; evaluation from first to last.
 
@@ -125,5 +125,5 @@ def _as_clip(source: PixelSource) -> Clip:
     if isinstance(source, Clip):
         return source
     if isinstance(source, Decoded) and source.pixels.ndim == 4:
-        return Clip.of_pictures(list(source.pixels))
-    return Clip.of_pictures([source])
+        return Clip.of_images(list(source.pixels))
+    return Clip.of_images([source])

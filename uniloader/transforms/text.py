@@ -11,7 +11,7 @@ _APPLIED = "text_transforms"
 
 
 class TextTransform(Deferred):
-    """A subclass's `rewrite` sets `sample.text` and `sample.texts`, without looking at the picture."""
+    """A subclass's `rewrite` sets `sample.text` and `sample.texts`, without looking at the image."""
 
     def rewrite(self, sample: Sample, rng: Generator) -> None:
         raise NotImplementedError

@@ -28,7 +28,7 @@ class TorchvisionTransform:
         kind = type(self.operation)
         if sample.boxes is not None and kind.__module__.endswith(_MODULES_THAT_MOVE_PIXELS):
             raise ConfigError(
-                f"torchvision.{kind.__name__} would move the picture away from its boxes. "
+                f"torchvision.{kind.__name__} would move the image away from its boxes. "
                 "Use the built-in resizes, crops and flip for this task."
             )
         if isinstance(sample.image, torch.Tensor):

@@ -1,4 +1,4 @@
-"""The failures that a user can mend, as opposed to bugs."""
+"""The failures that a user can fix, as opposed to bugs."""
 
 import difflib
 from collections.abc import Iterable

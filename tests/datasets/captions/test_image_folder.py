@@ -75,7 +75,7 @@ def test_the_split_follows_the_stage_unless_it_is_named(tmp_path, stage, options
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"notes.md": ""}, "no pictures or videos"),
+        ({"notes.md": ""}, "no images or videos"),
         ({"metadata.csv": "image,text\na.jpg,x"}, "no header with the column file_name"),
         ({"metadata.jsonl": '{"text": "x"}'}, 'line 1: "file_name" is missing'),
         ({"metadata.jsonl": '{"file_name": "a.jpg", "objects": {"bbox": [[1]]}}'}, 'line 1: "objects" needs'),

@@ -71,7 +71,7 @@ def test_webdataset_members(tmp_path):
     assert (dataset[0].key, dataset[0].captions) == ("d.1/x", ["from json"])
     assert dataset[0].image.read() == storage.read_bytes(dataset[0].image.location) == b"photo"
     assert (dataset[1].image, dataset[1].video.read(), dataset[1].captions) == (None, b"film", ["a film"])
-    for index, message in [(2, "bad: its text"), (3, "lone: this sample has no picture")]:
+    for index, message in [(2, "bad: its text"), (3, "lone: this sample has no image")]:
         with pytest.raises(DataError, match=message):
             dataset[index]
     chosen = WebDataset(path, media_field="seg.png", text_field="alt")[0]
@@ -121,7 +121,7 @@ def test_hugging_face_parquet(tmp_path):
         ("t.parquet#0", ["a", "b"], b"one"),
         ("t.parquet#1", [], b"two"),
     ]
-    with pytest.raises(DataError, match="parquet#2: the row has no picture"):
+    with pytest.raises(DataError, match="parquet#2: the row has no image"):
         media_bytes(dataset[2])
     with pytest.raises(DataError, match="no column txet .*Did you mean text"):
         ParquetDataset(path, text_column="txet")

@@ -22,7 +22,7 @@ LEAKS = {"same", "renamed", "small", "squeezed"}
 
 
 def plant(original, folder, name):
-    """Three copies of a picture, as {key: file}."""
+    """Three copies of an image, as {key: file}."""
     copies = {f"{kind}{name}": folder / f"{kind}{name}.jpg" for kind in ("renamed", "small", "squeezed")}
     renamed, small, squeezed = copies.values()
     shutil.copyfile(original, renamed)

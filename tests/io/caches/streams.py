@@ -1,4 +1,4 @@
-"""A task with no text over a list of records, and pictures that survive shrinking."""
+"""A task with no text over a list of records, and images that survive shrinking."""
 
 import io
 import itertools
@@ -57,7 +57,7 @@ def write_pictures(folder, count=8, first_seed=0, kind="JPEG"):
 
 
 def config(folder, data, cache=None, transforms=EXAMPLE, **loader):
-    """`data` is a dataset's mapping, or a list of records or of their pictures."""
+    """`data` is a dataset's mapping, or a list of records or of their images."""
     if isinstance(data, list):
         RECORDS[:] = [r if isinstance(r, Record) else Record(key=n, image=r) for n, r in enumerate(data)]
         data = "CachedRecords"

@@ -1,4 +1,4 @@
-"""A source that changes, with its name and size kept, gives its new picture."""
+"""A source that changes, with its name and size kept, gives its new image."""
 
 import base64
 import http.server

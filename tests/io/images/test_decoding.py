@@ -6,13 +6,13 @@ from PIL import Image, ImageOps
 
 from tests.transforms.records import encoded
 from uniloader import DataError
-from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.decoding import open_image
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 30, 3), dtype=np.uint8))
 
 
 def decoded(media):
-    picture = open_picture(media)
+    picture = open_image(media)
     pixels = picture.decode()[0]
     assert pixels.shape == (*picture.size, 3) and pixels.dtype == np.uint8
     return pixels.astype(int)
@@ -68,22 +68,22 @@ def test_a_transparent_palette_entry_turns_white():
 def test_every_orientation_comes_out_upright(kind):
     for orientation in range(1, 9):
         content = encoded(NOISE, kind, orientation)
-        assert open_picture(content).orientation == orientation
+        assert open_image(content).orientation == orientation
         for media in (content, Image.open(io.BytesIO(content))):
             assert np.abs(decoded(media) - as_pillow_shows_it(io.BytesIO(content))).max() <= 1
-            assert open_picture(media).size == (20, 30)
+            assert open_image(media).size == (20, 30)
 
 
 @pytest.mark.parametrize(("scale", "reduction"), [(2, 1), (0.51, 1), (0.5, 2), (0.2, 4), (0.01, 8)])
 def test_a_jpeg_decodes_at_the_smallest_scale_that_covers_the_output(scale, reduction):
-    pixels, *scales = open_picture(encoded(NOISE.resize((160, 80)), "JPEG")).decode(scale)
+    pixels, *scales = open_image(encoded(NOISE.resize((160, 80)), "JPEG")).decode(scale)
     assert pixels.shape == (80 // reduction, 160 // reduction, 3) and scales == [1 / reduction] * 2
 
 
 def test_a_reduced_jpeg_that_is_turned_does_not_shift():
     upright = Image.new("L", (161, 80))
     upright.paste(255, (81, 0, 161, 80))
-    pixels, scale, _ = open_picture(encoded(upright, "JPEG", 3)).decode(1 / 8)
+    pixels, scale, _ = open_image(encoded(upright, "JPEG", 3)).decode(1 / 8)
     assert abs((pixels[0, :, 0] < 128).sum() - 81 * scale) <= 0.5
 
 
@@ -100,4 +100,4 @@ def test_a_file_that_is_cut_short_is_reported_by_name(tmp_path, kind, part):
 @pytest.mark.parametrize("array", [np.zeros((4, 4, 3)), np.zeros((3, 4, 4), np.uint8)])
 def test_an_array_of_another_layout_is_refused(array):
     with pytest.raises(DataError, match=r"Give \(H, W, 3\) uint8"):
-        open_picture(array)
+        open_image(array)

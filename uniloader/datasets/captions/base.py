@@ -1,4 +1,4 @@
-"""What the caption formats share: one annotation file that names pictures or videos, and their texts."""
+"""What the caption formats share: one annotation file that names images or videos, and their texts."""
 
 import logging
 import re
@@ -122,7 +122,7 @@ def texts_field(
     value = field(entry, names, (str, list), where, *([] if default is None else [default]))
     texts = [value] if isinstance(value, str) else value
     if not all(isinstance(text, str) for text in texts):
-        raise DataError(f"{where}: expected a text or a list of texts, got {value!r:.60}. Mend the entry.")
+        raise DataError(f"{where}: expected a text or a list of texts, got {value!r:.60}. Fix the entry.")
     for text in texts:
         if not text.isascii() and (half := _SURROGATE.search(text)):
             raise DataError(f"{where}: the text holds {half[0]!r}, half of a Unicode character. Remove it.")

@@ -77,6 +77,6 @@ def _objects(objects: dict[str, Any], where: str) -> dict[str, list[Any]]:
     except (TypeError, ValueError, OverflowError):
         raise DataError(
             f'{where}: "objects" needs a "bbox" of [x, y, width, height] and a number in "categories" '
-            f"for each object, but is {objects!r:.80}. Mend the entry."
+            f"for each object, but is {objects!r:.80}. Fix the entry."
         ) from None
     return {"boxes": [box for box, _ in pairs], "labels": [label for _, label in pairs]}

@@ -1,4 +1,4 @@
-"""A folder of pictures or videos, with Hugging Face's metadata files, with text files, or with nothing."""
+"""A folder of images or videos, with Hugging Face's metadata files, with text files, or with nothing."""
 
 import hashlib
 import posixpath
@@ -36,7 +36,7 @@ _SPLITS_OF_STAGE = {"train": ("train",), "test": ("validation", "val", "test"), 
 
 @DATASETS.register(built_in=True)
 class ImageFolder(IndexedDataset):
-    """One record per picture or video below `root`. Its key is its path there. The first that applies:
+    """One record per image or video below `root`. Its key is its path there. The first that applies:
 
     1. `metadata.jsonl`, `.csv` or `.parquet` lists the files by `file_name`, with captions and `objects`.
     2. `x.txt` holds the captions of `x.jpg`, one per line.
@@ -92,9 +92,7 @@ class ImageFolder(IndexedDataset):
     def _index_of_files(self, names: list[str]) -> Index:
         media = [name for name in names if is_media(name)]
         if not media:
-            raise WrongPathError(
-                f"there are no pictures or videos in {self.root}. Check ROOT, and DATA_ROOT."
-            )
+            raise WrongPathError(f"there are no images or videos in {self.root}. Check ROOT, and DATA_ROOT.")
         texts = {_caption_file(name) for name in media}.intersection(names)
         folders = sorted({posixpath.basename(posixpath.dirname(name)) for name in media})
         classes = folders if not texts and len(folders) > 1 and "" not in folders else []

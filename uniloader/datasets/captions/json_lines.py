@@ -1,4 +1,4 @@
-"""CC3M, CC12M, YFCC and any other file with one picture and its caption on each line."""
+"""CC3M, CC12M, YFCC and any other file with one image and its caption on each line."""
 
 from collections.abc import Iterator
 from typing import Any

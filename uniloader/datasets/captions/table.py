@@ -68,7 +68,7 @@ class TableCaptions(CaptionDataset):
         super().__init__(annotations, image_root, replace, add_full_stop)
 
     def parse(self) -> Iterator[pa.RecordBatch]:
-        # Grouped in Arrow, as the rows of one picture may lie anywhere among millions.
+        # Grouped in Arrow, as the rows of one image may lie anywhere among millions.
         rows, batches = self._rows(TextTable(self.annotations)), []
         while chunk := list(itertools.islice(rows, _ROWS_PER_BATCH)):
             batches.append(pa.record_batch(list(zip(*chunk, strict=True)), schema=_ROW_SCHEMA))
@@ -132,7 +132,7 @@ def _numbered_rows(table: TextTable) -> Iterator[Row]:
         elif text:
             raise DataError(
                 f"{table.location}, line {line}: expected name.jpg#0, a tab and a caption, "
-                f"but got {text!r:.60}. Mend the line."
+                f"but got {text!r:.60}. Fix the line."
             )
 
 

@@ -1,4 +1,4 @@
-"""Visual Genome's region phrases, as captions of the whole picture."""
+"""Visual Genome's region phrases, as captions of the whole image."""
 
 from collections.abc import Iterator
 from typing import Any

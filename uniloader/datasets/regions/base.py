@@ -64,14 +64,14 @@ def box_columns(boxes: ArrayLike, size: Size | None, ids: Sequence[Any], where: 
     """The `COLUMNS` but for the key. The xyxy `boxes`, which have these `ids`, are clipped to `size`."""
     given = np.asarray(boxes, np.float64).reshape(-1, 4)
     if not (finite := np.isfinite(given).all(axis=1)).all():
-        raise DataError(f"{where}: box {ids[int(np.argmin(finite))]} has a value that is no number. Mend it.")
+        raise DataError(f"{where}: box {ids[int(np.argmin(finite))]} has a value that is no number. Fix it.")
     clipped = _clip(given, size)
     inverted = (given[:, 2] < given[:, 0]) | (given[:, 3] < given[:, 1])
     clipped[:, 2:] = np.maximum(clipped[:, 2:], clipped[:, :2])
-    picture = f"its {size[1]}x{size[0]} image" if size else "its image"
+    image = f"its {size[1]}x{size[0]} image" if size else "its image"
     problems = [
         f"{where}: box {ids[i]} at ({', '.join(f'{value:g}' for value in given[i])}) "
-        f"{'has a negative size' if inverted[i] else f'reaches outside {picture}'}, and was clipped."
+        f"{'has a negative size' if inverted[i] else f'reaches outside {image}'}, and was clipped."
         for i in np.flatnonzero(inverted | outside(given, size)).tolist()
     ]
     height, width = size or (0, 0)
@@ -92,13 +92,13 @@ def listed_size(entry: Any, where: str) -> Size | None:
     """An entry's "height" and "width". Some tools write 0 for a size that they do not know."""
     height, width = (field(entry, side, (int, float), where, 0) for side in ("height", "width"))
     if not (0 <= height < 2**31 and 0 <= width < 2**31):
-        raise DataError(f"{where}: {width}x{height} is no picture's size. Mend the entry.")
+        raise DataError(f"{where}: {width}x{height} is no image's size. Fix the entry.")
     return (int(height), int(width)) if min(height, width) >= 1 else None
 
 
 def four_numbers(box: Any, where: str) -> list[float]:
     if not isinstance(box, list) or len(box) != 4 or not all(type(value) in (int, float) for value in box):
-        raise DataError(f"{where}: a box should be four numbers, not {box!r:.60}. Mend the entry.")
+        raise DataError(f"{where}: a box should be four numbers, not {box!r:.60}. Fix the entry.")
     return box
 
 

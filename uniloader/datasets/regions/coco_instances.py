@@ -35,8 +35,8 @@ class CocoInstances(RegionDataset):
     A record's `extra` has the `annotation_ids` and `is_crowd` of its boxes.
 
     Args:
-        image_root: The pictures' folder. Without it the records have none.
-        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+        image_root: The images' folder. Without it the records have none.
+        box_frame: Whether boxes refer to images as `stored`, or `upright` after their EXIF rotation.
     """
 
     @configurable

@@ -30,11 +30,11 @@ class RefCoco(RegionDataset):
     From a pickle, a record has all the boxes of its image. From a flat list, one of the class `object`.
 
     Args:
-        image_root: COCO's `train2014`. Without it the records have no pictures.
+        image_root: COCO's `train2014`. Without it the records have no images.
         split: Of a pickle; by default `train` for training and `val` for evaluation. `test` selects every
             test split. A flat list is one split, and is read whole.
         instances: The pickle's boxes; by default the `instances.json` beside it.
-        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+        box_frame: Whether boxes refer to images as `stored`, or `upright` after their EXIF rotation.
     """
 
     @configurable
@@ -87,7 +87,7 @@ class RefCoco(RegionDataset):
             name = field(entry, "img_id", str, where)
             stem, _, annotation_id = name.rpartition("_")
             if not stem:
-                raise DataError(f'{where}: "img_id" should be <picture>_<annotation id>, not {name!r:.60}.')
+                raise DataError(f'{where}: "img_id" should be <image>_<annotation id>, not {name!r:.60}.')
             box, size = coco_instances.bbox(entry, where), regions.listed_size(entry, where)
             yield {
                 **regions.box_columns([box], size, [annotation_id], f"{where} (image {stem})"),

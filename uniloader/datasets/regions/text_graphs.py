@@ -124,5 +124,5 @@ def graph_columns(
 def _texts(value: str | list[Any], where: str) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     if not all(isinstance(text, str) for text in texts):
-        raise DataError(f"{where}: names and attributes should be texts, not {value!r:.60}. Mend the entry.")
+        raise DataError(f"{where}: names and attributes should be texts, not {value!r:.60}. Fix the entry.")
     return [label for label in map(tidy, texts) if label]

@@ -49,11 +49,11 @@ class Vcr(IndexedDataset):
     `rationale_choices`, `rationale_answer`, the boxes that each text `mentions`, and all `named_boxes`.
 
     Args:
-        image_root: `vcr1images`, which holds the pictures and their boxes. Without it records have neither.
+        image_root: `vcr1images`, which holds the images and their boxes. Without it records have neither.
         vocabulary: A saved vocabulary, or the training annotations. By default a test set takes the names
             of its task's training data, and any other builds its own.
         unknown_labels: Classes outside the vocabulary become `background` with a warning, or are an `error`.
-        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+        box_frame: Whether boxes refer to images as `stored`, or `upright` after their EXIF rotation.
     """
 
     @configurable
@@ -107,7 +107,7 @@ class Vcr(IndexedDataset):
         return f"{self.index.digest}-{self._vocabulary.fingerprint()}"
 
     def _read_boxes(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Each picture has a file of its own. Read on demand, a missing one costs only its questions."""
+        """Each image has a file of its own. Read on demand, a missing one costs only its questions."""
         location = media_path(self.image_root, row["metadata_name"])
         document = read_json(location)
         where = f"{location} (question {row['key']})"
@@ -116,7 +116,7 @@ class Vcr(IndexedDataset):
         if len(boxes) != len(row["labels"]):
             raise DataError(
                 f"{where}: there are {len(boxes)} boxes, but {self.annotations}, line {row['line']} lists "
-                f"{len(row['labels'])} objects. Use the pictures and the questions of one release."
+                f"{len(row['labels'])} objects. Use the images and the questions of one release."
             )
         columns = regions.box_columns(boxes, regions.listed_size(document, where), range(len(boxes)), where)
         for problem in columns["problems"]:
@@ -134,7 +134,7 @@ def _index(location: str) -> Index:
 def _row(entry: Any, number: int, where: str) -> dict[str, Any]:
     objects = field(entry, "objects", list, where)
     if not all(isinstance(name, str) for name in objects):
-        raise DataError(f'{where}: "objects" should list class names, not {objects!r:.60}. Mend the entry.')
+        raise DataError(f'{where}: "objects" should list class names, not {objects!r:.60}. Fix the entry.')
     labels = [tidy(name) for name in objects]
     row = {
         "key": str(field(entry, "annot_id", (str, int), where)),
@@ -157,7 +157,7 @@ def _row(entry: Any, number: int, where: str) -> dict[str, Any]:
 def _text(tokens: Any, labels: list[str], where: str) -> dict[str, Any]:
     """A list of words and of lists of boxes, as plain text and the boxes that it names."""
     if not isinstance(tokens, list):
-        raise DataError(f"{where}: a choice should be a list of words, not {tokens!r:.60}. Mend the entry.")
+        raise DataError(f"{where}: a choice should be a list of words, not {tokens!r:.60}. Fix the entry.")
     words, boxes = [], []
     for token in tokens:
         if isinstance(token, str):
@@ -168,6 +168,6 @@ def _text(tokens: Any, labels: list[str], where: str) -> dict[str, Any]:
         else:
             raise DataError(
                 f"{where}: {token!r:.60} is neither a word nor a list of the {len(labels)} objects' numbers, "
-                "which count from 0. Mend the entry."
+                "which count from 0. Fix the entry."
             )
     return {"text": " ".join(words), "boxes": list(dict.fromkeys(boxes))}

@@ -13,7 +13,7 @@ from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame, RegionDataset, Size
 from uniloader.datasets.regions.flip_map import FlipPairs, build_flip_map
 from uniloader.datasets.regions.visual_genome_images import (
-    PictureFolders,
+    ImageFolders,
     StoredPixels,
     read_arrays,
     read_image_data,
@@ -47,7 +47,7 @@ class VisualGenomeH5(RegionDataset):
         require_overlap: In training, keep only relations whose boxes overlap, and images that have one.
         pixels: `imdb_1024.h5`, to read in place of `image_root`, with its `channel_order`.
         flip_pairs: The predicates that a flip swaps; by default those that differ in left and right.
-        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+        box_frame: Whether boxes refer to images as `stored`, or `upright` after their EXIF rotation.
     """
 
     @configurable
@@ -74,7 +74,7 @@ class VisualGenomeH5(RegionDataset):
         if val_size < 0 or (max_images is not None and max_images < 1):
             raise ConfigError("VAL_SIZE must be at least 0, and MAX_IMAGES at least 1.")
         if image_root and pixels:
-            raise ConfigError("IMAGE_ROOT and PIXELS both name the pictures. Keep one of them.")
+            raise ConfigError("IMAGE_ROOT and PIXELS both name the images. Keep one of them.")
         if image_root and not image_data:
             raise ConfigError(
                 "IMAGE_ROOT needs IMAGE_DATA, as GRAPHS has no image ids. Name image_data.json."
@@ -84,7 +84,7 @@ class VisualGenomeH5(RegionDataset):
         self.pixels = paths.absolute(pixels) if pixels else None
         self._pixels_stamp = storage.stamp(self.pixels) if self.pixels else None
         self._bgr = channel_order == "BGR"
-        self._pictures = PictureFolders(image_root, box_frame)
+        self._folders = ImageFolders(image_root, box_frame)
         names = read_names(self.dicts)
         flip_map = build_flip_map(names["predicate_names"], flip_pairs)
         self.metadata = Metadata(**names, flip_map=flip_map, box_frame=box_frame)
@@ -102,13 +102,13 @@ class VisualGenomeH5(RegionDataset):
             ),
             sources=[self.graphs, self.dicts, *filter(None, [self.image_data])],
             containers=[self.pixels] if self.pixels else [],
-            options={**choice, "rest": [overlap, max_images, self._pictures.root, box_frame]},
+            options={**choice, "rest": [overlap, max_images, self._folders.root, box_frame]},
         )
         self.log_problems()
 
     def record(self, row: dict[str, Any]) -> Record:
         fields = regions.common_fields(row)
-        image: Any = self._pictures.path(row["key"])
+        image: Any = self._folders.path(row["key"])
         if self.pixels and self._pixels_stamp:
             image = StoredPixels(self.pixels, self._pixels_stamp, row["row"], fields["size"], self._bgr)
         labels, attributes = np.array(row["labels"], np.int64), row["attributes"]
@@ -133,7 +133,7 @@ class VisualGenomeH5(RegionDataset):
             if overlap and not len(relations := relations[_overlapping(boxes, relations)]):
                 continue
             if size and not self.pixels:
-                size = self._pictures.size_for(key, size, boxes * (max(size) / LONG_SIDE)) or size
+                size = self._folders.size_for(key, size, boxes * (max(size) / LONG_SIDE)) or size
                 boxes = boxes * (max(size) / LONG_SIDE)
             columns = regions.box_columns(boxes, size or (LONG_SIDE, LONG_SIDE), box_rows, where)
             yield {
@@ -162,7 +162,7 @@ class VisualGenomeH5(RegionDataset):
         if len(images) != rows:
             raise DataError(
                 f"{counted}, but {self.graphs} has {rows} rows. They are matched by position: use the file "
-                "that the graphs were made with, and keep the entries of missing pictures."
+                "that the graphs were made with, and keep the entries of missing images."
             )
         return images
 

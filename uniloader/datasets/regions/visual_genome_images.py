@@ -1,4 +1,4 @@
-"""Visual Genome's pictures: their list, their folders, and the HDF5 file of their pixels."""
+"""Visual Genome's images: their list, their folders, and the HDF5 file of their pixels."""
 
 import functools
 import os
@@ -35,7 +35,7 @@ def read_image_data(location: str) -> list[tuple[str, Size]]:
     return images
 
 
-class PictureFolders:
+class ImageFolders:
     """Finds `<id>.jpg` in `image_root`, or in the two folders that Visual Genome unpacks to."""
 
     def __init__(self, image_root: str | None, box_frame: BoxFrame) -> None:
@@ -51,7 +51,7 @@ class PictureFolders:
         return next(filter(storage.exists, candidates), media_path(self.root, f"{image_id}.jpg"))
 
     def size_for(self, image_id: str, listed: Size | None, boxes: ArrayLike) -> Size | None:
-        """The `listed` size. Some are wrong, so where `boxes` do not fit it the picture's header decides."""
+        """The `listed` size. Some are wrong, so where `boxes` do not fit it the image's header decides."""
         from PIL import Image
 
         if listed is None or not outside(boxes, listed).any() or (path := self.path(image_id)) is None:
@@ -61,7 +61,7 @@ class PictureFolders:
                 turned = self.box_frame == "upright" and image.getexif().get(_EXIF_ORIENTATION) in _SWAPS_AXES
                 return (image.width, image.height) if turned else (image.height, image.width)
         except (DataError, OSError, Image.DecompressionBombError):
-            return listed  # the stream reports the picture when it gets there
+            return listed  # the stream reports the image when it gets there
 
 
 @contextmanager

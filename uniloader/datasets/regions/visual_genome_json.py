@@ -13,7 +13,7 @@ from uniloader.datasets.regions import text_graphs
 from uniloader.datasets.regions.base import BoxFrame, Size
 from uniloader.datasets.regions.flip_map import FlipPairs
 from uniloader.datasets.regions.text_graphs import TextGraphDataset
-from uniloader.datasets.regions.visual_genome_images import PictureFolders, read_image_data
+from uniloader.datasets.regions.visual_genome_images import ImageFolders, read_image_data
 from uniloader.datasets.regions.vocabulary import UnknownLabels
 from uniloader.io.index import Index, open_index
 from uniloader.io.parsing.json_files import field
@@ -38,7 +38,7 @@ class VisualGenomeJson(TextGraphDataset):
             of its task's training data, and any other builds its own.
         unknown_labels: Labels outside the vocabulary become `background` with a warning, or are an `error`.
         flip_pairs: The predicates that a flip swaps; by default those that differ in left and right.
-        box_frame: Whether boxes refer to pictures as `stored`, or `upright` after their EXIF rotation.
+        box_frame: Whether boxes refer to images as `stored`, or `upright` after their EXIF rotation.
     """
 
     @configurable
@@ -55,11 +55,11 @@ class VisualGenomeJson(TextGraphDataset):
     ) -> None:
         self.annotations = paths.absolute(annotations)
         self.image_data = paths.absolute(image_data) if image_data else None
-        self._pictures = PictureFolders(image_root, box_frame)
+        self._images = ImageFolders(image_root, box_frame)
         self.open(self._index, self.annotations, vocabulary, metadata, unknown_labels, flip_pairs, box_frame)
 
     def record(self, row: dict[str, Any]) -> Record:
-        image = self._pictures.path(row["image_id"])
+        image = self._images.path(row["image_id"])
         fields = self.graph_fields(row)
         if row["phrase"] is not None:
             fields.update(captions=[row["phrase"]], referent=0, attributes=None, relations=None)
@@ -78,7 +78,7 @@ class VisualGenomeJson(TextGraphDataset):
             _SCHEMA,
             lambda: regions.small_batches(self._parse(location, image_data), _SCHEMA, location),
             sources=[location, *filter(None, [image_data])],
-            options={"pictures": [self._pictures.root, self._pictures.box_frame] if image_data else None},
+            options={"images": [self._images.root, self._images.box_frame] if image_data else None},
         )
 
     def _parse(self, location: str, image_data: str | None) -> Iterator[dict[str, Any]]:
@@ -88,7 +88,7 @@ class VisualGenomeJson(TextGraphDataset):
             where = f"{location}, image {image_id}"
             if image_data and image_id not in sizes:
                 raise DataError(f"{where}: {image_data} does not list this image. Use the complete file.")
-            size_for = partial(self._pictures.size_for, image_id, sizes.get(image_id))
+            size_for = partial(self._images.size_for, image_id, sizes.get(image_id))
             if "regions" in entry:
                 rows = _regions(image_id, field(entry, "regions", list, where), size_for, where)
             else:

@@ -31,7 +31,7 @@ def read_names(location: str) -> dict[str, Any]:
     for kind, ids in tables.items():
         by_id = {field(ids, name, int, location): name for name in ids if ids[name] != 0}
         if set(by_id) != set(range(1, sum(number != 0 for number in ids.values()) + 1)):
-            raise DataError(f"{location}: the ids of the {kind} should count from 1, each once. Mend them.")
+            raise DataError(f"{location}: the ids of the {kind} should count from 1, each once. Fix them.")
         names[kind] = (BACKGROUND, *(by_id[number] for number in sorted(by_id))) if ids else ()
     return names
 
@@ -47,7 +47,7 @@ class GraphTables:
         for group in (_PER_IMAGE, (*_PER_BOX, "attributes"), _PER_RELATION):
             lengths = {name: len(self._arrays[name]) for name in group if name in self._arrays}
             if len(set(lengths.values())) > 1:
-                raise DataError(f"{location}: these arrays should be equally long: {lengths}. Mend the file.")
+                raise DataError(f"{location}: these arrays should be equally long: {lengths}. Fix the file.")
         limits = {"labels": names.class_names, "predicates": names.predicate_names}
         for name, known in {**limits, "attributes": names.attribute_names}.items():
             ids = self._arrays.get(name, np.zeros(0))
@@ -114,6 +114,6 @@ class GraphTables:
         if not first <= last < total:
             raise DataError(
                 f"{self._location}, row {row}: img_to_first_{kind} and img_to_last_{kind} give {first} to "
-                f"{last}, but the file has {total} such rows. Mend the file."
+                f"{last}, but the file has {total} such rows. Fix the file."
             )
         return range(first, last + 1)

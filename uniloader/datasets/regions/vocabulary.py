@@ -100,7 +100,7 @@ class Vocabulary:
         lists = {kind: field(document, kind, list, location, []) for kind in _COLUMNS}
         for kind, names in lists.items():
             if not all(isinstance(name, str) for name in names) or len(set(map(tidy, names))) < len(names):
-                raise DataError(f'{location}: "{kind}" should list texts, each once. Mend the list.')
+                raise DataError(f'{location}: "{kind}" should list texts, each once. Fix the list.')
             if names and "background" not in names[0].lower():
                 raise DataError(f'{location}: id 0 is the background. Begin "{kind}" with "{BACKGROUND}".')
         return cls(lists)

@@ -1,4 +1,4 @@
-"""Chunks of pictures and captions in Arrow files, each read whole."""
+"""Chunks of images and captions in Arrow files, each read whole."""
 
 import itertools
 import os
@@ -42,7 +42,7 @@ class ArrowChunks(GroupedDataset):
 
     @staticmethod
     def write(records: Iterable[Record], folder: str | os.PathLike[str], chunk_size: int = 1000) -> list[str]:
-        """Copy the keys, captions and encoded pictures of `records` into new chunks, and list those."""
+        """Copy the keys, captions and encoded images of `records` into new chunks, and list those."""
         if chunk_size < 1:
             raise ConfigError(f"chunk_size is {chunk_size}. Give 1 or more records.")
         if any(Path(folder).glob("*.pa")):
@@ -67,9 +67,9 @@ class ArrowChunks(GroupedDataset):
 
     def read_group(self, file: int, group: int) -> pa.ChunkedArray:
         with arrow_errors(self.files[file], "Arrow"):
-            pictures = pa.ipc.open_file(storage.read_bytes(self.files[file])).read_all()["image_bytes"]
-            pictures.validate(full=True)
-            return pictures
+            images = pa.ipc.open_file(storage.read_bytes(self.files[file])).read_all()["image_bytes"]
+            images.validate(full=True)
+            return images
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
         return ordered_map(self._scan, range(len(self.files)), threaded=paths.is_url(self.files[0]))
@@ -112,7 +112,7 @@ def _check(schema: pa.Schema, location: str) -> None:
 def _chunk_row(record: Record) -> dict[str, Any]:
     location = location_of(record.image)
     if location is None and not isinstance(record.image, bytes | bytearray | memoryview):
-        raise DataError(f"the record {record.key} has no encoded picture. Give it a path, or a file's bytes.")
+        raise DataError(f"the record {record.key} has no encoded image. Give it a path, or a file's bytes.")
     return {
         "key": record.key,
         "image": redact(record.media_id or location or record.key),

@@ -1,4 +1,4 @@
-"""What the formats share that keep their pictures inside large files."""
+"""What the formats share that keep their images inside large files."""
 
 import os
 import posixpath
@@ -35,10 +35,10 @@ def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
 
 
 def base64_cells(tsv: str, row: dict[str, Any]) -> list[ByteRange]:
-    """The pictures of a TSV row, from the `offsets` and `lengths` in its index entry."""
+    """The images of a TSV row, from the `offsets` and `lengths` in its index entry."""
     name = f"{redact(tsv)}#{row['row']}"
     if not row["offsets"]:
-        raise bad_file(f"{tsv}, row {row['row']}", "the row has no picture. Separate the columns with tabs.")
+        raise bad_file(f"{tsv}, row {row['row']}", "the row has no image. Separate the columns with tabs.")
     cells = enumerate(zip(row["offsets"], row["lengths"], strict=True))
     return [ByteRange(f"{name}.{i}", tsv, offset, length, True) for i, (offset, length) in cells]
 
@@ -71,7 +71,7 @@ class ShardedDataset(IndexedDataset):
 
 
 class GroupedDataset(ShardedDataset):
-    """A format whose pictures can only be read a group of rows at a time.
+    """A format whose images can only be read a group of rows at a time.
 
     A subclass gives `read_group`. Each process keeps the groups that it used last.
     """
@@ -84,7 +84,7 @@ class GroupedDataset(ShardedDataset):
         self._common_folder = posixpath.commonprefix(self.files).rpartition("/")[0]
 
     def read_group(self, file: int, group: int) -> pa.ChunkedArray:
-        """The group's pictures: bytes, or structs of `bytes` and `path`."""
+        """The group's images: bytes, or structs of `bytes` and `path`."""
         raise NotImplementedError
 
     def cell(self, file: int, group: int, position: int) -> Any:
@@ -97,7 +97,7 @@ class GroupedDataset(ShardedDataset):
 
 @dataclass(frozen=True, slots=True)
 class GroupCell:
-    """A `MediaRef` to one picture in a group. `fallback` is the file to read if the cell has no bytes."""
+    """A `MediaRef` to one image in a group. `fallback` is the file to read if the cell has no bytes."""
 
     location: str
     dataset: GroupedDataset
@@ -115,4 +115,4 @@ class GroupCell:
             return data
         if self.fallback:
             return storage.read_bytes(self.fallback)
-        raise bad_file(self.location, "the row has no picture. Remove it.")
+        raise bad_file(self.location, "the row has no image. Remove it.")

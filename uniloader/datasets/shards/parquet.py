@@ -1,4 +1,4 @@
-"""Parquet tables of pictures and captions, from img2dataset or Hugging Face."""
+"""Parquet tables of images and captions, from img2dataset or Hugging Face."""
 
 import logging
 import posixpath
@@ -49,7 +49,7 @@ class ParquetDataset(GroupedDataset):
 
     The columns are found by their usual names unless given. `image_column` may hold bytes, Hugging Face's
     struct of `bytes` and `path`, or paths, which start at `image_root` or else at the table's folder. A table
-    with no such column takes each key's picture from the tar of the same name, if there is one.
+    with no such column takes each key's image from the tar of the same name, if there is one.
     """
 
     @configurable
@@ -123,7 +123,7 @@ class ParquetDataset(GroupedDataset):
                 names = ", ".join(table.schema_arrow.names)
                 raise bad_file(location, f"set IMAGE_COLUMN and TEXT_COLUMN. The columns are: {names}.")
             embedded, path = _media_layout(table.schema_arrow, media, location)
-            in_tar = _tar_pictures(location) if key and not media else {}
+            in_tar = _tar_images(location) if key and not media else {}
             columns = [name for name in (text, key, path, "status") if name]
             for group in range(table.num_row_groups):
                 size = table.metadata.row_group(group).num_rows
@@ -166,15 +166,15 @@ def _media_layout(schema: pa.Schema, column: str | None, location: str) -> tuple
         return True, None
     if kind in (pa.string(), pa.large_string(), pa.string_view()):
         return False, column
-    raise bad_file(location, f"the column {column} holds {kind}, not pictures or paths. Set IMAGE_COLUMN.")
+    raise bad_file(location, f"the column {column} holds {kind}, not images or paths. Set IMAGE_COLUMN.")
 
 
-def _tar_pictures(table: str) -> dict[str, str]:
-    """By key, the pictures in the shard that `table` accompanies, relative to their folder."""
+def _tar_images(table: str) -> dict[str, str]:
+    """By key, the images in the shard that `table` accompanies, relative to their folder."""
     tar = f"{table.removesuffix('.parquet')}.tar"
     names = storage.list_files(f"{tar}@") if storage.exists(tar) else []
-    pictures = (name for name in names if is_media(name) and name.count(".") == 1)
-    return {name.partition(".")[0]: f"{posixpath.basename(tar)}@/{name}" for name in pictures}
+    images = (name for name in names if is_media(name) and name.count(".") == 1)
+    return {name.partition(".")[0]: f"{posixpath.basename(tar)}@/{name}" for name in images}
 
 
 def _captions(value: Any, location: str, row: int) -> list[str]:

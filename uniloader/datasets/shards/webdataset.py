@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
-from uniloader.datasets.media_names import PICTURES, VIDEOS
+from uniloader.datasets.media_names import IMAGES, VIDEOS
 from uniloader.datasets.shards.base import ShardedDataset, shard_files
 from uniloader.io import storage
 from uniloader.io.images.media import ByteRange
@@ -44,8 +44,8 @@ _SCHEMA = pa.schema(
 class WebDataset(ShardedDataset):
     """One record per group of tar members that share a key, read at random through an index of offsets.
 
-    `media_field` is the picture's or video's extension, such as `seg.png`; by default a video is preferred
-    to a picture. `text_field` is the caption's extension, or a name in the `json` member; by default it is
+    `media_field` is the image's or video's extension, such as `seg.png`; by default a video is preferred
+    to an image. `text_field` is the caption's extension, or a name in the `json` member; by default it is
     `txt`, and else the JSON's `caption`.
     """
 
@@ -54,7 +54,7 @@ class WebDataset(ShardedDataset):
         self, files: DataPaths, media_field: str | None = None, text_field: str | None = None
     ) -> None:
         self.files = shard_files(files, ".tar")
-        self._media_fields = (media_field.lower(),) if media_field else (*VIDEOS, *PICTURES)
+        self._media_fields = (media_field.lower(),) if media_field else (*VIDEOS, *IMAGES)
         self._text_fields = (text_field.lower(),) if text_field else _TEXTS
         self._json_names = (text_field,) if text_field else _JSON_TEXTS
         options = {"media": media_field, "text": text_field}
@@ -130,4 +130,4 @@ def _flag_incomplete(rows: list[dict[str, Any]], location: str) -> None:
     if any("field" in row for row in rows):
         for row in rows:
             if "field" not in row:
-                row["fault"] = "this sample has no picture, unlike others in its shard. Remove it."
+                row["fault"] = "this sample has no image, unlike others in its shard. Remove it."

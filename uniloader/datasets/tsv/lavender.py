@@ -22,7 +22,7 @@ class TsvDataset(IndexedDataset):
     """The TSVs that a YAML describes, plain or composite: one record per line of its line list, else per row.
 
     A row holds a base64 image or frames, or names a video, which is looked for in `video_root` or else beside
-    the YAML. `first_frame_column` is by default 1 where that column holds a picture, else 2.
+    the YAML. `first_frame_column` is by default 1 where that column holds an image, else 2.
 
     `extra["tag"]` is a space, followed by the action label with `use_action_label`, or is the transcript with
     `use_asr`. In MERLOT rows it is always the transcript; there `pred_mf_cap_only` takes the predicted
@@ -79,9 +79,9 @@ class TsvDataset(IndexedDataset):
             media = {"video": media_path(self.video_root, entry["key"])}
             media.update(start=extra.get("start"), end=extra.get("end"))
         else:
-            pictures = base64_cells(tsv, entry)
-            media = {"video": pictures} if is_merlot or len(pictures) > 1 else {"image": pictures[0]}
-            media["media_id"] = pictures[0].location
+            images = base64_cells(tsv, entry)
+            media = {"video": images} if is_merlot or len(images) > 1 else {"image": images[0]}
+            media["media_id"] = images[0].location
         key = self._key(entry, row["repeat"])
         if self.layout.references and key != entry["key"]:
             extra["media_key"] = redact(entry["key"])
@@ -111,13 +111,13 @@ class TsvDataset(IndexedDataset):
         try:
             return json.loads(cell), where
         except (ValueError, RecursionError) as error:
-            raise bad_file(where, f"the cell is not UTF-8 JSON ({error}). Mend the row.") from None
+            raise bad_file(where, f"the cell is not UTF-8 JSON ({error}). Fix the row.") from None
 
     def _text(self, cell: Any, number: int, where: str) -> tuple[str | None, dict[str, Any]]:
         if cell is None or (cell == [] and number == 0):
             return None, {"tag": " "}
         if not isinstance(cell, list):
-            raise bad_file(where, 'the cell should be a list, as in [{"caption": "a dog"}]. Mend the row.')
+            raise bad_file(where, 'the cell should be a list, as in [{"caption": "a dog"}]. Fix the row.')
         if number >= len(cell):
             raise bad_file(where, f"the line list asks for caption {number}, but the row has {len(cell)}.")
         entry, tag = cell[number], " "

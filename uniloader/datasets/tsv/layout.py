@@ -125,7 +125,7 @@ class TsvLayout:
             if visual:
                 ends_with_key = visual.cell(0) == visual.cell(-1)
                 names_video = ends_with_key and (len(visual.cells) > 1 or "." in visual.key)
-                cells = visual.picture_cells(first_frame_column)
+                cells = visual.image_cells(first_frame_column)
                 yield {**entry, "key": visual.key, "names_video": names_video, **cells}
 
     def _samples(self, sizes: list[int]) -> Iterator[pa.RecordBatch]:
@@ -169,7 +169,7 @@ def _read_yaml(location: str) -> dict[str, Any]:
     try:
         spec = yaml.safe_load(storage.read_bytes(location, 0, _MAX_YAML_BYTES))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise bad_file(location, f"not valid YAML ({' '.join(str(error).split()):.200}). Mend it.") from None
+        raise bad_file(location, f"not valid YAML ({' '.join(str(error).split()):.200}). Fix it.") from None
     if not isinstance(spec, dict) or not spec.get("img"):
         raise bad_file(location, "expected a YAML file that names the visual TSV, as in `img: train.tsv`.")
     for key in ("img", *_TEXT_KINDS, "caption_linelist", "linelist", "caption_coco_format"):

@@ -36,7 +36,7 @@ class TsvVideoText(ShardedDataset):
     A split that is a list gives one record per item: a caption, a question, or a paragraph, whose parts are
     in `extra["sentences"]`. One that maps ids to captions gives one record per row, with its first caption;
     so does no `annotations`, without text. `split` is by default `train` in training, else `val`.
-    `first_frame_column` is by default 1 where that column holds a picture, else 2.
+    `first_frame_column` is by default 1 where that column holds an image, else 2.
     """
 
     @configurable
@@ -94,7 +94,7 @@ class TsvVideoText(ShardedDataset):
     def _videos(self) -> Iterator[dict[str, Any]]:
         for shard, tsv in enumerate(self.files):
             for number, row in enumerate(read_rows(tsv)):
-                cells = row.picture_cells(self.first_frame_column)
+                cells = row.image_cells(self.first_frame_column)
                 yield {"key": row.key, "shard": shard, "row": number, **cells}
 
     def _per_video(self, captions: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -142,5 +142,5 @@ def _item_text(item: dict[str, Any], where: str) -> dict[str, Any]:
 
 def _texts(values: list[Any], where: str) -> list[str]:
     if not all(isinstance(value, str) for value in values):
-        raise bad_file(where, f"a caption should be text, not {values!r:.60}. Mend the entry.")
+        raise bad_file(where, f"a caption should be text, not {values!r:.60}. Fix the entry.")
     return values

@@ -18,9 +18,9 @@ _NUMBER = re.compile(r"(\d+)")
 
 @DATASETS.register(built_in=True)
 class FrameFolder(WindowDataset):
-    """One record per window of `length` pictures in each folder in `root`, keyed `scene#<first frame>`.
+    """One record per window of `length` images in each folder in `root`, keyed `scene#<first frame>`.
 
-    Pictures are in the order of the numbers in their names, and the first is frame 0. Folders with too few
+    Images are in the order of the numbers in their names, and the first is frame 0. Folders with too few
     are skipped, each with a warning. `stride` and `split` are as in `VideoFolder`.
     """
 

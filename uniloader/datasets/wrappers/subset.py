@@ -27,7 +27,7 @@ class Subset(Wrapper):
         fraction: The share to keep, above 0 and at most 1.
         count: The most to keep.
         prefix: Keep the first ones, instead of a random choice.
-        by: What is counted. A picture or video is kept with all its records, which takes one pass over them.
+        by: What is counted. An image or video is kept with all its records, which takes one pass over them.
         rounding: Of the number that `fraction` gives.
         seed: The key of the choice, by default the config's SEED.
     """
@@ -53,14 +53,14 @@ class Subset(Wrapper):
         self.metadata = metadata_of(dataset)
         self.default_sampler = getattr(dataset, "default_sampler", None)
 
-        pictures = _picture_numbers(dataset) if by == "picture" else None
-        total = len(dataset) if pictures is None else int(pictures.max(initial=-1)) + 1
+        images = _image_numbers(dataset) if by == "picture" else None
+        total = len(dataset) if images is None else int(images.max(initial=-1)) + 1
         # As a decimal, since 0.07 * 100 is above 7 in floating point.
         share = (math.ceil if rounding == "up" else math.floor)(Fraction(str(fraction or 1)) * total)
         kept = np.arange(min(share, count or total), dtype=np.int64)
         if not prefix:
             kept = np.sort(Permutation(total, hash_key(seed, "subset")).take(kept))
-        self.indices = kept if pictures is None else np.flatnonzero(np.isin(pictures, kept))
+        self.indices = kept if images is None else np.flatnonzero(np.isin(images, kept))
 
     @classmethod
     def from_config(cls, cfg: CfgNode, root_cfg: CfgNode | None = None) -> dict[str, Any]:
@@ -91,10 +91,10 @@ class Subset(Wrapper):
         return None if ids is None else ids[self.indices]
 
 
-def _picture_numbers(dataset: Dataset) -> NDArray[np.int64]:
-    """Each record's picture, numbered by first appearance, so that moving the files changes no choice."""
+def _image_numbers(dataset: Dataset) -> NDArray[np.int64]:
+    """Each record's image, numbered by first appearance, so that moving the files changes no choice."""
     hashes = np.empty(len(dataset), np.uint64)
     for index in range(len(dataset)):
         hashes[index] = hash_key(media_identity(dataset[index], whole_video=True) or index)
-    _, first_records, pictures = np.unique(hashes, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first_records))[pictures]
+    _, first_records, images = np.unique(hashes, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first_records))[images]

@@ -29,7 +29,7 @@ RECEIPT = np.dtype(
 """A row for each batch that a rank received. `task` counts the attempt's tasks, or is `SKIPPED`."""
 SKIPPED = -1
 
-_VALUES_PER_PICTURE = 251
+_VALUES_PER_IMAGE = 251
 _ROUNDING = 1e-5
 
 
@@ -66,10 +66,10 @@ class Checksums(NamedTuple):
         return [name for name, is_same in agrees.items() if not is_same]
 
 
-def _pixel_signature(pictures: torch.Tensor) -> float:
-    """A number that rounding hardly moves, whatever the values' scale, but that one other picture does."""
-    rows = pictures.detach().flatten(1)
-    values = rows[:, :: rows.shape[1] // _VALUES_PER_PICTURE | 1].cpu().double()
+def _pixel_signature(images: torch.Tensor) -> float:
+    """A number that rounding hardly moves, whatever the values' scale, but that one other image does."""
+    rows = images.detach().flatten(1)
+    values = rows[:, :: rows.shape[1] // _VALUES_PER_IMAGE | 1].cpu().double()
     # Weights with no pattern, so that changes do not cancel as they would in a plain sum.
     down, across = (torch.arange(size, dtype=torch.float64).square().cos() for size in values.shape)
     scale = 1 + torch.linalg.vector_norm(values)

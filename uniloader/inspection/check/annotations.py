@@ -15,7 +15,7 @@ Faults = Iterator[tuple[str, str]]
 
 
 class Geometry(NamedTuple):
-    """Of a picture or video: its upright (height, width), and its EXIF orientation."""
+    """Of an image or video: its upright (height, width), and its EXIF orientation."""
 
     size: tuple[int, int]
     orientation: int
@@ -35,7 +35,7 @@ def geometry_faults(record: Record, metadata: Metadata, geometry: Geometry) -> F
         yield (
             "wrong_size",
             f"the annotations say {listed[1]}x{listed[0]}, but the file has "
-            f"{geometry.size[1]}x{geometry.size[0]}. Use the files that were annotated, or mend the size.",
+            f"{geometry.size[1]}x{geometry.size[0]}. Use the files that were annotated, or fix the size.",
         )
     if geometry.orientation == 1 or record.boxes is None or not len(record.boxes):
         return
@@ -78,23 +78,23 @@ def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None)
         )
     if sample.labels is not None:
         for row in _unknown(sample.labels, len(metadata.class_names)):
-            yield "bad_box", f"box {row} has the unknown class {sample.labels[row]}. Mend the annotation."
+            yield "bad_box", f"box {row} has the unknown class {sample.labels[row]}. Fix the annotation."
     if sample.relations is not None:
         subjects, objects, predicates = sample.relations.T
         for row in np.flatnonzero(subjects == objects).tolist():
-            yield "bad_relation", f"relation {row} joins box {subjects[row]} to itself. Mend or remove it."
+            yield "bad_relation", f"relation {row} joins box {subjects[row]} to itself. Fix or remove it."
         for row in _unknown(predicates, len(metadata.predicate_names)):
-            yield "bad_relation", f"relation {row} has the unknown predicate {predicates[row]}. Mend it."
+            yield "bad_relation", f"relation {row} has the unknown predicate {predicates[row]}. Fix it."
 
 
 def _box_faults(sample: Sample, size: tuple[int, int] | None) -> Faults:
     boxes = sample.boxes
     is_empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
-    picture = f"its {size[1]}x{size[0]} image" if size else "its image"
+    image = f"its {size[1]}x{size[0]} image" if size else "its image"
     for row in np.flatnonzero(is_empty | outside(boxes, size)):
         corners = ", ".join(f"{value:g}" for value in boxes[row])
-        fault = "has no area" if is_empty[row] else f"reaches outside {picture}"
-        yield "bad_box", f"box {row} at ({corners}) {fault}. Mend or remove it."
+        fault = "has no area" if is_empty[row] else f"reaches outside {image}"
+        yield "bad_box", f"box {row} at ({corners}) {fault}. Fix or remove it."
 
 
 def _unknown(ids: np.ndarray, known: int) -> list[int]:

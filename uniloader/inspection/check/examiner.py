@@ -55,7 +55,7 @@ def text_encoders(source: Source) -> dict[str, TextEncoder]:
 
 @dataclass
 class Examiner:
-    """A producer for the worker pool. With `signatures` it reads pictures that no task needs, too."""
+    """A producer for the worker pool. With `signatures` it reads images that no task needs, too."""
 
     source: Source
     indices: Sequence[int]
@@ -68,7 +68,7 @@ class Examiner:
         pipeline = Pipeline(name, source.dataset, task, [], training=False, exact=False)
         records = [blamed.get(index) or pipeline.record(index, 0) for index in indices]
         activity.turn_to(activity.NO_SAMPLE)
-        looks: dict[Any, _Look] = {}  # neighbours often share a picture
+        looks: dict[Any, _Look] = {}  # neighbours often share an image
         with read_ahead([r.image for r in records if isinstance(r, Record) and self._decodes]):
             seen = [
                 self._guarded(index, record, looks) for index, record in zip(indices, records, strict=True)

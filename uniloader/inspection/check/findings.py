@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One fault. `file` is the picture or video if that is at fault, and `source` the annotation's place."""
+    """One fault. `file` is the image or video if that is at fault, and `source` the annotation's place."""
 
     kind: str
     message: str

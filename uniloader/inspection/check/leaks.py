@@ -1,4 +1,4 @@
-"""Finding the pictures of any test set in any training data."""
+"""Finding the images of any test set in any training data."""
 
 from array import array
 from collections import defaultdict
@@ -17,20 +17,20 @@ from uniloader.inspection.check.scan import scan
 from uniloader.inspection.check.signature import look_alike
 from uniloader.inspection.check.sources import Source
 
-_Picture = tuple[Source, Seen]
+_Image = tuple[Source, Seen]
 _Matches = dict[int, str]
-"""How each test picture matched, by its row."""
+"""How each test image matched, by its row."""
 
-_MOST_PAIRS = 8  # per training record, or a placeholder picture would pair all with all
-_WORDS = {"identity": "is the picture of", "content": "has the pixels of", "perceptual": "looks the same as"}
+_MOST_PAIRS = 8  # per training record, or a placeholder image would pair all with all
+_WORDS = {"identity": "is the image of", "content": "has the pixels of", "perceptual": "looks the same as"}
 
 
 class LeakSearch:
-    """Takes all test records, then the training records. Only the test pictures' signatures are kept."""
+    """Takes all test records, then the training records. Only the test images' signatures are kept."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
-        self._pictures: list[_Picture] = []
+        self._images: list[_Image] = []
         self._by_identity: defaultdict[int | None, list[int]] = defaultdict(list)
         self._by_content: defaultdict[bytes, list[int]] = defaultdict(list)
         self._looks: list[Any] = []
@@ -43,7 +43,7 @@ class LeakSearch:
         """Give every record of a dataset, in order."""
         if source.stage == "test":
             for seen in chunk:
-                self._add_test_picture(source, seen)
+                self._add_test_image(source, seen)
             return
         self._identities[source].extend(-1 if seen.identity is None else seen.identity for seen in chunk)
         similar = self._similar(chunk)
@@ -60,7 +60,7 @@ class LeakSearch:
             self._note(source, seen, matches)
 
     def conclude(self, cfg: CfgNode) -> None:
-        """Add the records that have a leaked picture's identity but not its pixels."""
+        """Add the records that have a leaked image's identity but not its pixels."""
         known, others = list(self._leaked_identities), {}
         for source, identities in self._identities.items():
             sharing = np.flatnonzero(np.isin(identities, known)).tolist()
@@ -80,20 +80,20 @@ class LeakSearch:
             exclusions.append(Exclusion(source.names, fingerprint_of(dataset), sorted(records.items())))
         return exclusions
 
-    def _add_test_picture(self, source: Source, seen: Seen) -> None:
+    def _add_test_image(self, source: Source, seen: Seen) -> None:
         if seen.identity is None and seen.signature is None:
             return
         content = seen.signature.content if seen.signature else None
-        for holder, other in (self._pictures[row] for row in self._by_identity.get(seen.identity, ())):
+        for holder, other in (self._images[row] for row in self._by_identity.get(seen.identity, ())):
             if holder is source and content == (other.signature.content if other.signature else None):
-                return  # a further record of one picture
+                return  # a further record of one image
         if seen.identity is not None:
-            self._by_identity[seen.identity].append(len(self._pictures))
+            self._by_identity[seen.identity].append(len(self._images))
         if seen.signature is not None:
             if seen.signature.bits is not None and content not in self._by_content:
                 self._looks.append(seen.signature)
-            self._by_content[seen.signature.content].append(len(self._pictures))
-        self._pictures.append((source, seen))
+            self._by_content[seen.signature.content].append(len(self._images))
+        self._images.append((source, seen))
 
     def _similar(self, chunk: Sequence[Seen]) -> defaultdict[int, list[int]]:
         if self._index is None:
@@ -113,7 +113,7 @@ class LeakSearch:
         if seen.identity is not None:
             self._leaked_identities.setdefault(seen.identity, matches)
         for row, how in list(matches.items())[:_MOST_PAIRS]:
-            holder, test = self._pictures[row]
+            holder, test = self._images[row]
             message = f"it {_WORDS[how]} the key {test.key} of the test set {holder.name}"
             message += f" ({test.file})." if test.file else "."
             details = {

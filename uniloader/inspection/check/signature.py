@@ -1,4 +1,4 @@
-"""What a picture looks like, in a form that survives resizing and recompression."""
+"""What an image looks like, in a form that survives resizing and recompression."""
 
 import hashlib
 from typing import NamedTuple
@@ -25,9 +25,9 @@ class Signature(NamedTuple):
     content: bytes
     """Equal for equal pixels."""
     bits: int | None
-    """A 64-bit DCT hash, which finds candidates. None for a blank picture, whose bits would be noise."""
+    """A 64-bit DCT hash, which finds candidates. None for a blank image, whose bits would be noise."""
     thumbnail: Pixels
-    """Settles whether a candidate is the same picture."""
+    """Settles whether a candidate is the same image."""
 
 
 def signature_of(pixels: Pixels, height: float, width: float) -> Signature:
@@ -37,7 +37,7 @@ def signature_of(pixels: Pixels, height: float, width: float) -> Signature:
     small = Image.fromarray(pixels).resize((_HASHED_SIDE,) * 2, Image.Resampling.BILINEAR, window)
     grey = np.asarray(small, np.float64) @ _LUMA
     spectrum = _LOW_FREQUENCIES @ grey @ _LOW_FREQUENCIES.T
-    # A little above the median, so that the many zeros of a plain or symmetric picture do not flicker.
+    # A little above the median, so that the many zeros of a plain or symmetric image do not flicker.
     threshold = np.median(spectrum) + 0.05 * np.abs(spectrum.ravel()[1:]).mean()
     bits = int.from_bytes(np.packbits(spectrum > threshold).tobytes(), "big")
     return Signature(

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from uniloader.inspection.page.document import notices
+from uniloader.inspection.page.images import Regions, figure, stored_frames, tensor_frames
 from uniloader.inspection.page.markup import Html, tag
-from uniloader.inspection.page.pictures import Regions, picture, stored_frames, tensor_frames
 from uniloader.inspection.page.style import colour
 from uniloader.inspection.page.tokens import token_rows
 from uniloader.inspection.rebuild import Rebuilt
@@ -67,10 +67,10 @@ class _Card:
         """Each view takes the values that it shows, and the rest are listed."""
         sample, batch = self._sample, self._rebuilt.batch
         regions = self._take_regions()
-        pictures = [self._original(), *self._take_pictures(regions)]
+        images = [self._original(), *self._take_images(regions)]
         return tag(
             "article",
-            tag("div", pictures, class_="pictures") if any(pictures) else None,
+            tag("div", images, class_="images") if any(images) else None,
             notices(["A substitute for a record that failed."])
             if self._rebuilt.substitutes[self._row]
             else None,
@@ -103,9 +103,9 @@ class _Card:
         regions = _regions(target, sample.metadata, sample.record.referent)
         height, width = sample.original_size
         window = None if sample.window == (0, 0, width, height) else sample.window
-        return None if frames is None else picture("original", frames, (height, width), regions, window)
+        return None if frames is None else figure("original", frames, (height, width), regions, window)
 
-    def _take_pictures(self, regions: Regions) -> Iterator[Html]:
+    def _take_images(self, regions: Regions) -> Iterator[Html]:
         normalize = next((t for t in self._setup.transforms if isinstance(t, Normalize)), None)
         for name, value in list(self._values.items()):
             if not isinstance(value, torch.Tensor):
@@ -113,7 +113,7 @@ class _Card:
             is_main = name == "images"
             if (frames := tensor_frames(value, normalize if is_main else None)) is not None:
                 del self._values[name]
-                yield picture(name, frames, regions=regions if is_main else None)
+                yield figure(name, frames, regions=regions if is_main else None)
 
     def _origin(self) -> Html:
         facts = self._rebuilt.provenance(self._row)

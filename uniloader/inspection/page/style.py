@@ -28,8 +28,8 @@ article { display: flex; flex-direction: column; gap: 8px }
 figure { margin: 0 } figcaption { color: var(--soft); font-size: 12px }
 .plots figcaption { color: var(--ink); font-size: 13px; font-weight: 600; margin-bottom: 6px }
 svg { display: block; width: 100% }
-.pictures { display: grid; grid-template-columns: 1fr 1fr; gap: 8px }
-.pictures .strip { grid-column: 1 / -1 }
+.images { display: grid; grid-template-columns: 1fr 1fr; gap: 8px }
+.images .strip { grid-column: 1 / -1 }
 .frames { display: grid; grid-template-columns: repeat(auto-fit, minmax(96px, 1fr)); gap: 2px }
 .frames svg { max-height: 340px } .strip svg { max-height: 140px }
 .box rect, .box line, .window, .curve { fill: none; stroke: currentColor; stroke-width: 1.5;

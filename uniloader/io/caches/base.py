@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from uniloader.io.caches.frames import CachedPictureFrames
+from uniloader.io.caches.frames import CachedImageFrames
 from uniloader.io.caches.identity import Identities
 from uniloader.io.caches.store import Store, key_of
-from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import remote_url
 from uniloader.io.images.pixels import PixelSource
 from uniloader.io.storage.concurrency import ordered_map
@@ -36,7 +36,7 @@ def media_folder(folder: str | None = None) -> Path:
 
 
 class MediaCache:
-    """Opens pictures through a store. Caches with the same `variant` in one folder share their entries."""
+    """Opens images through a store. Caches with the same `variant` in one folder share their entries."""
 
     changes_pixels = False
 
@@ -57,17 +57,17 @@ class MediaCache:
     def open_picture(self, media: Any) -> PixelSource:
         """What `Record.image` holds, with the same pixels whether the store has it or not."""
         if isinstance(media, _IN_MEMORY):
-            return open_picture(media)
+            return open_image(media)
         return self._open(*self._keyed(media))
 
     def open_clip(self, record: Record, decoding: Decoding | None = None) -> Clip:
         if isinstance(record.video, list | tuple | np.ndarray):
-            frames = CachedPictureFrames(record.video, self)  # type: ignore[arg-type]
+            frames = CachedImageFrames(record.video, self)  # type: ignore[arg-type]
             return Clip(frames, range(len(frames)), range(len(frames)))
         return clip_in(self._open_video(record.video, decoding), record)
 
     def lacking(self, media: Sequence[Any]) -> list[Any]:
-        """The remote ones among these pictures, or lists of them, that will have to be read."""
+        """The remote ones among these images, or lists of them, that will have to be read."""
         parts = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
         remote = [part for part in parts if remote_url(part)]
         identities = ordered_map(self._identities.without_reading, remote, threaded=len(remote) > 1)

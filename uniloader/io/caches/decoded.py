@@ -1,4 +1,4 @@
-"""The cache of small pictures that need no decoding."""
+"""The cache of small images that need no decoding."""
 
 import numpy as np
 

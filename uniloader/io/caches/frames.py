@@ -8,23 +8,23 @@ import numpy as np
 from uniloader.io.caches.store import key_of
 from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import PictureFrames, VideoFrames
+from uniloader.io.video.frames import ImageFrames, VideoFrames
 
 if TYPE_CHECKING:
     from uniloader.io.caches.base import MediaCache
     from uniloader.io.caches.shrinking import ShrinkingCache
 
 
-class CachedPictureFrames(PictureFrames):
-    def __init__(self, pictures: Sequence[Any], cache: "MediaCache") -> None:
-        super().__init__(pictures)
+class CachedImageFrames(ImageFrames):
+    def __init__(self, images: Sequence[Any], cache: "MediaCache") -> None:
+        super().__init__(images)
         self._cache = cache
 
-    def _to_read(self, pictures: list[Any]) -> list[Any]:
-        return self._cache.lacking(pictures)
+    def _to_read(self, images: list[Any]) -> list[Any]:
+        return self._cache.lacking(images)
 
     def _open(self, number: int) -> PixelSource:
-        return self._cache.open_picture(self._pictures[number])
+        return self._cache.open_picture(self._images[number])
 
 
 class ShrunkVideoFrames(VideoFrames):

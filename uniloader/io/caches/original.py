@@ -8,7 +8,7 @@ from uniloader.config import CACHES
 from uniloader.io.caches.base import DEFAULT_MAX_GB, MediaCache
 from uniloader.io.caches.identity import Fetched
 from uniloader.io.caches.store import key_of
-from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import location_of, read_media
 from uniloader.io.images.pixels import PixelSource
 from uniloader.io.storage.ranged_file import open_ranged
@@ -22,7 +22,7 @@ _BLOCK = 1 << 20
 
 @CACHES.register(built_in=True)
 class OriginalCache(MediaCache):
-    """Keeps the bytes of pictures and videos as they are, for storage that is slow or remote.
+    """Keeps the bytes of images and videos as they are, for storage that is slow or remote.
 
     Args:
         folder: In place of `CACHE_DIR`. One under /dev/shm keeps the cache in memory.
@@ -33,10 +33,10 @@ class OriginalCache(MediaCache):
         super().__init__(folder, max_gb)
 
     def open_picture(self, media: Any) -> PixelSource:
-        return open_picture(media) if isinstance(media, bytes) else super().open_picture(media)
+        return open_image(media) if isinstance(media, bytes) else super().open_picture(media)
 
     def _open(self, key: bytes | None, media: Any) -> PixelSource:
-        return open_picture(self._fetched(key, media))
+        return open_image(self._fetched(key, media))
 
     def _open_video(self, media: Any, decoding: Decoding | None) -> VideoFrames:
         if not is_read_by_ranges(media):

@@ -14,7 +14,7 @@ _LONGEST_JPEG_SIDE = 65500
 
 @CACHES.register(built_in=True)
 class ResizedCache(ShrinkingCache):
-    """Keeps pictures as JPEGs of the smallest size that the transforms need. Evaluation bypasses it.
+    """Keeps images as JPEGs of the smallest size that the transforms need. Evaluation bypasses it.
 
     Args:
         folder: In place of `CACHE_DIR`. One under /dev/shm keeps the cache in memory.

@@ -1,4 +1,4 @@
-"""What the two caches share that keep pictures at the size that a task needs."""
+"""What the two caches share that keep images at the size that a task needs."""
 
 import functools
 import struct
@@ -9,7 +9,7 @@ from typing import Any
 
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.caches.frames import ShrunkVideoFrames
-from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.decoding import open_image
 from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames
@@ -18,12 +18,12 @@ from uniloader.utils.errors import ConfigError
 
 Size = tuple[int, int]
 
-_HEADER = struct.Struct("<5I")  # the picture's height, width and orientation; the stored height and width
+_HEADER = struct.Struct("<5I")  # the image's height, width and orientation; the stored height and width
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """How a task's pictures may shrink. The `description` tells all that `needed` depends on."""
+    """How a task's images may shrink. The `description` tells all that `needed` depends on."""
 
     description: str
     needed: Callable[[Size], Size]
@@ -31,7 +31,7 @@ class Sizing:
     exact: bool = False
 
 
-class ShrunkPicture:
+class ShrunkImage:
     """A `PixelSource` with the original's size and orientation, and fewer pixels."""
 
     __slots__ = ("_body", "_stored_size", "_unpack", "orientation", "size")
@@ -70,31 +70,31 @@ class ShrinkingCache(MediaCache):
         short = min(*size, self._short_side)
         return size[0] * short // min(size), size[1] * short // min(size)
 
-    def held(self, key: bytes) -> ShrunkPicture | None:
+    def held(self, key: bytes) -> ShrunkImage | None:
         entry = self._entry(key)
-        return None if entry is None else ShrunkPicture(entry, self._unpack)
+        return None if entry is None else ShrunkImage(entry, self._unpack)
 
-    def add(self, key: bytes | None, pixels: Pixels, size: Size, orientation: int = 1) -> ShrunkPicture:
-        """Offer the store these shrunk `pixels` of a picture of `size`."""
+    def add(self, key: bytes | None, pixels: Pixels, size: Size, orientation: int = 1) -> ShrunkImage:
+        """Offer the store these shrunk `pixels` of an image of `size`."""
         activity.enter("cache")
         entry = _HEADER.pack(*size, orientation, *pixels.shape[:2]) + self._pack(pixels)
         if key is not None:
             self.store.put(key, entry)
-        return ShrunkPicture(memoryview(entry), self._unpack)
+        return ShrunkImage(memoryview(entry), self._unpack)
 
     def _open(self, key: bytes | None, media: Any) -> PixelSource:
         if key is not None and (held := self.held(key)) is not None:
             return held
-        picture = open_picture(media)
-        (height, width), stored = picture.size, self.stored_size(picture.size)
+        image = open_image(media)
+        (height, width), stored = image.size, self.stored_size(image.size)
         activity.enter("decode")
         scale = 1.0 if self.sizing.exact else max(stored[0] / height, stored[1] / width)
-        pixels, scale_x, scale_y = picture.decode(scale)
+        pixels, scale_x, scale_y = image.decode(scale)
         activity.enter("cache")
         pixels = resample(
             pixels, (0, 0, width * scale_x, height * scale_y), stored, self.sizing.interpolation
         )
-        return self.add(key, pixels, picture.size, picture.orientation)
+        return self.add(key, pixels, image.size, image.orientation)
 
     def _open_video(self, media: Any, decoding: Decoding | None) -> VideoFrames:
         return ShrunkVideoFrames(media, decoding, self)

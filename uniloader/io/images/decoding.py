@@ -1,4 +1,4 @@
-"""Any ordinary picture as upright RGB pixels."""
+"""Any ordinary image as upright RGB pixels."""
 
 import io
 import logging
@@ -28,20 +28,20 @@ _JPEG_COLOUR_SPACES = ("YCbCr", "Gray", "RGB")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
 
 
-def open_picture(media: Any) -> PixelSource:
+def open_image(media: Any) -> PixelSource:
     """Read what `Record.image` holds, and its header. Nothing is decoded yet."""
-    name = redact(location_of(media) or "the picture")
+    name = redact(location_of(media) or "the image")
     content = media if isinstance(media, np.ndarray | Image.Image) else read_media(media)
     if isinstance(content, np.ndarray):
         return Decoded(_checked_array(content, name))
     if isinstance(content, Image.Image):
-        return _PillowPicture(content, name)
+        return _PillowImage(content, name)
     if (header := _plain_jpeg_header(content)) is not None:
-        return _JpegPicture(content, header, name)
-    return _PillowPicture(_open_with_pillow(content, name), name)
+        return _JpegImage(content, header, name)
+    return _PillowImage(_open_with_pillow(content, name), name)
 
 
-class _PillowPicture:
+class _PillowImage:
     def __init__(self, image: Image.Image, name: str) -> None:
         self._image, self._name = image, name
         _refuse_if_huge((image.height, image.width), name)
@@ -57,7 +57,7 @@ class _PillowPicture:
             return upright_pixels(_to_rgb(self._image), self._turn), 1.0, 1.0
 
 
-class _JpegPicture:
+class _JpegImage:
     def __init__(self, content: bytes, stored_size: tuple[int, int], name: str) -> None:
         self._content, self._stored_size, self._name = content, stored_size, name
         _refuse_if_huge(stored_size, name)
@@ -78,7 +78,7 @@ class _JpegPicture:
             )
         except ValueError:
             # simplejpeg also stops at harmless oddities. Pillow tells those from real damage.
-            return _PillowPicture(_open_with_pillow(self._content, self._name), self._name).decode()
+            return _PillowImage(_open_with_pillow(self._content, self._name), self._name).decode()
         if self.orientation != 1:
             # The last row and column may stand for a sliver only. Mirrored, they would shift the rest.
             rows, columns = (round(side / reduction) for side in self._stored_size)
@@ -151,7 +151,7 @@ def _decode_errors(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise DataError(f"{name} is empty, cut short or not a picture. Replace or remove it.") from None
+        raise DataError(f"{name} is empty, cut short or not an image. Replace or remove it.") from None
     except Image.DecompressionBombError:
         raise DataError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}. Scale it down.") from None
     except _PILLOW_ERRORS as error:

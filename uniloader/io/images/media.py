@@ -1,4 +1,4 @@
-"""The forms in which a record may hold a picture or a video."""
+"""The forms in which a record may hold an image or a video."""
 
 import binascii
 import os
@@ -50,12 +50,12 @@ def location_of(media: Any) -> str | None:
 
 
 def media_of(record: Record) -> Any:
-    """The record's picture or else its video, if it has either."""
+    """The record's image or else its video, if it has either."""
     return record.image if record.image is not None else record.video
 
 
 def media_identity(record: Record, whole_video: bool = False) -> str | None:
-    """Equal for the records of one picture or clip or, with `whole_video`, for all clips of one video.
+    """Equal for the records of one image or clip or, with `whole_video`, for all clips of one video.
 
     None where nothing tells: the record has no `media_id`, and its media is absent or in memory.
     """
@@ -80,20 +80,20 @@ def read_media(media: Any) -> bytes:
 
 @contextmanager
 def read_ahead(media: Sequence[Any]) -> Iterator[None]:
-    """Start fetching the remote ones among the pictures that the block will pass to `read_media`.
+    """Start fetching the remote ones among the images that the block will pass to `read_media`.
 
     An item may also be a list of frames. A read that fails raises in `read_media`, for its own sample.
     """
-    pictures = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
-    remote = {url: picture for picture in pictures if (url := remote_url(picture))}
+    images = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
+    remote = {url: image for image in images if (url := remote_url(image))}
     if not remote:
         yield
         return
     with thread_pool() as pool:
         reads = dict(_reads_ahead.get() or {})
-        for url, picture in remote.items():
+        for url, image in remote.items():
             if url not in reads:
-                reads[url] = (picture, pool.submit(_read, picture))
+                reads[url] = (image, pool.submit(_read, image))
         token = _reads_ahead.set(reads)
         try:
             yield

@@ -42,7 +42,7 @@ def upright_pixels(stored: Any, orientation: int) -> Any:
 
 
 def upright_boxes(stored: Any, orientation: int, size: tuple[int, int]) -> Any:
-    """xyxy boxes on the stored pixels, moved onto the upright picture, whose size is `size`."""
+    """xyxy boxes on the stored pixels, moved onto the upright image, whose size is `size`."""
     turn = _TURNS[orientation]
     boxes = stored[:, [1, 0, 3, 2]] if turn.transpose else np.array(stored)
     if turn.mirror_x:

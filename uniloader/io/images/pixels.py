@@ -16,7 +16,7 @@ Window = tuple[float, float, float, float]
 
 
 class PixelSource(Protocol):
-    """A picture or clip whose size is known before it is decoded."""
+    """An image or clip whose size is known before it is decoded."""
 
     @property
     def size(self) -> tuple[int, int]:

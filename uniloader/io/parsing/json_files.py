@@ -18,7 +18,7 @@ def read_json(location: str) -> Any:
     except json.JSONDecodeError as error:
         raise DataError(
             f"{location}, line {error.lineno}, column {error.colno}: broken JSON ({error.msg}). "
-            "Mend the file, or copy it again if it was cut short."
+            "Fix the file, or copy it again if it was cut short."
         ) from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{location}: not readable as JSON ({error}). Save it as UTF-8 JSON.") from None
@@ -47,7 +47,7 @@ def field(
                 return int(value)
             raise DataError(f'{where}: "{name}" {value} may have lost digits. Write it as an integer.')
         expected = " or ".join(_KINDS[kind] for kind in allowed if kind is not int or float not in allowed)
-        raise DataError(f'{where}: "{name}" should be {expected}, not {value!r:.60}. Mend the entry.')
+        raise DataError(f'{where}: "{name}" should be {expected}, not {value!r:.60}. Fix the entry.')
     if default is _REQUIRED:
         raise DataError(f'{where}: "{names[0]}" is missing. Add it, or check that this is the right format.')
     return default

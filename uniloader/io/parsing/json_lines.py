@@ -27,7 +27,7 @@ def read_objects(location: str, lines: Iterable[Line] | None = None) -> Iterator
             cause = f" ({error.__cause__.msg})" if hasattr(error.__cause__, "msg") else ""  # type: ignore[union-attr]
             raise DataError(
                 f"{location}, line {number}: broken JSON, or not an object{cause}: {text!r:.60}. "
-                "Each line must hold one whole {...}. Mend the line, or check that this is the right format."
+                "Each line must hold one whole {...}. Fix the line, or check that this is the right format."
             ) from None
         yield number, entry
 

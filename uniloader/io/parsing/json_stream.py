@@ -62,7 +62,7 @@ def _utf8(location: str) -> Iterator[Any]:
             )
             context = printable(" ".join(reason.replace("(right here) ------^", "").split()))
             raise DataError(
-                f"{location}: broken JSON ({context:.160}). Mend the file and save it as UTF-8, "
+                f"{location}: broken JSON ({context:.160}). Fix the file and save it as UTF-8, "
                 "or copy it again if it was cut short."
             ) from None
 

@@ -19,7 +19,7 @@ MAX_KEY_BYTES = 4096
 _NOT_BLANK = re.compile(rb"\S")
 _WHITESPACE = b" \t\r\n\f\v"
 # How JPEG, PNG, GIF, WebP, BMP, TIFF and AVIF begin in base64.
-_PICTURE = re.compile(rb"(/9j/|iVBOR|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A|AAAA..Z0eX)[A-Za-z0-9+/]{24}")
+_IMAGE = re.compile(rb"(/9j/|iVBOR|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A|AAAA..Z0eX)[A-Za-z0-9+/]{24}")
 
 
 class Row(NamedTuple):
@@ -32,10 +32,10 @@ class Row(NamedTuple):
     def cell(self, column: int) -> bytes:
         return self.line[slice(*self.cells[column])]
 
-    def picture_cells(self, first_column: int | None = None) -> dict[str, list[int]]:
-        """The `offsets` in the file and `lengths` of the cells from the first that holds a picture."""
+    def image_cells(self, first_column: int | None = None) -> dict[str, list[int]]:
+        """The `offsets` in the file and `lengths` of the cells from the first that holds an image."""
         if first_column is None:
-            has_meta = len(self.cells) > 2 and not _PICTURE.match(self.line, self.cells[1][0])
+            has_meta = len(self.cells) > 2 and not _IMAGE.match(self.line, self.cells[1][0])
             first_column = 2 if has_meta else 1
         cells = self.cells[first_column:]
         return {

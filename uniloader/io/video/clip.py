@@ -13,7 +13,7 @@ from uniloader.io.images.pixels import Interpolation, Pixels, Window
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import is_read_by_ranges
-from uniloader.io.video.frames import Frames, PictureFrames, VideoFrames
+from uniloader.io.video.frames import Frames, ImageFrames, VideoFrames
 from uniloader.structures import Record
 from uniloader.utils.errors import ConfigError
 
@@ -45,8 +45,8 @@ class Clip:
     orientation = 1
 
     @classmethod
-    def of_pictures(cls, pictures: Sequence[Any]) -> "Clip":
-        return cls(PictureFrames(pictures), range(len(pictures)), range(len(pictures)))
+    def of_images(cls, images: Sequence[Any]) -> "Clip":
+        return cls(ImageFrames(images), range(len(images)), range(len(images)))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def window_of(record: Record) -> FrameWindow | None:
 def open_clip(record: Record, decoding: Decoding | None = None) -> Clip:
     """The record's `video`. A list of frames is the clip itself, so `start` and `end` bound only files."""
     if isinstance(record.video, list | tuple | np.ndarray):
-        return Clip.of_pictures(record.video)  # type: ignore[arg-type]
+        return Clip.of_images(record.video)  # type: ignore[arg-type]
     return clip_in(VideoFrames(record.video, decoding), record)
 
 
@@ -129,7 +129,7 @@ def _between(frames: VideoFrames, start: float | None, end: float | None) -> ran
     if not (start <= end and start < duration and end >= 0):
         raise bad_file(
             frames.file.name,
-            f"it lasts {duration:.2f} s, and has nothing from {start} to {end} s. Mend the annotation.",
+            f"it lasts {duration:.2f} s, and has nothing from {start} to {end} s. Fix the annotation.",
         )
     first, stop = np.searchsorted(frames.times, origin + np.array([start, end]) - TIME_SLACK).tolist()
     if first < stop:

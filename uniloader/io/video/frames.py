@@ -1,4 +1,4 @@
-"""What a clip's frames come from: a video file, or pictures."""
+"""What a clip's frames come from: a video file, or images."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import read_ahead
 from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
 from uniloader.io.video.decoding import Decoding
@@ -52,18 +52,18 @@ class VideoFrames:
         return self._decoding.read(self.file, self.index, numbers, size or self.size, interpolation)
 
 
-class PictureFrames:
-    """A list of pictures, as `Record.image` may hold them, or of opened ones."""
+class ImageFrames:
+    """A list of images, as `Record.image` may hold them, or of opened ones."""
 
     times = None
 
-    def __init__(self, pictures: Sequence[Any]) -> None:
-        if not len(pictures):
+    def __init__(self, images: Sequence[Any]) -> None:
+        if not len(images):
             raise DataError("its list of frames is empty. Complete or remove the record.")
-        self._pictures = pictures
+        self._images = images
 
     def __len__(self) -> int:
-        return len(self._pictures)
+        return len(self._images)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -71,11 +71,11 @@ class PictureFrames:
 
     def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
         pixels = np.empty((len(numbers), *size, 3), np.uint8)
-        with read_ahead(self._to_read([self._pictures[number] for number in numbers if number])):
+        with read_ahead(self._to_read([self._images[number] for number in numbers if number])):
             for row, number in enumerate(numbers):
-                picture = self._open(number) if number else self._first
-                height, width = picture.size
-                decoded, scale_x, scale_y = picture.decode(max(size[0] / height, size[1] / width))
+                image = self._open(number) if number else self._first
+                height, width = image.size
+                decoded, scale_x, scale_y = image.decode(max(size[0] / height, size[1] / width))
                 pixels[row] = resample(
                     decoded, (0, 0, width * scale_x, height * scale_y), size, interpolation
                 )
@@ -85,9 +85,9 @@ class PictureFrames:
     def _first(self) -> PixelSource:
         return self._open(0)
 
-    def _to_read(self, pictures: list[Any]) -> list[Any]:
-        return pictures
+    def _to_read(self, images: list[Any]) -> list[Any]:
+        return images
 
     def _open(self, number: int) -> PixelSource:
-        picture = self._pictures[number]
-        return picture if hasattr(picture, "orientation") else open_picture(picture)
+        image = self._images[number]
+        return image if hasattr(image, "orientation") else open_image(image)

@@ -44,14 +44,14 @@ class Parcel:
 
     @property
     def stacked_shape(self) -> tuple[int, ...]:
-        """(B, 3, H, W) or (B, T, 3, H, W), which holds the largest picture."""
+        """(B, 3, H, W) or (B, T, 3, H, W), which holds the largest image."""
         divisor = self.size_divisor or 1
         height, width = (max(picture.shape[axis] for picture in self.pictures) for axis in (-3, -2))
         frames = self.pictures[0].shape[:-3]
         return len(self.pictures), *frames, 3, height + -height % divisor, width + -width % divisor
 
     def stack_into(self, out: Pixels) -> None:
-        """Write the pictures channel first, with zeros to their right and below."""
+        """Write the images channel first, with zeros to their right and below."""
         for target, picture in zip(out, self.pictures, strict=True):
             height, width = picture.shape[-3:-1]
             if (height, width) != target.shape[-2:]:

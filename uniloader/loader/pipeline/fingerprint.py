@@ -71,7 +71,7 @@ def _require_some_file(media: list[Any]) -> None:
     is_local = not any(map(paths.is_url, files))  # a store is spared a request from every rank
     if len(files) == len(media) > 1 and is_local and not any(map(storage.exists, files)):
         raise DataError(
-            f"none of the {len(files)} pictures or videos looked for exists, such as {redact(files[0])}. "
+            f"none of the {len(files)} images or videos looked for exists, such as {redact(files[0])}. "
             "Check the path, and the dataset's root folder."
         )
 

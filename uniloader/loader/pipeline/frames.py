@@ -26,7 +26,7 @@ class DefaultFrames:
     """Stands in for `SampleFrames` in a task that has none.
 
     A window keeps its frames, as does any clip of a task with `keeps_frames`. Other videos give four, and so
-    do the pictures of a dataset that also has videos.
+    do the images of a dataset that also has videos.
     """
 
     dataset: Dataset
@@ -35,7 +35,7 @@ class DefaultFrames:
     _video_frames: int | None = field(default=None, init=False)
 
     def look_for_videos(self, read: Callable[[int], Any]) -> None:
-        """Call before choosing for a picture. `read` gives a record, or anything else if it cannot."""
+        """Call before choosing for an image. `read` gives a record, or anything else if it cannot."""
         if self._video_frames is None:
             self._video_frames = _frames_of_videos(self.dataset, self.task, read)
 
@@ -61,7 +61,7 @@ class DefaultFrames:
 
 
 def frames_per_sample(dataset: Dataset, task: Task, transforms: Sequence[Transform]) -> int:
-    """The T of a task's batches, and 1 for pictures."""
+    """The T of a task's batches, and 1 for images."""
     for transform in transforms:
         if isinstance(transform, SampleFrames):
             return transform.num_frames

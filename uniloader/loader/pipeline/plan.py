@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from uniloader.io.caches.base import MediaCache
-from uniloader.io.images.decoding import open_picture
+from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import media_identity, media_of
 from uniloader.io.images.orientation import upright_boxes
 from uniloader.io.images.pixels import PixelSource
@@ -35,14 +35,14 @@ def open_pixels(
     record: Record, decoding: Decoding | None = None, cache: MediaCache | None = None
 ) -> PixelSource | None:
     if record.image is not None:
-        return open_picture(record.image) if cache is None else cache.open_picture(record.image)
+        return open_image(record.image) if cache is None else cache.open_picture(record.image)
     if record.video is not None:
         return open_clip(record, decoding) if cache is None else cache.open_clip(record, decoding)
     return None
 
 
 def group_id(record: Record, dataset_name: str) -> int:
-    """A 63-bit number that is equal for records of one picture or clip."""
+    """A 63-bit number that is equal for records of one image or clip."""
     identity = media_identity(record)
     return hash_key(*((dataset_name, record.key) if identity is None else (identity,))) >> 1
 
@@ -90,11 +90,11 @@ def _add_regions(sample: Sample) -> None:
             f"it has {count} boxes, but attributes for {len(sample.attributes)}. Give a row each."
         )
     if not np.isfinite(sample.boxes).all():
-        raise DataError("a box is not a number. Mend the annotation.")
+        raise DataError("a box is not a number. Fix the annotation.")
     named = [] if sample.relations is None else sample.relations[:, :2].ravel().tolist()
     for box in named if record.referent is None else [*named, record.referent]:
         if not 0 <= box < count:
-            raise DataError(f"it refers to box {box}, but has only {count} boxes. Mend the annotation.")
+            raise DataError(f"it refers to box {box}, but has only {count} boxes. Fix the annotation.")
 
 
 def _padded_ids(rows: Any) -> Any:

@@ -186,7 +186,7 @@ class Pipeline:
             raise SampleError(f"task {self.name}, {_describe(index, record)}: {error!r}") from error
 
     def _group_id(self, loaded: Loaded) -> int:
-        # A picture in memory is known by its dataset and key; equal datasets in a list are still two.
+        # An image in memory is known by its dataset and key; equal datasets in a list are still two.
         holder, _ = locate(self.dataset, loaded.index)
         parts = members_of(self.dataset)
         part = next((number for number, candidate in enumerate(parts) if candidate is holder), 0)
@@ -227,4 +227,4 @@ def _describe(index: int, record: Record | None) -> str:
 
 
 def _kind_in_words(frames: tuple[int, ...] | None) -> str:
-    return "no picture" if frames is None else f"{frames[0]} frames" if frames else "a picture"
+    return "no image" if frames is None else f"{frames[0]} frames" if frames else "an image"

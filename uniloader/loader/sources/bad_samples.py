@@ -48,7 +48,7 @@ class Ledger:
         if faults and failed > allowed and (tried >= _ENOUGH_SAMPLES or self._limit == 0):
             raise DataError(
                 f"task {job.task}: {failed} of {tried} samples failed, which is past the limit of "
-                f"{self._limit:.1%}. The last was {faults[-1].error} All are in {self.path}. Mend them, or "
+                f"{self._limit:.1%}. The last was {faults[-1].error} All are in {self.path}. Fix them, or "
                 "raise DATALOADER.MAX_FAILURE_RATE."
             )
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 SLOTS_PER_WORKER = 3
 _POLL_SECONDS = 0.2
 _MAX_BLAMELESS_LOSSES = 5
-_MAX_HUNG_SAMPLES = 6  # of one batch; above the five records that one picture often has
+_MAX_HUNG_SAMPLES = 6  # of one batch; above the five records that one image often has
 
 
 @dataclass
@@ -203,7 +203,7 @@ class WorkerPool:
             if pending.hung_samples >= _MAX_HUNG_SAMPLES:  # the limit on the failure rate is hours away
                 pending.answered = True
                 pending.answer = DataError(
-                    f"{report}, as for {_MAX_HUNG_SAMPLES - 1} other samples of that batch. Mend the code in "
+                    f"{report}, as for {_MAX_HUNG_SAMPLES - 1} other samples of that batch. Fix the code in "
                     "the stacks above or, if it is only slow, raise DATALOADER.SAMPLE_TIMEOUT."
                 )
         else:

@@ -13,7 +13,7 @@ from uniloader.structures import IGNORE_LABEL, Batch
 
 @HEADS.register(built_in=True)
 class MaskedLMHead(nn.Module):
-    """A classifier on the text encoder. Where a batch has pictures, `layers` layers attend to them first."""
+    """A classifier on the text encoder. Where a batch has images, `layers` layers attend to them first."""
 
     def __init__(self, encoders: Encoders, layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Judging whether a text belongs to a picture."""
+"""Judging whether a text belongs to an image."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from uniloader.structures import Batch
 
 @HEADS.register(built_in=True)
 class MatchingHead(nn.Module):
-    """A two-way classifier on the text's mean vector, after `layers` layers have attended to the picture."""
+    """A two-way classifier on the text's mean vector, after `layers` layers have attended to the image."""
 
     def __init__(self, encoders: Encoders, layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()

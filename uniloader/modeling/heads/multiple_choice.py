@@ -1,4 +1,4 @@
-"""Scoring each choice of a question about a picture or clip."""
+"""Scoring each choice of a question about an image or clip."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _REGION_SIZE = 4
 
 @HEADS.register(built_in=True)
 class MultipleChoiceHead(nn.Module):
-    """Scores a question joined to a choice, after `layers` layers have attended to the picture.
+    """Scores a question joined to a choice, after `layers` layers have attended to the image.
 
     A token that names a box also gets that box's looks and place.
     """

@@ -18,7 +18,7 @@ _L1_WEIGHT = 2.0
 class ReferringExpressionHead(nn.Module):
     """Each cell of the feature map reads the text through `layers` layers, and offers a score and a box.
 
-    The best cell's box is the answer. The picture's other boxes are not used.
+    The best cell's box is the answer. The image's other boxes are not used.
     """
 
     def __init__(self, encoders: Encoders, layers: int = 1, dropout: float = 0.0) -> None:
@@ -60,7 +60,7 @@ class ReferringExpressionHead(nn.Module):
         cells, mask = (part[rows] for part in self.fusion.memory(images))
         text = self.encoders.text(batch)
         gated = cells * (1 + self.gate(masked_mean(text, text_mask))[:, None])
-        hidden = self.fusion(gated, mask, text, text_mask.bool())  # here the picture attends to the text
+        hidden = self.fusion(gated, mask, text, text_mask.bool())  # here the image attends to the text
         logits = self.score(hidden)[..., 0].float().masked_fill(~mask, torch.finfo(torch.float16).min)
         shifts, sides = self.box(hidden + cells).float().chunk(2, dim=2)
         sides = sides.sigmoid()
@@ -69,5 +69,5 @@ class ReferringExpressionHead(nn.Module):
 
 
 def _extents(images: ImageFeatures) -> Tensor:
-    """(B, 4): the width and height, twice, that each picture's cells cover."""
+    """(B, 4): the width and height, twice, that each image's cells cover."""
     return (images.grids / images.scales).flip(1).repeat(1, 2)

@@ -1,4 +1,4 @@
-"""Pictures and texts in one space, learnt by contrast."""
+"""Images and texts in one space, learnt by contrast."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ _MAX_SCALE = 100.0
 
 @HEADS.register(built_in=True)
 class RetrievalHead(nn.Module):
-    """Symmetric InfoNCE on unit vectors of length `dim`. Samples of one picture are never negatives.
+    """Symmetric InfoNCE on unit vectors of length `dim`. Samples of one image are never negatives.
 
     The temperature is learnt, starting from `temperature`. With `gather`, all ranks' samples are negatives,
     and every rank must call `forward` with equally many.

@@ -22,7 +22,7 @@ from uniloader.utils.errors import ConfigError, DataError
 class SceneGraphHead(nn.Module):
     """Names the predicate of every ordered pair of objects, in the task's mode.
 
-    PredCls is given the objects, and needs no pictures. SGCls classifies the given boxes first, and SGDet
+    PredCls is given the objects, and needs no images. SGCls classifies the given boxes first, and SGDet
     finds the objects with Faster R-CNN.
 
     Args:
@@ -31,7 +31,7 @@ class SceneGraphHead(nn.Module):
         num_classes: With the background. By default from the dataset's metadata, or else from its records.
         num_predicates: Likewise.
         frequency_prior: Add the log of each predicate's share among the training pairs of the same classes.
-        max_objects: The most objects that SGDet finds in a picture.
+        max_objects: The most objects that SGDet finds in an image.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class SceneGraphHead(nn.Module):
         return self.encoders.images(batch) if "images" in batch or self.mode != "PredCls" else None
 
     def _objects(self, batch: Batch, images: ImageFeatures) -> list[dict[str, Tensor]]:
-        """Each picture's `boxes`, `labels` and `scores`, from no more of the truth than the mode allows."""
+        """Each image's `boxes`, `labels` and `scores`, from no more of the truth than the mode allows."""
         if self.mode == "SGDet":
             return self.detector(images, batch["image_sizes"])[0]
         targets = batch["targets"]
@@ -140,7 +140,7 @@ def _check_ids(ids: Sequence[Tensor], batch: Batch, kind: str, count: int) -> No
         )
         raise DataError(
             f"sample {key} has the {kind} id {wrong}, but the head knows 0 to {count - 1}. "
-            "Mend the record, or set the head's NUM_CLASSES and NUM_PREDICATES."
+            "Fix the record, or set the head's NUM_CLASSES and NUM_PREDICATES."
         )
 
 

@@ -1,4 +1,4 @@
-"""Pictures and clips, with their boxes drawn over them as SVG."""
+"""Images and clips, with their boxes drawn over them as SVG."""
 
 import base64
 import dataclasses
@@ -21,7 +21,7 @@ from uniloader.loader.pipeline.plan import open_pixels
 from uniloader.structures import Sample
 from uniloader.transforms.normalize import Normalize
 
-_PICTURE_SIDE, _FRAME_SIDE = 448, 192
+_IMAGE_SIDE, _FRAME_SIDE = 448, 192
 _LOSSLESS_SIDE = 128
 _MAX_FRAMES = 16
 
@@ -38,11 +38,11 @@ class Regions:
 
 
 def stored_frames(sample: Sample, decoding: Decoding) -> Pixels | None:
-    """The record's picture, or its clip's chosen frames, as (T, H, W, 3) and perhaps smaller."""
+    """The record's image, or its clip's chosen frames, as (T, H, W, 3) and perhaps smaller."""
     source = open_pixels(sample.record, decoding)
     if source is None:
         return None
-    side = _PICTURE_SIDE
+    side = _IMAGE_SIDE
     if isinstance(source, Clip):
         chosen = sample.extra.get("frames", source.chosen)
         source, side = dataclasses.replace(source, chosen=[chosen[i] for i in _shown(chosen)]), _FRAME_SIDE
@@ -68,7 +68,7 @@ def tensor_frames(value: torch.Tensor, normalize: Normalize | None = None) -> Pi
     return np.moveaxis(frames, 1, -1).round().clip(0, 255).astype(np.uint8)
 
 
-def picture(
+def figure(
     caption: str,
     frames: Pixels,
     size: Sequence[int] | None = None,
@@ -81,7 +81,7 @@ def picture(
     if window is not None:
         left, right = sorted(window[::2])
         overlay.append(_rectangle((left, window[1], right, window[3]), "window"))
-    side = _PICTURE_SIDE if len(frames) == 1 else _FRAME_SIDE
+    side = _IMAGE_SIDE if len(frames) == 1 else _FRAME_SIDE
     drawings = [
         tag(
             "svg",
