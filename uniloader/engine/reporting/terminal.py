@@ -6,15 +6,16 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rich.box import HEAVY_HEAD
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-from rich.table import Table
 from rich.text import Text
 
 from uniloader.engine.train_loop import HookBase
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import printable
+from uniloader.utils.tables import format_table
 
 Results = Mapping[str, Mapping[str, Mapping[str, float]]]
 
@@ -115,14 +116,15 @@ def log_results(results: Results) -> None:
 
 
 def show_results(results: Results) -> None:
-    table = Table("task", "test set", "metric", "value")
-    table.columns[-1].justify = "right"
-    for task, splits in results.items():
-        for split, metrics in splits.items():
-            cells = task, split, "\n".join(metrics), "\n".join(map(_figure, metrics.values()))
-            table.add_row(*(Text(printable(cell)) for cell in cells), end_section=True)
-    if table.row_count:
-        console.print(table)
+    """Print the results as a table, if there are any."""
+    rows = [
+        (task, split, "\n".join(metrics), "\n".join(map(_figure, metrics.values())))
+        for task, splits in results.items()
+        for split, metrics in splits.items()
+    ]
+    if rows:
+        heading = "task", "test set", "metric", "value"
+        console.print(format_table([heading, *rows], "<<<>", HEAVY_HEAD), soft_wrap=True)
 
 
 def _figure(value: float) -> str:
