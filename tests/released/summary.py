@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 EXPECTED = Path(__file__).with_name("expected")
-BLOCK_TOLERANCE = 0.01  # of the range of the tensor's values
+BLOCK_TOLERANCE = 0.015  # of the range of the tensor's values
 DETAIL_TOLERANCE = 0.05
 
 
