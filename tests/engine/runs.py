@@ -8,12 +8,15 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from uniloader import get_cfg
+from uniloader.engine import DefaultTrainer, HookBase, default_setup
 
 ROOT = Path(__file__).parents[2]
 TOY = str(Path(__file__).with_name("toy.yaml"))
+NOISY = ("MODEL.NOISY", "true")
 
 
 def toy_cfg(folder, *overrides):
@@ -94,3 +97,24 @@ def results(folder):
 
 def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
+
+
+class StopAt(HookBase):
+    def __init__(self, step):
+        self.step = step
+
+    def before_step(self):
+        if self.trainer.iter == self.step:
+            raise KeyboardInterrupt
+
+
+def trainer_of(cfg, *hooks):
+    default_setup(cfg)
+    trainer = DefaultTrainer(cfg)
+    trainer.register_hooks(hooks)
+    return trainer
+
+
+def interrupt(cfg, step):
+    with pytest.raises(KeyboardInterrupt):
+        trainer_of(cfg, StopAt(step)).train()

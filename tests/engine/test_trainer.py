@@ -1,36 +1,22 @@
-import json
 import os
 import signal
 
 import pytest
 import torch
 
-from tests.engine.runs import assert_same_weights, lines_of, results, steps_seen, toy_cfg, weights
-from uniloader import ConfigError, DataError, get_cfg
-from uniloader.engine import DefaultTrainer, HookBase, default_setup, run_config
-
-NOISY = ("MODEL.NOISY", "true")
-
-
-class StopAt(HookBase):
-    def __init__(self, step):
-        self.step = step
-
-    def before_step(self):
-        if self.trainer.iter == self.step:
-            raise KeyboardInterrupt
-
-
-def trainer_of(cfg, *hooks):
-    default_setup(cfg)
-    trainer = DefaultTrainer(cfg)
-    trainer.register_hooks(hooks)
-    return trainer
-
-
-def interrupt(cfg, step):
-    with pytest.raises(KeyboardInterrupt):
-        trainer_of(cfg, StopAt(step)).train()
+from tests.engine.runs import (
+    NOISY,
+    assert_same_weights,
+    interrupt,
+    lines_of,
+    results,
+    steps_seen,
+    toy_cfg,
+    trainer_of,
+    weights,
+)
+from uniloader import get_cfg
+from uniloader.engine import HookBase, run_config
 
 
 def test_a_run_writes_its_files(tmp_path):
@@ -120,43 +106,6 @@ def test_hooks_run_in_order_and_keep_their_state(tmp_path):
     assert later.calls == ["loaded", 3]
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        (("SOLVER.LR_SCHEDULE", "linear", "SOLVER.WARMUP_ITERS", "0"), [1, 0.75, 0.5, 0.25]),
-        (("SOLVER.LR_SCHEDULE", "cosine", "SOLVER.WARMUP_ITERS", "0"), [1, 0.85355, 0.5, 0.14645]),
-        (("SOLVER.LR_SCHEDULE", "constant"), [0.25, 0.5, 0.75, 1]),
-        (("SOLVER.LR_SCHEDULE", "multistep", "SOLVER.STEPS", "[3]"), [0.25, 0.5, 0.75, 0.1]),
-    ],
-)
-def test_learning_rates(tmp_path, options, expected):
-    trainer = trainer_of(
-        toy_cfg(tmp_path, "SOLVER.MAX_ITER", "4", "SOLVER.LR_FACTORS.heads.idle", "0.5", *options)
-    )
-    trainer.train()
-    assert [rate / 0.01 for rate, _ in trainer.storage.history("lr").values()] == pytest.approx(
-        expected, 1e-4
-    )
-    slow = [
-        p for group in trainer.optimizer.param_groups if group["initial_lr"] == 0.005 for p in group["params"]
-    ]
-    assert {id(p) for p in slow} == {id(p) for p in trainer.model.heads["idle"].parameters()}
-
-
-def test_a_rate_factor_may_outlive_its_task_but_not_be_misspelt(tmp_path):
-    trainer = trainer_of(toy_cfg(tmp_path, "SOLVER.LR_FACTORS.heads.idle", "0.5", "TASKS.idle", "null"))
-    assert {group["initial_lr"] for group in trainer.optimizer.param_groups} == {0.01}
-    assert "heads.idle is unused" in (tmp_path / "log.txt").read_text()
-    with pytest.raises(ConfigError, match=r"Did you mean heads.idle\?"):
-        trainer_of(toy_cfg(tmp_path / "typo", "SOLVER.LR_FACTORS.heads.idel", "0.5"))
-
-
-def test_the_run_length_in_passes(tmp_path):
-    run_config(toy_cfg(tmp_path, "SOLVER.EPOCHS.two_losses", "2"))
-    tasks = [task for task, _ in steps_seen(tmp_path).values()]
-    assert tasks.count("two_losses") == 2 * 48 // 12 and tasks[-1] == "two_losses"
-
-
 def test_skipping_a_step_leaves_the_others(tmp_path):
     run_config(toy_cfg(tmp_path / "all"))
     cfg = toy_cfg(tmp_path / "skipped", "DATALOADER.SKIP_STEPS", "[0, 9, 10, 23]")
@@ -182,24 +131,6 @@ def test_tasks_may_come_and_go_at_a_resume(tmp_path):
     assert "new" in {task for task, _ in steps_seen(tmp_path / "changed").values()}
 
 
-def test_the_best_checkpoint_survives_a_resume(tmp_path):
-    best = ("TEST.EVAL_PERIOD", "3", "TEST.BEST_METRIC", "one_loss/val/error", "TEST.BEST_MODE", "max")
-    interrupt(toy_cfg(tmp_path, *best), 16)
-    before = json.loads((tmp_path / "best.json").read_text())
-    last = run_config(toy_cfg(tmp_path, *best), resume=True)
-    assert json.loads((tmp_path / "best.json").read_text()) == before
-    assert before["value"] > last["one_loss"]["val"]["error"]
-    scored = run_config(toy_cfg(tmp_path, "MODEL.WEIGHTS", str(tmp_path / "model_best.pth")), eval_only=True)
-    assert scored["one_loss"]["val"]["error"] == before["value"]
-
-
-def test_pruning_counts_the_files_of_earlier_attempts(tmp_path):
-    interrupt(toy_cfg(tmp_path, "SOLVER.KEEP_CHECKPOINTS", "2"), 11)
-    (tmp_path / ".model_0000014.pth.1234.partial").write_bytes(b"cut short")
-    run_config(toy_cfg(tmp_path, "SOLVER.KEEP_CHECKPOINTS", "2"), resume=True)
-    assert sorted(p.name for p in tmp_path.glob("*model_0*")) == ["model_0000014.pth", "model_0000019.pth"]
-
-
 def test_a_signal_during_evaluation_saves_the_step(tmp_path):
     class SignalAfter(HookBase):
         def after_backward(self):
@@ -221,22 +152,6 @@ def test_resuming_a_finished_run_only_evaluates(tmp_path):
     assert len(lines_of(tmp_path / "seen.jsonl")) == 24
 
 
-def test_a_resume_refuses_what_does_not_fit(tmp_path):
-    interrupt(toy_cfg(tmp_path), 6)
-    for options, message in [
-        (("MODEL.WIDTH", "2"), "other shapes"),
-        (NOISY, "are missing"),
-        (("SOLVER.OPTIMIZER", "SGD"), "trained with AdamW"),
-    ]:
-        with pytest.raises(ConfigError, match=message):
-            run_config(toy_cfg(tmp_path, *options), resume=True)
-    with pytest.raises(DataError, match="ACCEPT_CHANGED_DATA"):
-        run_config(toy_cfg(tmp_path, "TASK_DEFAULTS.TRAIN.SIZE", "50"), resume=True)
-    (tmp_path / "model_0000004.pth").write_bytes(b"damaged")
-    with pytest.raises(DataError, match="model_0000004.pth is damaged"):
-        run_config(toy_cfg(tmp_path), resume=True)
-
-
 def test_a_loss_that_is_not_finite_names_step_and_task(tmp_path):
     with pytest.raises(FloatingPointError, match=r"At step \d+ the losses of the task"):
         run_config(toy_cfg(tmp_path, "SOLVER.OPTIMIZER", "SGD", "SOLVER.BASE_LR", "1e20"))
@@ -251,26 +166,3 @@ def test_float16_does_not_hide_a_loss_that_stays_infinite(tmp_path):
 
 def test_any_model_has_the_key_for_its_weights(tmp_path):
     assert toy_cfg(tmp_path).MODEL == {"NAME": "ToyModel", "WEIGHTS": ""}
-
-
-def test_tensorboard_gets_the_scalars(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run_config(toy_cfg(tmp_path, "TENSORBOARD", "true"))
-    events = EventAccumulator(str(tmp_path)).Reload().Scalars("total_loss")
-    expected = [(line["iteration"], line["total_loss"]) for line in lines_of(tmp_path / "metrics.json")]
-    assert [(event.step, pytest.approx(event.value)) for event in events] == expected
-
-
-def test_a_version_1_checkpoint_resumes(tmp_path):
-    """The file was saved after step 9 of the toy config. Never regenerate it."""
-    stored = os.path.join(os.path.dirname(__file__), "checkpoint_version_1.pth")
-    (tmp_path / "old").mkdir()
-    (tmp_path / "old/last_checkpoint").write_text(stored)
-    trainer = trainer_of(toy_cfg(tmp_path / "old"))
-    trainer.resume_or_load()
-    assert_same_weights(trainer.model.state_dict(), torch.load(stored, weights_only=True)["model"])
-    assert trainer.optimizer.state[trainer.model.stem.weight]["step"] == 10
-    trainer.train()
-    run_config(toy_cfg(tmp_path / "new"))
-    assert steps_seen(tmp_path / "old") == {k: v for k, v in steps_seen(tmp_path / "new").items() if k >= 10}

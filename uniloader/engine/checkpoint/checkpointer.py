@@ -1,6 +1,7 @@
 """Saving and resuming a run."""
 
 import logging
+import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,28 +10,30 @@ from typing import Any
 import torch
 from fvcore.common.checkpoint import Checkpointer as FvcoreCheckpointer
 
-from uniloader.engine.checkpoint.files import (
-    FILE_SUFFIX,
-    FOLDER_SUFFIX,
-    on_main_rank,
-    read_checkpoint,
-    remove,
-    write_checkpoint,
-)
-from uniloader.engine.distributed.parallel import is_sharded
+from uniloader.engine.checkpoint.base import CheckpointFormat, on_main_rank, remove
+from uniloader.engine.checkpoint.sharded_folder import ShardedFolder
+from uniloader.engine.checkpoint.torch_file import TorchFile
 from uniloader.utils.atomic import PARTIAL_SUFFIX, write_text
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_VERSION = 1
-_NUMBERED = re.compile(rf"model_(\d+)({FILE_SUFFIX}|{FOLDER_SUFFIX})")
+FORMATS: list[CheckpointFormat] = [ShardedFolder(), TorchFile()]
+"""A model is saved, and a path is read, by the first of these that takes it."""
 
 
 class Checkpointer(FvcoreCheckpointer):
-    """fvcore's checkpointer, made atomic, and strict when it resumes. Call its methods on every rank.
+    """Saves and loads a model and whatever else a run needs to resume. Call its methods on every rank.
 
-    `tasks` are the run's task names. Only where they have changed may a resume find weights missing or spare.
+    It is fvcore's checkpointer, made atomic, and strict when it resumes.
+
+    Args:
+        model: The model, which may be wrapped by DDP or sharded by FSDP.
+        save_dir: The folder of the checkpoints.
+        optimizer: Its state is stored by parameter name.
+        tasks: The run's task names. A resume may find weights missing or spare only if these have changed.
+        checkpointables: Further objects with `state_dict` and `load_state_dict`, by their keys in the file.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Checkpointer(FvcoreCheckpointer):
         self._optimizer, self._tasks = optimizer, sorted(tasks)
 
     def save(self, name: str, tag_as_last: bool = True, **extra: Any) -> None:
+        """Write the checkpoint `name`, with `extra` entries. With `tag_as_last`, a resume starts from it."""
         content = {"version": CHECKPOINT_VERSION, "tasks": self._tasks, "model": self.model.state_dict()}
         if self._optimizer is not None:
             states = self._optimizer.state
@@ -53,30 +57,42 @@ class Checkpointer(FvcoreCheckpointer):
             content["optimizer_kind"] = type(self._optimizer).__name__
             content["learning_rates"] = [group["lr"] for group in self._optimizer.param_groups]
         content.update({key: part.state_dict() for key, part in self.checkpointables.items()}, **extra)
-        path = Path(self.save_dir, name + (FOLDER_SUFFIX if is_sharded(self.model) else FILE_SUFFIX))
-        on_main_rank(path, self._remove_leftovers)
-        write_checkpoint(path, content)
+        form = next(form for form in FORMATS if form.saves(self.model))
+        path = Path(self.save_dir, name + form.suffix)
+        left_by_a_kill = Path(self.save_dir).glob(f".model_*{PARTIAL_SUFFIX}")
+        on_main_rank(path, lambda: remove(*left_by_a_kill))
+        form.write(path, content)
         if tag_as_last:
             on_main_rank(path, lambda: self.tag_last_checkpoint(path.name))
         logger.info("Saved %s", path, extra={"is_progress": True})
 
     def save_step(self, step: int, max_to_keep: int = 0) -> None:
-        """Save after `step`, then prune. The folder says what there is, so earlier runs' files count too."""
+        """Save the checkpoint of `step`, and keep only the newest `max_to_keep` numbered ones (0: all).
+
+        Those that earlier attempts left in the folder count too.
+        """
         self.save(f"model_{step:07d}", iteration=step)
-
-        def prune() -> None:
-            for path in [path for number, path in self._numbered() if number <= step][:-max_to_keep]:
-                remove(path)
-
         if max_to_keep > 0:
-            on_main_rank(Path(self.save_dir), prune)
+            on_main_rank(Path(self.save_dir), lambda: remove(*self._numbered(step)[:-max_to_keep]))
 
     def load(self, path: str, checkpointables: list[str] | None = None) -> dict[str, Any]:
-        """Load the weights, and all else unless `checkpointables` names the parts. Returns what is left."""
+        """Load a checkpoint, or a file of bare weights.
+
+        Args:
+            path: The file or folder. With "", nothing is loaded.
+            checkpointables: The parts to load beside the weights that fit. None resumes, and loads them all.
+
+        Returns:
+            The entries that no part took, such as `iteration`.
+
+        Raises:
+            DataError: The checkpoint is missing or damaged.
+            ConfigError: It does not fit the model or the optimiser.
+        """
         if not path:
             return {}
         logger.info("Loading %s", path)
-        content = read_checkpoint(Path(path), self.model.state_dict())
+        content = _read(Path(path), self.model.state_dict())
         version, resuming = content.get("version"), checkpointables is None
         if "tasks" in content and isinstance(version, int) and version > CHECKPOINT_VERSION:
             raise ConfigError(f"{path} has the later version {version}. Upgrade uniloader.")
@@ -89,30 +105,26 @@ class Checkpointer(FvcoreCheckpointer):
         return content
 
     def tag_last_checkpoint(self, last_filename_basename: str) -> None:
+        """Write the name of the checkpoint to resume from into `last_checkpoint`."""
         write_text(Path(self.save_dir, "last_checkpoint"), last_filename_basename)
 
     def get_checkpoint_file(self) -> str:
+        """Return the path that `last_checkpoint` names or, if that is gone, the newest numbered one."""
         tagged = super().get_checkpoint_file()
         if not tagged or Path(tagged).exists() or not self._numbered():
             return tagged
         logger.warning("%s is gone, so the run goes on from the newest numbered checkpoint.", tagged)
-        return str(self._numbered()[-1][1])
+        return str(self._numbered()[-1])
 
-    def _numbered(self) -> list[tuple[int, Path]]:
-        matches = ((_NUMBERED.fullmatch(path.name), path) for path in Path(self.save_dir).iterdir())
-        return sorted((int(match[1]), path) for match, path in matches if match)
-
-    def _remove_leftovers(self) -> None:
-        for left_by_a_kill in Path(self.save_dir).glob(f".model_*{PARTIAL_SUFFIX}"):
-            remove(left_by_a_kill)
+    def _numbered(self, last_step: float = math.inf) -> list[Path]:
+        """The periodic checkpoints in the folder, up to `last_step`, oldest first."""
+        numbered = re.compile(rf"model_(\d+)({'|'.join(re.escape(form.suffix) for form in FORMATS)})")
+        steps = {p: int(m[1]) for p in Path(self.save_dir).iterdir() if (m := numbered.fullmatch(p.name))}
+        return sorted((path for path in steps if steps[path] <= last_step), key=lambda p: (steps[p], p))
 
     def _load_weights(self, saved: dict[str, Any], path: str, resuming: bool, same_tasks: bool) -> None:
         current = self.model.state_dict()
-        misfits = [
-            n
-            for n in saved
-            if n in current and getattr(saved[n], "shape", ()) != getattr(current[n], "shape", ())
-        ]
+        misfits = [name for name in saved if name in current and _shape(saved[name]) != _shape(current[name])]
         problems = {
             "have other shapes": misfits,
             "are missing": [name for name in current if name not in saved],
@@ -130,19 +142,42 @@ class Checkpointer(FvcoreCheckpointer):
                 logger.warning("%s; these are passed over.", report)
         self.model.load_state_dict(fitting, strict=False)
 
-    def _load_optimizer(
-        self, optimizer: torch.optim.Optimizer, content: Mapping[str, Any], path: str
-    ) -> None:
-        if content["optimizer_kind"] != type(optimizer).__name__:
-            raise ConfigError(
-                f"{path} was trained with {content['optimizer_kind']}. Set SOLVER.OPTIMIZER to that."
-            )
+    def _load_optimizer(self, optimizer: torch.optim.Optimizer, content: dict[str, Any], path: str) -> None:
+        kind, saved, rates = content["optimizer_kind"], content["optimizer"], content["learning_rates"]
+        if kind != type(optimizer).__name__:
+            raise ConfigError(f"{path} was trained with {kind}. Set SOLVER.OPTIMIZER to that.")
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         in_order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-        state = {
-            i: content["optimizer"][name] for i, name in enumerate(in_order) if name in content["optimizer"]
-        }
+        state = {i: saved[name] for i, name in enumerate(in_order) if name in saved}
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-        if len(content["learning_rates"]) == len(optimizer.param_groups):  # some schedulers build on the last
-            for group, rate in zip(optimizer.param_groups, content["learning_rates"], strict=True):
+        if len(rates) == len(optimizer.param_groups):  # some schedulers build on the last
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
+
+
+def _read(path: Path, current: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint, with each tensor laid out like the one of its name in the `current` model state."""
+    if not path.exists():
+        raise DataError(f"there is no checkpoint {path}. Check the path.")
+    content = next(form for form in FORMATS if form.reads(path)).read(path, current)
+    content = content if isinstance(content.get("model"), Mapping) else {"model": content}
+    weights = content["model"]
+    if all(name.startswith("module.") and name not in current for name in weights):  # from other code's DDP
+        weights = {name.removeprefix("module."): value for name, value in weights.items()}
+    content["model"] = {name: _sharded_like(current.get(name), value) for name, value in weights.items()}
+    if "version" in content:
+        for name, state in content.get("optimizer", {}).items():
+            state.update({entry: _sharded_like(current.get(name), value) for entry, value in state.items()})
+    return content
+
+
+def _sharded_like(weight: Any, value: Any) -> Any:
+    if not hasattr(weight, "device_mesh") or hasattr(value, "device_mesh") or _shape(value) != weight.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, weight.device_mesh, weight.placements)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return getattr(value, "shape", ())  # a module's extra state may be any object
