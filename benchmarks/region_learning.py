@@ -20,7 +20,7 @@ import numpy as np
 from numpy.random import Generator
 
 from uniloader import CfgNode, get_cfg
-from uniloader.demo.formats import write_scene_graphs
+from uniloader.demo.files import write_scene_graphs
 from uniloader.demo.scenes import COLOURS, PREDICATES, SHAPES, Scene, random_scene
 from uniloader.engine import run_config
 from uniloader.evaluation import referring_scores, scene_graph_scores

@@ -34,14 +34,16 @@ class SceneObject:
 
     @property
     def name(self) -> str:
+        """The colour and the shape, as in "red circle"."""
         return f"{self.colour} {self.shape}"
 
     def offset_to(self, other: "SceneObject") -> tuple[float, float]:
+        """Return how far the centre of `other` lies to the right of this one's, and below it."""
         left, top, right, bottom = (theirs - own for own, theirs in zip(self.box, other.box, strict=True))
         return (left + right) / 2, (top + bottom) / 2
 
     def relation_to(self, other: "SceneObject") -> str:
-        """Where this object is, seen from `other`."""
+        """Return the predicate that says where this object is, seen from `other`."""
         across, down = self.offset_to(other)
         if abs(across) > abs(down):
             return "left of" if across > 0 else "right of"
@@ -77,7 +79,7 @@ class Scene:
         ]
 
     def render(self) -> Image.Image:
-        """The scene in RGB, with smooth edges."""
+        """Return the scene as an RGB image with smooth edges."""
         image = Image.new("RGB", (self.size * _OVERSAMPLING,) * 2, self.background)
         pen = ImageDraw.Draw(image)
         for item in self.objects:
@@ -86,7 +88,7 @@ class Scene:
 
 
 def random_scene(rng: Generator, objects: int = 2, size: int = 64) -> Scene:
-    """A scene of one to six `objects`, each clearly to one side of every other."""
+    """Return a scene of one to six `objects`, each clearly to one side of every other."""
     if not 1 <= objects <= len(COLOURS) or size < 16:
         raise ValueError(f"a scene has 1 to {len(COLOURS)} objects, on at least 16 pixels.")
     colours, shapes = rng.permutation(list(COLOURS)).tolist(), rng.choice(SHAPES, objects).tolist()
@@ -96,9 +98,8 @@ def random_scene(rng: Generator, objects: int = 2, size: int = 64) -> Scene:
         for _ in range(_TRIES_PER_OBJECT * objects):
             side = round(largest * rng.uniform(0.7, 1))
             left, top = rng.integers(0, size - side + 1, 2).tolist()
-            item = SceneObject(
-                colours[len(placed)], shapes[len(placed)], (left, top, left + side, top + side)
-            )
+            box = left, top, left + side, top + side
+            item = SceneObject(colours[len(placed)], shapes[len(placed)], box)
             if all(_clearly_apart(item, other) for other in placed):
                 placed.append(item)
             if len(placed) == objects:

@@ -1,4 +1,4 @@
-"""An image of held-out images with the captions that a run generated for them."""
+"""A contact sheet of held-out images, with the captions that a run generated for them."""
 
 import json
 import math
