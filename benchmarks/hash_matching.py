@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from uniloader.inspection.check.examiner import RECORDS_PER_JOB
-from uniloader.inspection.check.hash_index import MAX_DISTANCE, HashIndex, bit_counts
+from uniloader.inspection.check.similarity import MAX_DISTANCE, HashIndex, bit_counts
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.io.caches.streams import CachedPixels, config, picture, write_pictures
-from uniloader import MODELS, TASKS, TRANSFORMS, get_cfg
+from uniloader import MODELS, TASKS, TRANSFORMS
 from uniloader.cli import main
 from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes, measure
 from uniloader.inspection.bench_report import limiting_stage, report
@@ -112,6 +112,6 @@ def times(name="a", weight=1, cache=None, model=0.05, **stages):
     ],
 )
 def test_the_verdict_and_the_advice(tasks, stage, advice):
-    text = report(Measurement(get_cfg(), tasks, "cuda", 8))
+    text = report(Measurement(tasks, "cuda", cores=8, workers=2, decode="fast", precision="float32"))
     assert f"limits the run: {stage}." in text
     assert advice in text

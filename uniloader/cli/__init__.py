@@ -19,7 +19,14 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A user's mistake is one message and the status 2."""
+    """Run a `uniloader` command in this process.
+
+    Args:
+        argv: The command and its arguments; by default those of the program.
+
+    Returns:
+        The exit status. A user's mistake prints one message, with no traceback, and gives 2.
+    """
     argv = sys.argv[1:] if argv is None else [*argv]  # here, `list` is the command of that name
     parser = argparse.ArgumentParser(
         prog="uniloader", description="Multi-task vision-language training data."

@@ -8,17 +8,17 @@ from uniloader.utils.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader bench` to its parser."""
     add_config_arguments(parser)
     add = parser.add_argument
     add("--task", action="append", default=[], metavar="NAME", help="only this task")
     add("--seconds", type=float, default=3.0, metavar="S", help="per task, for the loader and for the model")
     add("--no-model", action="store_true", help="measure only the loader")
-    add(
-        "--num-gpus", type=int, default=1, metavar="N", help="measure one of N ranks, on its share of a batch"
-    )
+    add("--num-gpus", type=int, default=1, metavar="N", help="measure one of N ranks, on its part of a batch")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Measure the loader and the model, and print the report."""
     cfg = config_from_arguments(args)
     if not 0 <= args.seconds < math.inf or args.num_gpus < 1:
         raise ConfigError("give 0 or more --seconds, and 1 or more --num-gpus.")

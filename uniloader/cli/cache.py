@@ -13,14 +13,15 @@ _ACTIONS = ("fill", "list", "clear")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "action", nargs="?", metavar="{fill,list,clear}", help="default: fill, given a config"
-    )
+    """Add the arguments of `uniloader cache` to its parser."""
+    add = parser.add_argument
+    add("action", nargs="?", metavar="{fill,list,clear}", help="default: fill, given a config")
     add_config_arguments(parser, required=False)
-    parser.add_argument("--task", action="append", default=[], metavar="NAME", help="only this task's cache")
+    add("--task", action="append", default=[], metavar="NAME", help="only this task's cache")
 
 
 def run(args: argparse.Namespace) -> None:
+    """Fill, list or clear the caches, and print what they hold."""
     action = args.action
     if action not in _ACTIONS:
         if action is not None and action.islower():

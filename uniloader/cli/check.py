@@ -10,20 +10,20 @@ from uniloader.utils.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader check` to its parser."""
     add_config_arguments(parser)
     add = parser.add_argument
     add("--all", action="store_true", help="read every record, and not a sample of each dataset")
     add("--no-model", action="store_true", help="load the batches, but build no model")
     add("--json", metavar="FILE", help="also write the findings and the plan there")
     add("--leaks", action="store_true", help="read every record, and find test images in the training data")
-    add(
-        "--exclusions", metavar="FILE", help="where --leaks writes them (default: OUTPUT_DIR/exclusions.json)"
-    )
+    add("--exclusions", metavar="FILE", help="where --leaks writes them; default: OUTPUT_DIR/exclusions.json")
     add("--num-gpus", type=int, default=1, metavar="N", help="plan for so many ranks per machine")
     add("--num-machines", type=int, default=1, metavar="N", help="plan for so many machines")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the check and print its report. Return 1 if it has findings, and 0 if not."""
     cfg = config_from_arguments(args)
     if args.exclusions and not args.leaks:
         raise ConfigError(
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if min(args.num_gpus, args.num_machines) < 1:
         raise ConfigError("--num-gpus and --num-machines must be 1 or more.")
 
-    from uniloader.inspection.check.output import as_text, plain_warnings, write_json
+    from uniloader.inspection.check.report import as_text, plain_warnings, write_json
     from uniloader.inspection.check.run import check
 
     with plain_warnings():

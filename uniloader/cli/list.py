@@ -8,6 +8,7 @@ from uniloader.utils.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader list` to its parser."""
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="only these kinds (datasets, recipes ...) or components")
     add("--config-file", metavar="FILE", help="also show what this config's IMPORTS register")
@@ -15,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from uniloader.inspection.catalogue import catalogue
-    from uniloader.inspection.catalogue_text import as_markdown, as_text
+    """Print the catalogue, as text or as Markdown."""
+    from uniloader.inspection.catalogue import as_markdown, as_text, catalogue
 
     cfg = get_cfg()
     if args.config_file:

@@ -3,11 +3,12 @@
 import argparse
 
 from uniloader.config.arguments import add_config_arguments, config_from_arguments
-from uniloader.inspection.output_file import checked_output, writing
+from uniloader.inspection.output_file import PAGE_SUFFIXES, checked_output, writing
 from uniloader.utils.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader preview` to its parser."""
     add_config_arguments(parser)
     add = parser.add_argument
     add("--output", default="preview.html", metavar="PAGE", help="default: %(default)s")
@@ -16,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg, output = config_from_arguments(args), checked_output(args.output, ".html", ".htm")
+    """Write the page, and print its path."""
+    cfg, output = config_from_arguments(args), checked_output(args.output, *PAGE_SUFFIXES)
 
     from uniloader.inspection.preview import preview_page
 

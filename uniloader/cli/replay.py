@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from uniloader.inspection.output_file import checked_output, writing
+from uniloader.inspection.output_file import PAGE_SUFFIXES, checked_output, writing
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader replay` to its parser."""
     add = parser.add_argument
     # `args.run` is the command itself.
     add("--run", dest="folder", required=True, metavar="DIR", help="the run's OUTPUT_DIR")
@@ -21,16 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Rebuild the step, write its page or its tensors, and print whether it matches the run."""
     folder = Path(args.folder).expanduser().absolute()
-    output = checked_output(
-        args.output or folder / f"replay_{args.step}.html", ".html", ".htm", ".pt", ".pth"
-    )
+    output = checked_output(args.output or folder / f"replay_{args.step}.html", *PAGE_SUFFIXES, ".pt", ".pth")
 
     from uniloader.inspection.replay import replay_step
     from uniloader.inspection.replay_output import replay_page, save_tensors
 
     replay = replay_step(folder, args.step, args.opts, args.attempt, args.rank, args.force)
-    page = replay_page(replay) if output.suffix.lower().startswith(".htm") else None
+    page = replay_page(replay) if output.suffix.lower() in PAGE_SUFFIXES else None
     with writing(output) as path:
         if page is None:
             save_tensors(replay, path)

@@ -6,11 +6,13 @@ from uniloader.config.arguments import add_config_arguments, add_run_arguments, 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader train` to its parser."""
     add_config_arguments(parser)
     add_run_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    """Start the ranks, and train or evaluate on each."""
     config_from_arguments(args)  # a mistake in the YAML shows at once, before torch has loaded
 
     from uniloader.engine.launch import launch

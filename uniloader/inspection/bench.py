@@ -51,11 +51,13 @@ class TaskTimes:
 
 @dataclass
 class Measurement:
-    cfg: CfgNode
     tasks: list[TaskTimes]
     device: str
     cores: int
     """That one rank may count on."""
+    workers: int
+    decode: str
+    precision: str
 
 
 def measure(
@@ -72,7 +74,8 @@ def measure(
     if model:
         _time_model(cfg, measured, device, seconds)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Measurement(cfg, [times for times, _ in measured], device.type, max(1, cores // ranks))
+    settings = cfg.DATALOADER.NUM_WORKERS, cfg.DATALOADER.DECODE, cfg.SOLVER.PRECISION
+    return Measurement([times for times, _ in measured], device.type, max(1, cores // ranks), *settings)
 
 
 class _TimedStream:

@@ -1,28 +1,31 @@
 """A measurement in words: the table, the stage that limits the run, and the settings that would help."""
 
 import math
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Iterator
 
 from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes
-from uniloader.inspection.text_table import text_table
 from uniloader.utils.errors import printable
+from uniloader.utils.tables import format_table
 
 _PIXEL_CACHES = ("ResizedCache", "DecodedCache")
 
 
 def report(measurement: Measurement) -> str:
-    workers, stage = measurement.cfg.DATALOADER.NUM_WORKERS, limiting_stage(measurement)
+    """Return the text that `uniloader bench` prints."""
+    tasks, workers, stage = measurement.tasks, measurement.workers, limiting_stage(measurement)
+    samples, model = _mean(tasks, [t.samples for t in tasks]), _mean(tasks, [t.model or 0.0 for t in tasks])
+    loader = _mean(tasks, [task.loader for task in tasks])
+    speed = f"Mixed by WEIGHT, the loader gives {samples / loader:,.0f} samples/s"
     lines = [
-        f"One rank on {measurement.device}, with {workers} worker(s) and {measurement.cores} core(s).",
-        "",
-        _table(measurement.tasks),
-        "",
-        *_summary(measurement),
+        f"One rank on {measurement.device}, with {workers} worker(s) and {measurement.cores} core(s).\n",
+        f"{_table(tasks)}\n",
+        f"{speed}, and the model takes {samples / model:,.0f}." if model else f"{speed}.",
         f"The stage that limits the run: {stage}.",
         *(f"- {advice}" for advice in _advice(measurement, stage)),
         *(
             f"Task {task.name} met {task.substitutes} unreadable sample(s), whose substitutes took time too."
-            for task in measurement.tasks
+            for task in tasks
             if task.substitutes
         ),
     ]
@@ -30,67 +33,53 @@ def report(measurement: Measurement) -> str:
 
 
 def limiting_stage(measurement: Measurement) -> str:
-    """Workers run beside the training process, which does the transfer and the model's step in turn."""
-    workers = measurement.cfg.DATALOADER.NUM_WORKERS
-    model = _mean(measurement, lambda task: task.model or 0.0)
-    transfer = _mean(measurement, lambda task: task.stages["transfer"])
-    stages = {stage: _mean_of_stage(measurement, stage) for stage in WORKER_STAGES}
-    if workers == 0:
-        stages["transfer"] = transfer
-        return "model" if model > sum(stages.values()) else max(stages, key=stages.__getitem__)
-    if model + transfer > sum(stages.values()) / workers:
+    """Return the name of the stage that limits the run, or "model".
+
+    Workers run beside the training process, which does the transfer and the model's step in turn.
+    """
+    tasks, workers = measurement.tasks, measurement.workers
+    stages = {stage: _mean(tasks, [task.stages[stage] for task in tasks]) for stage in tasks[0].stages}
+    model = _mean(tasks, [task.model or 0.0 for task in tasks])
+    transfer = stages.pop("transfer") if workers else 0.0  # with no worker, it is one stage among the others
+    if model + transfer > sum(stages.values()) / max(1, workers):
         return "model" if model > transfer else "transfer"
     return max(stages, key=stages.__getitem__)
 
 
 def _table(tasks: list[TaskTimes]) -> str:
-    def row(title: str, value: Callable[[TaskTimes], float], digits: int = 0) -> list[str]:
-        return [title, *(f"{value(task):,.{digits}f}" for task in tasks)]
-
-    def stage_row(stage: str) -> list[str]:
-        return row(f"  {stage}", lambda task: 1000 * task.stages[stage], 1)
-
     stages = [s for s in (*WORKER_STAGES, "transfer") if s != "cache" or any(t.stages[s] for t in tasks)]
     rows = [
         ["Task", *(task.name for task in tasks)],
-        row("Samples per batch", lambda task: task.samples),
-        row("Loader, samples/s", lambda task: task.samples / task.loader),
-        ["Milliseconds per batch:", *[""] * len(tasks)],
-        *map(stage_row, stages),
+        ["Samples per batch", *(f"{task.samples:,}" for task in tasks)],
+        ["Loader, samples/s", *(f"{task.samples / task.loader:,.0f}" for task in tasks)],
+        ["Milliseconds per batch:"],
+        *([f"  {stage}", *(f"{1000 * task.stages[stage]:,.1f}" for task in tasks)] for stage in stages),
     ]
     if tasks[0].model is not None:
-        rows.insert(3, row("Model, samples/s", lambda task: task.samples / (task.model or math.inf)))
-        rows.append(row("  model step", lambda task: 1000 * (task.model or 0.0), 1))
-    return text_table(rows, "<" + ">" * len(tasks))
-
-
-def _summary(measurement: Measurement) -> Iterator[str]:
-    samples = _mean(measurement, lambda task: task.samples)
-    loader = samples / _mean(measurement, lambda task: task.loader)
-    model = _mean(measurement, lambda task: task.model or 0.0)
-    text = f"Mixed by WEIGHT, the loader gives {loader:,.0f} samples/s"
-    yield f"{text}, and the model takes {samples / model:,.0f}." if model else f"{text}."
+        rows.insert(3, ["Model, samples/s", *(f"{t.samples / (t.model or math.inf):,.0f}" for t in tasks)])
+        rows.append(["  model step", *(f"{1000 * (task.model or 0.0):,.1f}" for task in tasks)])
+    return format_table(rows, "<" + ">" * len(tasks))
 
 
 def _advice(measurement: Measurement, stage: str) -> Iterator[str]:
-    cfg, workers = measurement.cfg, measurement.cfg.DATALOADER.NUM_WORKERS
     if stage == "model":
         yield "The loader keeps up, so a faster one would gain little."
-        if measurement.device == "cuda" and cfg.SOLVER.PRECISION == "float32":
+        if measurement.device == "cuda" and measurement.precision == "float32":
             yield "SOLVER.PRECISION bfloat16 would shorten the model's step."
         elif measurement.device == "cpu":
             yield "A GPU, a smaller MODEL.BACKBONE or a smaller SIZE in TRANSFORMS would shorten its step."
         return
     task = max(measurement.tasks, key=lambda task: task.stages[stage] * (task.weight or 1))
-    yield from _advice_on_task(task, stage, cfg.DATALOADER.DECODE == "exact")
-    if stage != "transfer":
-        spare_cores = max(1, measurement.cores - 1)
-        if workers < spare_cores:
-            yield f"DATALOADER.NUM_WORKERS {spare_cores} would use the cores that are idle."
-        elif stage == "read":
-            yield f"DATALOADER.NUM_WORKERS {2 * workers} would help if the workers mostly wait for storage."
-        else:
-            yield "The workers use all cores, so a higher DATALOADER.NUM_WORKERS needs more of those."
+    yield from _advice_on_task(task, stage, measurement.decode == "exact")
+    workers, spare_cores = measurement.workers, max(1, measurement.cores - 1)
+    if stage == "transfer":
+        yield "It also runs Normalize and what follows it. Workers would share a transform listed before."
+    elif workers < spare_cores:
+        yield f"DATALOADER.NUM_WORKERS {spare_cores} would use the cores that are idle."
+    elif stage == "read":
+        yield f"DATALOADER.NUM_WORKERS {2 * workers} would help if the workers mostly wait for storage."
+    else:
+        yield "The workers use all cores, so a higher DATALOADER.NUM_WORKERS needs more of those."
 
 
 def _advice_on_task(task: TaskTimes, stage: str, exact: bool) -> Iterator[str]:
@@ -115,16 +104,9 @@ def _advice_on_task(task: TaskTimes, stage: str, exact: bool) -> Iterator[str]:
         yield f"This is the task's `encode`. A fast {key}.TOKENIZER, or less text, would shorten it."
     elif stage in ("collate", "transfer"):
         yield f"This stage copies the batch. A smaller SIZE in {key}.TRANSFORMS would shorten it."
-    if stage == "transfer":
-        yield "It also runs Normalize and what follows it. Workers would share a transform listed before."
 
 
-def _mean_of_stage(measurement: Measurement, stage: str) -> float:
-    return _mean(measurement, lambda task: task.stages[stage])
-
-
-def _mean(measurement: Measurement, value: Callable[[TaskTimes], float]) -> float:
-    """Over the steps of the mixture."""
-    tasks = measurement.tasks
-    weights = [task.weight for task in tasks] if any(task.weight for task in tasks) else [1.0] * len(tasks)
-    return sum(weight * value(task) for weight, task in zip(weights, tasks, strict=True)) / sum(weights)
+def _mean(tasks: list[TaskTimes], values: list[float]) -> float:
+    """The mean over the steps of the mixture, of a value for each task."""
+    weights = [task.weight for task in tasks]
+    return statistics.fmean(values, weights if any(weights) else None)

@@ -1,12 +1,17 @@
-"""The registered components, with the options that a config can give them."""
+"""The registered components with the options that a config can give them, as text and as Markdown."""
 
 import ast
 import inspect
+import itertools
 import json
+import re
 import textwrap
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from torch import nn
 
 from uniloader import config
 from uniloader.config.components import _annotations
@@ -35,16 +40,30 @@ CONTEXT = {
 }
 """For each kind, the parameters that a run fills in, and that are therefore no options."""
 
+_WIDTH = 110
+_NOTES = {
+    "TRANSFORMS": "Also `torchvision.NAME`, for a pixel transform of `torchvision.transforms.v2`.",
+    RECIPES: "Give one to `--config-file`, or as a config's `_BASE_`.",
+}
+_INTRODUCTION = """# Components
+
+`make docs` writes this page from the registries. `uniloader list` shows the same for your installation, with
+its plug-ins. A config writes a component as its name, or as `{NAME: its name, OPTION: value}`. Descriptions
+spell the options in lower case, as Python callers do."""
+
 
 class Option(NamedTuple):
-    """`default` is as a config would write it, or None for an option that must be given."""
+    """One option of a component. `default` is as a config would write it, or None if it must be given."""
 
     name: str
     default: str | None
-    choices: tuple[str, ...] = ()
+    others: Sequence[str] = ()
+    """The values besides the default, where there is a fixed choice."""
 
 
 class Entry(NamedTuple):
+    """A component or a recipe."""
+
     name: str
     description: str
     options: Sequence[Option] = ()
@@ -55,36 +74,32 @@ class Entry(NamedTuple):
 
 
 def catalogue(names: Sequence[str] = ()) -> dict[str, list[Entry]]:
-    """The entries of each kind. `names` keeps only these kinds and components."""
+    """Return the entries of each kind. `names` keeps only these kinds and components."""
     kinds = {
         kind: [_entry(kind, name, factory) for name, factory in sorted(getattr(config, kind))]
         for kind in CONTEXT
     }
-    kinds[RECIPES] = [
-        Entry(name, _opening_comment(file.read_text("utf-8"))) for name, file in recipes().items()
-    ]
+    kinds[RECIPES] = [Entry(name, _opening_comment(file)) for name, file in recipes().items()]
     known = [*map(str.lower, kinds), *(entry.name for entries in kinds.values() for entry in entries)]
     for name in names:
         if name not in known and name.upper() not in kinds:
             raise ConfigError(f"there is no kind or component {name}. {suggest(name, known)}")
-    whole = {name.upper() for name in names} if names else set(kinds)
-    chosen = {
-        kind: [e for e in entries if kind in whole or e.name in names] for kind, entries in kinds.items()
-    }
-    return {kind: entries for kind, entries in chosen.items() if entries}
+    for kind in kinds.keys() - {name.upper() for name in names or kinds}:
+        kinds[kind] = [entry for entry in kinds[kind] if entry.name in names]
+    return {kind: entries for kind, entries in kinds.items() if entries}
 
 
 def _entry(kind: str, name: str, factory: Any) -> Entry:
     options = _options(factory, CONTEXT[kind])
-    bases = [(base.__name__, _own_description(base)) for base in getattr(factory, "__mro__", ())[1:]]
+    bases = [(base.__name__, _own_description(base)) for base in _bases(factory)[1:] if base is not nn.Module]
     marks = [mark.format(option.name.lower()) for option in options for mark in ("`{}`", " {}:", " {},")]
-    return Entry(
-        name,
-        _own_description(factory),
-        options,
-        None if factory in BUILT_IN else factory.__module__,
-        [(base, text) for base, text in bases if base != "Module" and any(mark in text for mark in marks)],
-    )
+    inherited = [(base, text) for base, text in bases if any(mark in text for mark in marks)]
+    module = None if factory in BUILT_IN else factory.__module__
+    return Entry(name, _own_description(factory), options, module, inherited)
+
+
+def _bases(factory: Any) -> tuple[type, ...]:
+    return factory.__mro__ if inspect.isclass(factory) else ()
 
 
 def _own_description(component: Any) -> str:
@@ -92,55 +107,46 @@ def _own_description(component: Any) -> str:
 
 
 def _options(factory: Any, context: set[str]) -> list[Option]:
-    annotations = _annotations(factory)
-    options = {
-        p.name.upper(): Option(
-            p.name.upper(),
-            None if p.default is p.empty else _as_yaml(p.default),
-            tuple(_choices(annotations.get(p.name))),
-        )
-        for p in inspect.signature(factory).parameters.values()
-        if p.name not in context and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        if Metadata not in typing.get_args(annotations.get(p.name))  # only Python can give one
-    }
-    read = _options_read(getattr(factory, "from_config", None))
-    if not read:
-        return list(options.values())
+    annotations, options = _annotations(factory), {}
+    for p in inspect.signature(factory).parameters.values():
+        annotation, name = annotations.get(p.name), p.name.upper()
+        is_named = p.name not in context and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        if is_named and Metadata not in typing.get_args(annotation):  # only Python can give a Metadata
+            default = None if p.default is p.empty else _as_yaml(p.default)
+            options[name] = Option(name, default, [c for c in _choices(annotation) if c != default])
     # A from_config may leave an option out unless it is given, so that the signature's default holds.
     return [
-        options.get(name, Option(name, None)) if own is None else Option(name, own)
-        for name, own in read.items()
+        options.get(name, Option(name, None)) if default is None else Option(name, default)
+        for name, default in (_options_read(factory) or dict.fromkeys(options)).items()
     ]
 
 
-def _options_read(from_config: Any) -> dict[str, str | None]:
+def _options_read(factory: Any) -> dict[str, str | None]:
     """The options that a user's `from_config` reads by name, with the defaults that it gives them."""
-    if from_config is None or from_config.__module__.startswith("uniloader."):
+    owner = next((base for base in _bases(factory) if "from_config" in vars(base)), None)
+    if not hasattr(factory, "from_config") or any(owner in _bases(built_in) for built_in in BUILT_IN):
         return {}
     try:
-        source = textwrap.dedent(inspect.getsource(from_config))
-        nodes = list(ast.walk(ast.parse(source)))
+        source = textwrap.dedent(inspect.getsource(factory.from_config))
+        nodes = ast.walk(ast.parse(source))
     except (OSError, SyntaxError):  # with no source to read, the signature is the best guide
         return {}
     if "plain_arguments" in source or "super()" in source:
         return {}
-    cfg = next(iter(inspect.signature(from_config).parameters))
+    cfg = next(iter(inspect.signature(factory.from_config).parameters))
     read: dict[str, str | None] = {}
     for node in nodes:
         match node:
-            case ast.Call(ast.Attribute(ast.Name(owner), method), arguments) if owner == cfg:
+            case ast.Call(ast.Attribute(ast.Name(of), method), arguments) if of == cfg:
                 match arguments:
-                    case [ast.Constant(str(name)), default] if method in ("get", "path"):
-                        is_literal = isinstance(default, ast.Constant)
+                    case [ast.Constant(str(name)), own] if method in ("get", "path"):
                         read[name] = (
-                            _as_yaml(ast.literal_eval(default)) if is_literal else ast.unparse(default)
+                            _as_yaml(own.value) if isinstance(own, ast.Constant) else ast.unparse(own)
                         )
                     case [*_, ast.Constant(str(name))]:
                         read.setdefault(name, "null" if method == "get" else None)
-            case ast.Subscript(ast.Name(owner), ast.Constant(str(name))) | ast.Attribute(
-                ast.Name(owner), name
-            ):
-                if owner == cfg:
+            case ast.Subscript(ast.Name(of), ast.Constant(str(name))) | ast.Attribute(ast.Name(of), name):
+                if of == cfg:
                     read.setdefault(name, None)
     return {name: default for name, default in read.items() if name.isupper()}
 
@@ -158,10 +164,74 @@ def _as_yaml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=lambda other: type(other).__name__)
 
 
-def _opening_comment(text: str) -> str:
+def _opening_comment(file: Path) -> str:
+    lines = itertools.takewhile(lambda line: line.startswith("#"), file.read_text("utf-8").splitlines())
+    return "\n".join(line.lstrip("# ") for line in lines)
+
+
+def as_text(kinds: Mapping[str, Sequence[Entry]], described: Collection[str] = ()) -> str:
+    """Return each entry's first line and options. Those named in `described` get their whole description."""
     lines = []
-    for line in text.splitlines():
-        if not line.startswith("#"):
-            break
-        lines.append(line.lstrip("# "))
-    return "\n".join(lines)
+    for kind, entries in kinds.items():
+        lines += ["", kind]
+        for entry in entries:
+            summary, _, rest = entry.description.partition("\n")
+            origin = f" (from {entry.module})" if entry.module else ""
+            lines.append(f"  {entry.name}{origin}{': ' if summary else ''}{summary}")
+            if entry.name in described:
+                texts = filter(None, [rest.strip("\n"), *(text for _, text in entry.inherited)])
+                lines += [textwrap.indent(text, "      ") + "\n" for text in texts]
+            lines += [f"      {_option_line(option)}" for option in entry.options]
+        lines += [f"  {_NOTES[kind]}"] if kind in _NOTES else []
+    return "\n".join(lines[1:])
+
+
+def as_markdown(kinds: Mapping[str, Sequence[Entry]]) -> str:
+    """Return the manual's reference of the components."""
+    blocks = [_INTRODUCTION, " · ".join(f"[{kind.title()}](#{kind.lower()})" for kind in kinds)]
+    for kind, entries in kinds.items():
+        blocks += [f"## {kind.title()}", _NOTES.get(kind, "")]
+        for entry in entries:
+            blocks += [f"### {entry.name}", *paragraphs(entry.description), _option_table(entry.options)]
+            links = [f"[{base}](#{base.lower()}-options)" for base, _ in entry.inherited]
+            blocks += [f"Its shared options: {', '.join(links)}."] if links else []
+        for base, text in dict(pair for entry in entries for pair in entry.inherited).items():
+            blocks += [f"### {base} options", *paragraphs(text)]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _option_line(option: Option) -> str:
+    default = " (required)" if option.default is None else f": {option.default}"
+    return option.name + default + (f"  (or {', '.join(option.others)})" if option.others else "")
+
+
+def _option_table(options: Sequence[Option]) -> str:
+    rows = []
+    for option in options:
+        default = "required" if option.default is None else f"`{option.default}`"
+        default += f" (or `{'`, `'.join(option.others)}`)" if option.others else ""
+        rows.append(f"| `{option.name}` | " + default.replace("|", "\\|") + " |")
+    return "\n".join(["| Option | Default |", "|---|---|", *rows]) if rows else ""
+
+
+def paragraphs(docstring: str, spell: Callable[[str], str] = str.upper) -> Iterator[str]:
+    """Yield a docstring's paragraphs as Markdown.
+
+    `Args:` becomes a list, whose names `spell` writes. Other sections become lists or labelled paragraphs,
+    and an indented block is fenced as text.
+    """
+    for paragraph in docstring.split("\n\n"):
+        heading, _, rest = paragraph.partition(":\n")
+        if heading in ("Args", "Attributes"):
+            items = (item.partition(":") for item in re.split(r"\n(?=\S)", textwrap.dedent(rest)))
+            yield "\n".join(
+                _filled(f"- `{spell(names).replace(', ', '`, `')}`:{text}") for names, _, text in items
+            )
+        elif heading in ("Returns", "Yields", "Raises"):
+            yield _filled(f"**{heading}** {rest}")
+        else:
+            yield f"```text\n{textwrap.dedent(paragraph)}\n```" if paragraph.startswith("    ") else paragraph
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)

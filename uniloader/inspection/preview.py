@@ -7,8 +7,7 @@ from uniloader.config import CfgNode
 from uniloader.datasets.base import spread_indices
 from uniloader.engine.run_length import with_run_length
 from uniloader.inspection.page.batches import batch_view
-from uniloader.inspection.page.document import Section, document, notices
-from uniloader.inspection.page.markup import Html, table, tag
+from uniloader.inspection.page.markup import Html, Section, document, notices, table, tag
 from uniloader.inspection.page.plots import histogram, share_plot
 from uniloader.inspection.rebuild import Rebuilder, Rebuilt
 from uniloader.loader import build_train_loader

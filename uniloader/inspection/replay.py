@@ -59,7 +59,7 @@ def replay_step(
     """The step as the last attempt to do it saw it. Unless forced, any difference from that is an error."""
     attempts = read_attempts(run)
     attempt = _attempt_that_did(step, attempts, attempt_number)
-    receipts = attempt.receipts_of(step, 0)
+    receipts = attempt.rows_of(step, 0)
     task = attempt.tasks[receipts[0]["task"]]
     replay = Replay(run, step, attempt, task["name"], notes=_other_attempts(step, attempt, attempts))
 
@@ -79,7 +79,7 @@ def replay_step(
         faults = known_faults.get(rank, {})
         if not replay.batches and not same_data(task["data"], _fingerprint(rebuilder, faults)):
             object_to(f"the data of task {replay.task} has changed")
-        own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.receipts_of(step, rank)}
+        own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.rows_of(step, rank)}
         for number in receipts["batch"].tolist():
             expected = own.get(number)
             rebuilt = _rebuild(rebuilder, Job(replay.task, number, attempt.seed, step), faults, expected)
@@ -108,7 +108,7 @@ def _attempt_that_did(step: int, attempts: Sequence[Attempt], number: int | None
 
 
 def _skipped(step: int, attempt: Attempt) -> bool:
-    return all(attempt.receipts_of(step, 0)["task"] == SKIPPED)
+    return all(attempt.rows_of(step, 0)["task"] == SKIPPED)
 
 
 def _other_attempts(step: int, shown: Attempt, attempts: Sequence[Attempt]) -> list[str]:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from uniloader.inspection.page.batches import batch_view
-from uniloader.inspection.page.document import Section, document, notices
-from uniloader.inspection.page.markup import tag
+from uniloader.inspection.page.markup import Section, document, notices, tag
 from uniloader.inspection.page.plots import line_plot
 from uniloader.inspection.replay import Replay
 from uniloader.inspection.run_folder import losses
@@ -21,6 +20,7 @@ _TENSORS_VERSION = 1
 
 
 def replay_page(replay: Replay) -> str:
+    """Return the HTML page of a replayed step: the run's losses, then each rank's batches."""
     sections = []
     for rank, batches in replay.batches.items():
         views = [
@@ -35,7 +35,7 @@ def replay_page(replay: Replay) -> str:
 
 
 def save_tensors(replay: Replay, path: Path) -> None:
-    """Write what `torch.load(path, weights_only=True)` can read."""
+    """Write a replayed step to `path`, in a form that `torch.load(path, weights_only=True)` can read."""
     ranks = {
         rank: [
             {

@@ -32,25 +32,29 @@ class Attempt:
 
     @property
     def number(self) -> int:
+        """The attempt's number, counted from 1."""
         return int(self.folder.name)
 
     @property
     def steps(self) -> range:
-        receipts = self.receipts(0)
-        return range(self.first_step, int(receipts[-1]["step"]) + 1 if len(receipts) else self.first_step)
+        """The steps that the attempt did."""
+        rows = self.rows(0)
+        return range(self.first_step, int(rows[-1]["step"]) + 1 if len(rows) else self.first_step)
 
-    def receipts(self, rank: int) -> Any:
-        """All of a rank's, but for a last one that a kill has cut short."""
+    def rows(self, rank: int) -> Any:
+        """Return a rank's history, with a row for each batch. It omits a last row that a kill cut short."""
         path = history.receipts_file(self.folder, rank)
         count = path.stat().st_size // history.RECEIPT.itemsize if path.exists() else 0
         return np.memmap(path, history.RECEIPT, "r", shape=count) if count else np.empty(0, history.RECEIPT)
 
-    def receipts_of(self, step: int, rank: int) -> Any:
-        receipts = self.receipts(rank)
-        steps = receipts["step"]
-        return receipts[bisect.bisect_left(steps, step) : bisect.bisect_right(steps, step)]
+    def rows_of(self, step: int, rank: int) -> Any:
+        """Return the rows of a rank's history for one step."""
+        rows = self.rows(rank)
+        steps = rows["step"]
+        return rows[bisect.bisect_left(steps, step) : bisect.bisect_right(steps, step)]
 
     def config(self, overrides: Sequence[str]) -> CfgNode:
+        """Return the attempt's config, set to decode video on the CPU, with the `KEY VALUE` overrides."""
         cfg = get_cfg()
         cfg.merge_from_file(self.folder / history.CONFIG_NAME)
         cfg.merge_from_list(["VIDEO.DEVICE", "cpu", *overrides])
@@ -59,7 +63,7 @@ class Attempt:
 
 
 def read_attempts(run: Path) -> list[Attempt]:
-    """Those that did a step, oldest first."""
+    """Return the run's attempts that did a step, oldest first."""
     files = (folder / history.ATTEMPT_NAME for folder in history.attempt_folders(run))
     attempts = [attempt for file in files if file.exists() and (attempt := _read_attempt(file)).steps]
     if not attempts:
@@ -81,7 +85,7 @@ def _read_attempt(file: Path) -> Attempt:
 
 
 def bad_samples(run: Path, task: str, steps: range) -> dict[int, dict[int, Fault]]:
-    """{rank: {dataset index: fault}} of the records that the ledger has for these steps."""
+    """Return {rank: {dataset index: fault}} for the task's records that failed in these steps."""
     faults: dict[int, dict[int, Fault]] = {}
     for entry in _json_lines(run / LEDGER_NAME):
         if entry["task"] == task and entry["step"] is not None and entry["step"] in steps:
@@ -91,7 +95,7 @@ def bad_samples(run: Path, task: str, steps: range) -> dict[int, dict[int, Fault
 
 
 def losses(run: Path) -> dict[str, list[tuple[float, float]]]:
-    """Each task's logged (step, total loss). A step that was done again has its last value."""
+    """Return each task's logged (step, total loss). A step that was done again has its last value."""
     by_task: dict[str, dict[float, float]] = {}
     for line in _json_lines(run / "metrics.json"):
         for name, value in line.items():
@@ -106,4 +110,4 @@ def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
         try:
             yield json.loads(line)
         except ValueError:
-            logger.warning("%s, line %d is cut short, as by a kill, and is passed over.", path, number)
+            logger.warning("%s, line %d is cut short, as by a kill, and is skipped.", path, number)

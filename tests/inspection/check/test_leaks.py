@@ -16,7 +16,7 @@ from tests.inspection.check.project import (
 )
 from uniloader import build_test_loader
 from uniloader.engine.startup import portable
-from uniloader.inspection.check.hash_index import HashIndex
+from uniloader.inspection.check.similarity import HashIndex
 
 LEAKS = {"same", "renamed", "small", "squeezed"}
 

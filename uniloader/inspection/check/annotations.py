@@ -15,21 +15,23 @@ Faults = Iterator[tuple[str, str]]
 
 
 class Geometry(NamedTuple):
-    """Of an image or video: its upright (height, width), and its EXIF orientation."""
+    """The upright (height, width) of an image or video, and its EXIF orientation."""
 
     size: tuple[int, int]
     orientation: int
 
     @property
     def stored_size(self) -> tuple[int, int]:
+        """The (height, width) before the EXIF rotation."""
         return upright_size(self.size, self.orientation)  # swapping the sides undoes itself
 
     def size_in(self, frame: str) -> tuple[int, int]:
+        """Return the (height, width) in a box frame, which is "stored" or "upright"."""
         return self.stored_size if frame == "stored" else self.size
 
 
 def geometry_faults(record: Record, metadata: Metadata, geometry: Geometry) -> Faults:
-    """Where the annotations and the file disagree."""
+    """Yield a fault where the annotated size or the boxes' frame disagrees with the file."""
     listed = None if record.size is None else tuple(record.size)
     if listed is not None and listed not in (geometry.size, geometry.stored_size):
         yield (
@@ -51,6 +53,7 @@ def geometry_faults(record: Record, metadata: Metadata, geometry: Geometry) -> F
 
 
 def caption_faults(record: Record) -> Faults:
+    """Yield a fault for each caption that is blank or is not a string."""
     for number, caption in enumerate(record.captions):
         if not isinstance(caption, str) or not caption.strip():
             yield "empty_caption", f"caption {number} is empty, or is no text. Write one, or remove it."
@@ -62,6 +65,7 @@ def noted_fault(problem: str) -> tuple[str, str]:
 
 
 def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None) -> Faults:
+    """Yield the faults of the record's boxes and relations. `geometry` is None if no image was read."""
     noted = [noted_fault(problem) for problem in record.extra.get("problems", ())]
     yield from noted
     if record.boxes is None:

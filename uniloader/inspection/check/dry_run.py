@@ -18,7 +18,7 @@ from uniloader.engine.scoring import all_test_sets
 from uniloader.engine.trainer import DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check import plan
-from uniloader.inspection.check.findings import Finding
+from uniloader.inspection.check.report import Finding
 from uniloader.loader import MetaLoader, build_test_loader
 from uniloader.loader.build import build_train_parts
 from uniloader.loader.pipeline.collate import Fault, Job

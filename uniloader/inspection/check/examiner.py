@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from uniloader.datasets.base import locate, metadata_of, spread_indices
 from uniloader.inspection.check import annotations
 from uniloader.inspection.check.annotations import Geometry
-from uniloader.inspection.check.findings import Finding
-from uniloader.inspection.check.signature import DECODE_SIDE, Signature, signature_of
+from uniloader.inspection.check.report import Finding
+from uniloader.inspection.check.similarity import DECODE_SIDE, Signature, signature_of
 from uniloader.inspection.check.sources import Source
 from uniloader.io.images.media import location_of, read_ahead
 from uniloader.io.storage.errors import MissingFileError

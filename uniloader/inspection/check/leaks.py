@@ -2,45 +2,40 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from uniloader.config import CfgNode
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Excluding, Exclusion
 from uniloader.inspection.check.examiner import Seen
-from uniloader.inspection.check.findings import Finding
-from uniloader.inspection.check.hash_index import HashIndex
-from uniloader.inspection.check.scan import scan
-from uniloader.inspection.check.signature import look_alike
+from uniloader.inspection.check.report import Finding
+from uniloader.inspection.check.similarity import HashIndex, Signature, look_alike
 from uniloader.inspection.check.sources import Source
 
-_Image = tuple[Source, Seen]
 _Matches = dict[int, str]
 """How each test image matched, by its row."""
 
-_MOST_PAIRS = 8  # per training record, or a placeholder image would pair all with all
+_MOST_PAIRS = 8  # per training record, or a placetest_set image would pair all with all
 _WORDS = {"identity": "is the image of", "content": "has the pixels of", "perceptual": "looks the same as"}
 
 
 class LeakSearch:
-    """Takes all test records, then the training records. Only the test images' signatures are kept."""
+    """Finds test images in training data. Add all test records first; only their signatures are kept."""
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
-        self._images: list[_Image] = []
+        self._images: list[tuple[Source, Seen]] = []
         self._by_identity: defaultdict[int | None, list[int]] = defaultdict(list)
         self._by_content: defaultdict[bytes, list[int]] = defaultdict(list)
-        self._looks: list[Any] = []
+        self._signatures: list[Signature] = []
         self._index: HashIndex | None = None
         self._identities: defaultdict[Source, array[int]] = defaultdict(lambda: array("q"))
         self._leaked: defaultdict[Source, dict[int, str]] = defaultdict(dict)
         self._leaked_identities: dict[int, _Matches] = {}
 
     def add(self, source: Source, chunk: Sequence[Seen]) -> None:
-        """Give every record of a dataset, in order."""
+        """Take the next records of a dataset. Every record must come, and in order."""
         if source.stage == "test":
             for seen in chunk:
                 self._add_test_image(source, seen)
@@ -49,28 +44,25 @@ class LeakSearch:
         similar = self._similar(chunk)
         for seen in chunk:
             same_pixels = self._by_content.get(seen.signature.content, []) if seen.signature else []
+            candidates = self._by_identity.get(seen.identity, []), same_pixels, similar[seen.index]
             matches: _Matches = {}
-            for how, rows in zip(
-                _WORDS,
-                (self._by_identity.get(seen.identity, []), same_pixels, similar[seen.index]),
-                strict=True,
-            ):
+            for how, rows in zip(_WORDS, candidates, strict=True):
                 for row in rows[:_MOST_PAIRS]:
                     matches.setdefault(row, how)
             self._note(source, seen, matches)
 
-    def conclude(self, cfg: CfgNode) -> None:
-        """Add the records that have a leaked image's identity but not its pixels."""
+    def conclude(self, read: Callable[..., Iterable[tuple[Source, list[Seen]]]]) -> None:
+        """Add the records that have a leaked image's identity but not its pixels, which `read` fetches."""
         known, others = list(self._leaked_identities), {}
         for source, identities in self._identities.items():
             sharing = np.flatnonzero(np.isin(identities, known)).tolist()
             others[source] = [index for index in sharing if index not in self._leaked[source]]
-        for source, chunk in scan(cfg, others):
+        for source, chunk in read(others):
             for seen in chunk:
                 self._note(source, seen, self._leaked_identities[self._identities[source][seen.index]])
 
     def exclusions(self, sources: Iterable[Source]) -> list[Exclusion]:
-        """The leaks, together with what the config excludes already."""
+        """Return what to leave out of each training dataset: its leaks, and what the config excludes."""
         exclusions = []
         for source in (source for source in sources if source.stage == "train"):
             dataset, records = source.dataset, self._leaked[source]
@@ -84,26 +76,26 @@ class LeakSearch:
         if seen.identity is None and seen.signature is None:
             return
         content = seen.signature.content if seen.signature else None
-        for holder, other in (self._images[row] for row in self._by_identity.get(seen.identity, ())):
-            if holder is source and content == (other.signature.content if other.signature else None):
+        for test_set, other in (self._images[row] for row in self._by_identity.get(seen.identity, ())):
+            if test_set is source and content == (other.signature.content if other.signature else None):
                 return  # a further record of one image
         if seen.identity is not None:
             self._by_identity[seen.identity].append(len(self._images))
         if seen.signature is not None:
             if seen.signature.bits is not None and content not in self._by_content:
-                self._looks.append(seen.signature)
+                self._signatures.append(seen.signature)
             self._by_content[seen.signature.content].append(len(self._images))
         self._images.append((source, seen))
 
     def _similar(self, chunk: Sequence[Seen]) -> defaultdict[int, list[int]]:
         if self._index is None:
-            self._index = HashIndex([look.bits for look in self._looks])
+            self._index = HashIndex([signature.bits or 0 for signature in self._signatures])
         hashed = [(s.index, s.signature) for s in chunk if s.signature and s.signature.bits is not None]
         similar: defaultdict[int, list[int]] = defaultdict(list)
         for query, row in self._index.near([signature.bits or 0 for _, signature in hashed]).tolist():
-            (index, signature), look = hashed[query], self._looks[row]
-            if look_alike(look.thumbnail, signature.thumbnail):
-                similar[index] += self._by_content[look.content]
+            (index, signature), test = hashed[query], self._signatures[row]
+            if look_alike(test.thumbnail, signature.thumbnail):
+                similar[index] += self._by_content[test.content]
         return similar
 
     def _note(self, source: Source, seen: Seen, matches: _Matches) -> None:
@@ -113,18 +105,15 @@ class LeakSearch:
         if seen.identity is not None:
             self._leaked_identities.setdefault(seen.identity, matches)
         for row, how in list(matches.items())[:_MOST_PAIRS]:
-            holder, test = self._images[row]
-            message = f"it {_WORDS[how]} the key {test.key} of the test set {holder.name}"
+            test_set, test = self._images[row]
+            message = f"it {_WORDS[how]} the key {test.key} of the test set {test_set.name}"
             message += f" ({test.file})." if test.file else "."
             details = {
                 "match": how,
                 "evaluation_key": test.key,
-                "evaluation_dataset": holder.name,
-                "evaluation_tasks": list(holder.tasks),
+                "evaluation_dataset": test_set.name,
+                "evaluation_tasks": list(test_set.tasks),
                 "evaluation_file": test.file,
             }
-            self.findings.append(
-                source.finding(
-                    "leak", message, key=seen.key, file=seen.file, source=seen.source, details=details
-                )
-            )
+            place = {"key": seen.key, "file": seen.file, "source": seen.source}
+            self.findings.append(source.finding("leak", message, details=details, **place))

@@ -7,8 +7,8 @@ from typing import Any
 from uniloader.config import CfgNode
 from uniloader.datasets.wrappers.exclusion import Excluding, exclusion_files, write_exclusions
 from uniloader.inspection.check.dry_run import DryRun
-from uniloader.inspection.check.findings import Report
 from uniloader.inspection.check.leaks import LeakSearch
+from uniloader.inspection.check.report import Report
 from uniloader.inspection.check.scan import Tally, sample_of, scan
 from uniloader.inspection.check.sources import Source, open_sources
 from uniloader.utils import paths
@@ -25,7 +25,16 @@ def check(
     ranks_per_machine: int = 1,
     machines: int = 1,
 ) -> Report:
-    """Check a config and its data. Apart from the cache, only the exclusion file is written."""
+    """Check a config and its data, and return the report. It writes only caches and exclusions.
+
+    Args:
+        cfg: The config to check.
+        read_all: Read every record, and not a sample of each dataset.
+        with_model: Also take a batch of each task and test set through the model.
+        leaks: Read every record, and look for test images in the training data.
+        exclusions: Where to write the leaks; by default `exclusions.json` in `OUTPUT_DIR`.
+        ranks_per_machine, machines: The size of the run to plan for.
+    """
     with tempfile.TemporaryDirectory(prefix="uniloader-check-") as scratch:
         own = cfg.clone()
         own.defrost()
@@ -70,7 +79,7 @@ def _read_records(
         if search is not None:
             search.add(source, chunk)
     if search is not None:
-        search.conclude(cfg)
+        search.conclude(lambda wanted: scan(cfg, wanted))
     for source in sorted(sources, key=lambda source: source.stage != "train"):
         tallies[source].conclude(cfg, report)
         report.datasets.append(_summary(source, len(wanted[source]), report.plan.get("tasks", {})))

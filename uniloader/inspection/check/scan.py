@@ -11,7 +11,7 @@ from uniloader.config import CfgNode
 from uniloader.datasets.regions.base import RegionDataset
 from uniloader.inspection.check.annotations import noted_fault
 from uniloader.inspection.check.examiner import RECORDS_PER_JOB, Examiner, Seen, text_encoders
-from uniloader.inspection.check.findings import Finding, Report, Truncation
+from uniloader.inspection.check.report import Finding, Report, Truncation
 from uniloader.inspection.check.sources import Source
 from uniloader.loader.pipeline.collate import Job
 from uniloader.loader.workers.pool import WorkerPool

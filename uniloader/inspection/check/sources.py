@@ -7,7 +7,7 @@ import numpy as np
 
 from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
-from uniloader.inspection.check.findings import Finding
+from uniloader.inspection.check.report import Finding
 from uniloader.loader.run_setup import TaskSetup
 from uniloader.samplers.mixture import MixtureSampler
 from uniloader.structures import Dataset, Task

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from uniloader.inspection.page.document import notices
 from uniloader.inspection.page.images import Regions, figure, stored_frames, tensor_frames
-from uniloader.inspection.page.markup import Html, tag
+from uniloader.inspection.page.markup import Html, notices, tag
 from uniloader.inspection.page.style import colour
-from uniloader.inspection.page.tokens import token_rows
 from uniloader.inspection.rebuild import Rebuilt
 from uniloader.io.video.decoding import Decoding
-from uniloader.structures import Metadata, Sample
+from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import DataError
 
@@ -28,7 +26,7 @@ _short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
 
 
 def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html:
-    """The batch's keys, its faults, and its first `limit` samples."""
+    """Return a batch's keys, its faults, and a card for each of its first `limit` samples."""
     batch, count = rebuilt.batch, len(rebuilt.loaded)
     cards = [_Card(rebuilt, row).html() for row in range(min(count, limit or count))]
     keys = [tag("span", tag("b", name), " ", _shape(value)) for name, value in batch.items()]
@@ -75,7 +73,7 @@ class _Card:
             if self._rebuilt.substitutes[self._row]
             else None,
             _texts(sample),
-            token_rows(batch, self._text_rows, self._setup.tokenizer) if self._has_tokens else None,
+            _token_rows(batch, self._text_rows, self._setup.tokenizer) if self._has_tokens else None,
             _relation_list(regions) if regions.relations else None,
             _facts({name: _brief(value) for name, value in self._values.items()}),
             self._origin(),
@@ -140,6 +138,45 @@ def _texts(sample: Sample) -> list[Html | None]:
     return [*parts, _facts({"answer": record.answer})]
 
 
+def _token_rows(batch: Batch, rows: list[int], tokenizer: Tokenizer) -> list[Html]:
+    """The texts in these rows of `input_ids`, without their padding. A row may hold several."""
+    ids = batch["input_ids"]
+
+    def lined_up(name: str, default: int) -> list[list[int]]:
+        value = batch.get(name)
+        if not isinstance(value, torch.Tensor) or value.shape != ids.shape:
+            value = torch.full_like(ids, default)
+        return value[rows].flatten(0, -2).tolist()
+
+    texts = lined_up("input_ids", 0), lined_up("labels", IGNORE_LABEL), lined_up("attention_mask", 1)
+    chips = (
+        [_chip(tokenizer, token, label) for token, label, is_real in zip(*text, strict=True) if is_real]
+        for text in zip(*texts, strict=True)
+    )
+    return [tag("div", of_text, class_="chips") for of_text in chips if of_text]
+
+
+def _chip(tokenizer: Tokenizer, token: int, label: int) -> Html:
+    word, title = _word(tokenizer, token), f"id {token}"
+    if label == IGNORE_LABEL:
+        return tag("span", word, title=title, class_="special" if token in tokenizer.special_ids else None)
+    if label == token:
+        return tag("span", word, title=f"{title}, to be predicted", class_="target")
+    replaced = word, " → ", tag("b", _word(tokenizer, label))
+    return tag("span", replaced, title=f"{title}, with the label {label}", class_="target replaced")
+
+
+def _word(tokenizer: Tokenizer, token: int) -> str:
+    roles: dict[str, Sequence[int | None]] = {
+        "[mask]": [tokenizer.mask_id],
+        "[start]": tokenizer.prefix_ids,
+        "[end]": tokenizer.suffix_ids,
+        "[unknown]": [getattr(tokenizer, "unk_id", None)],
+    }
+    role = next((name for name, ids in roles.items() if token in ids), None)
+    return role or (0 <= token < tokenizer.vocab_size and tokenizer.decode([token])) or f"[{token}]"
+
+
 def _regions(target: Mapping[str, Any], metadata: Metadata, referent: int | None, ids: Any = None) -> Regions:
     """`ids` are the boxes' rows in the record, so that a box keeps its number and colour after a crop."""
     boxes, labels, relations = (_as_list(target.get(name)) for name in ("boxes", "labels", "relations"))
@@ -192,10 +229,6 @@ def _brief(value: Any) -> str:
         return f"[{', '.join(map(_brief, value))}]"
     if isinstance(value, Mapping) and len(value) <= _SPELT_OUT:
         return "{" + ", ".join(f"{name}: {_brief(item)}" for name, item in value.items()) + "}"
-    return (
-        f"{value:.4g}"
-        if isinstance(value, float)
-        else value
-        if isinstance(value, str)
-        else _short.repr(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else _short.repr(value)

@@ -4,15 +4,14 @@ import base64
 import dataclasses
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from uniloader.datasets.base import spread_indices
-from uniloader.inspection.page.markup import Html, tag
+from uniloader.inspection.page.markup import Html, svg, tag
 from uniloader.inspection.page.style import colour
 from uniloader.io.images.pixels import Pixels, Window
 from uniloader.io.video.clip import Clip
@@ -26,9 +25,8 @@ _LOSSLESS_SIDE = 128
 _MAX_FRAMES = 16
 
 
-@dataclass
-class Regions:
-    """Boxes with a label each, and (subject, object, predicate's name) rows."""
+class Regions(NamedTuple):
+    """What is drawn over an image: labelled boxes, and (subject, object, predicate's name) rows."""
 
     boxes: Sequence[Sequence[float]] = ()
     labels: Sequence[str] = ()
@@ -51,16 +49,15 @@ def stored_frames(sample: Sample, decoding: Decoding) -> Pixels | None:
 
 
 def tensor_frames(value: torch.Tensor, normalize: Normalize | None = None) -> Pixels | None:
-    """One sample's tensor as (T, H, W, 3) bytes, or None if it has no axis that could be colours."""
+    """Return a sample's tensor as (T, H, W, 3) bytes, or None if it has no axis that could be colours."""
     axis = next((a for a in (-3, -1, -4) if value.ndim >= max(3, -a) and value.shape[a] == 3), None)
     if axis is None or not value.numel():
         return None
     frames = value.detach().movedim(axis, -3).float().numpy()
     frames = np.nan_to_num(frames.reshape(-1, *frames.shape[-3:]))
     if normalize is not None and value.is_floating_point():
-        frames = ((frames - normalize.offset) / normalize.gain)[
-            :, :: -1 if normalize.channels == "BGR" else 1
-        ]
+        frames = (frames - normalize.offset) / normalize.gain
+        frames = frames[:, ::-1] if normalize.channels == "BGR" else frames
     elif value.is_floating_point() and frames.min() < 0:
         frames = 255 * (frames - frames.min()) / (np.ptp(frames) or 1)
     elif value.is_floating_point() and frames.max() <= 1:
@@ -75,30 +72,21 @@ def figure(
     regions: Regions | None = None,
     window: Window | None = None,
 ) -> Html:
-    """`regions` and `window` are in the pixels of `size`, which by default is the frames' own."""
+    """Return an image, or a strip of frames, with its boxes, its crop window and a caption.
+
+    `regions` and `window` are in the pixels of `size`, which by default is the frames' own.
+    """
     height, width = size or frames.shape[1:3]
     overlay = _regions(regions, max(height, width) / 24) if regions else []
     if window is not None:
         left, right = sorted(window[::2])
         overlay.append(_rectangle((left, window[1], right, window[3]), "window"))
     side = _IMAGE_SIDE if len(frames) == 1 else _FRAME_SIDE
-    drawings = [
-        tag(
-            "svg",
-            tag(
-                "image",
-                href=_data_url(frames[i], side),
-                width=width,
-                height=height,
-                preserveAspectRatio="none",
-            ),
-            overlay,
-            viewBox=f"0 0 {width} {height}",
-            role="img",
-            aria_label=caption,
-        )
-        for i in _shown(frames)
-    ]
+    drawings = []
+    for row in _shown(frames):
+        url = _data_url(frames[row], side)
+        image = tag("image", href=url, width=width, height=height, preserveAspectRatio="none")
+        drawings.append(svg(caption, width, height, image, overlay))
     caption += f" {width}×{height}"
     caption += f", {len(drawings)} of {len(frames)} frames" if len(drawings) < len(frames) else ""
     kind = "strip" if len(frames) > 1 else None
@@ -112,16 +100,14 @@ def _shown(frames: Any) -> list[int]:
 def _regions(regions: Regions, font_size: float) -> list[Html]:
     boxes = np.nan_to_num(np.array(regions.boxes, dtype=float).reshape(-1, 4))
     centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).tolist()
-    marks = []
+    kinds, marks = [f"box {colour(number)}" for number in regions.colours], []
     for subject, target, predicate in regions.relations:
         (x1, y1), (x2, y2) = centres[subject], centres[target]
         arrow = tag("line", x1=x1, y1=y1, x2=x2, y2=y2), tag("circle", cx=x2, cy=y2, r=font_size / 4)
-        marks.append(
-            tag("g", tag("title", predicate), arrow, class_=f"box {colour(regions.colours[subject])}")
-        )
+        marks.append(tag("g", tag("title", predicate), arrow, class_=kinds[subject]))
     for number, box in enumerate(boxes.tolist()):
         label = tag("text", regions.labels[number], x=box[0], y=box[1] + font_size, font_size=font_size)
-        kind = f"box {colour(regions.colours[number])}{' referent' if number == regions.referent else ''}"
+        kind = kinds[number] + (" referent" if number == regions.referent else "")
         marks.append(tag("g", _rectangle(box), label, class_=kind))
     return marks
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from uniloader.inspection.page.markup import Html, tag
+from uniloader.inspection.page.markup import Html, svg, tag
 from uniloader.inspection.page.style import colour
 
 _WIDTH, _HEIGHT = 560, 150
@@ -41,14 +41,13 @@ class _Axes:
         if marked_x is not None:
             x = self.x(marked_x)
             scales.append(tag("line", x1=x, x2=x, y1=_TOP, y2=_BOTTOM, class_="marker"))
-        drawing = tag("svg", scales, marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-        return tag("figure", tag("figcaption", title), drawing, legend)
+        return tag("figure", tag("figcaption", title), svg(title, _WIDTH, _HEIGHT, scales, marks), legend)
 
 
 def line_plot(
     title: str, series: Mapping[str, Sequence[tuple[float, float]]], marked_step: int | None = None
 ) -> Html:
-    """A line of (step, value) for each name."""
+    """Return a plot with a line of (step, value) points for each name."""
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
     axes = _Axes(max(1, marked_step or 0, *steps), min(0, *values), 1.1 * max(0, *values) or 1)
     curves = []
@@ -59,7 +58,7 @@ def line_plot(
 
 
 def share_plot(title: str, steps: Sequence[int], shares: Mapping[str, Sequence[float]]) -> Html:
-    """Each name's share at the `steps`, stacked up to 100%."""
+    """Return a plot of each name's share at the `steps`, stacked up to 100%."""
     axes, floor, bands = _Axes(max(1, *steps), 0, 100), [0.0] * len(steps), []
     for number, (name, values) in enumerate(shares.items()):
         top = [below + 100 * value for below, value in zip(floor, values, strict=True)]
@@ -70,7 +69,7 @@ def share_plot(title: str, steps: Sequence[int], shares: Mapping[str, Sequence[f
 
 
 def histogram(title: str, values: Sequence[int], limit: int | None = None) -> Html:
-    """Counts of positive whole numbers, with those above the `limit` set apart."""
+    """Return a histogram of positive whole numbers, with those above the `limit` set apart."""
     largest = max(limit or 0, *values)
     width = -(-largest // _MAX_BARS)
     # The bars' edges start from the limit, so that none straddles it.
@@ -78,18 +77,11 @@ def histogram(title: str, values: Sequence[int], limit: int | None = None) -> Ht
     axes = _Axes(largest + width, 0, 1.1 * max(counts.values()))
     bars = []
     for last, count in sorted(counts.items()):
-        first = max(1, last - width + 1)
-        bars.append(
-            tag(
-                "rect",
-                tag("title", f"{first}{'' if first == last else f' to {last}'}: {count}"),
-                x=axes.x(first - 0.5),
-                y=axes.y(count),
-                width=0.9 * (axes.x(last + 1) - axes.x(first)),
-                height=_BOTTOM - axes.y(count),
-                class_="bar over" if limit and last > limit else f"bar {colour(0)}",
-            )
-        )
+        first, top = max(1, last - width + 1), axes.y(count)
+        tip = tag("title", f"{first}{'' if first == last else f' to {last}'}: {count}")
+        size = {"width": 0.9 * (axes.x(last + 1) - axes.x(first)), "height": _BOTTOM - top}
+        kind = "bar over" if limit and last > limit else f"bar {colour(0)}"
+        bars.append(tag("rect", tip, x=axes.x(first - 0.5), y=top, **size, class_=kind))
     return axes.figure(title, bars, limit and limit + 0.5)
 
 

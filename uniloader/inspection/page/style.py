@@ -62,5 +62,5 @@ STYLE = _RULES + "".join(f".c{number} {{ color: {value} }}\n" for number, value 
 
 
 def colour(number: int) -> str:
-    """The class that gives the `number`-th series or box its colour."""
+    """Return the CSS class that gives the `number`-th series or box its colour."""
     return f"c{number % len(_PALETTE)}"

@@ -1,35 +1,78 @@
-"""A report as plain text and as JSON. Nothing that a dataset holds can drive the terminal."""
+"""What a check finds: as data, as JSON, and as plain text in which no dataset can drive the terminal."""
 
-import dataclasses
 import json
 import logging
+import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from uniloader.inspection.check.findings import Finding, Report
-from uniloader.utils import atomic
+from uniloader.inspection.output_file import writing
 from uniloader.utils.credentials import redact, without_credentials
-from uniloader.utils.errors import ConfigError, printable
+from uniloader.utils.errors import printable
+from uniloader.utils.tables import format_table
 
 _JSON_VERSION = 1
 _SHOWN_PER_KIND = 500
 
 
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault in the data or the model.
+
+    `file` is the record's image or video, and `source` the place of its annotation.
+    """
+
+    kind: str
+    message: str
+    tasks: list[str]
+    dataset: str | None = None
+    key: str | None = None
+    file: str | None = None
+    source: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Truncation:
+    """How many of a dataset's texts are too long for a task, and the first records that have one."""
+
+    task: str
+    dataset: str
+    max_length: int
+    texts: int = 0
+    truncated: int = 0
+    keys: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """The result of a check. `plan` is empty if nothing trains, or if no loader could be built."""
+
+    findings: list[Finding] = field(default_factory=list)
+    plan: dict[str, Any] = field(default_factory=dict)
+    datasets: list[dict[str, Any]] = field(default_factory=list)
+    truncation: list[Truncation] = field(default_factory=list)
+    exclusions: str | None = None
+    """The exclusion file, if one was written."""
+
+
 def write_json(report: Report, path: str) -> None:
-    document = {"version": _JSON_VERSION, **dataclasses.asdict(report)}
+    """Write the whole report to `path`, without credentials."""
+    document = {"version": _JSON_VERSION, **asdict(report)}
     for finding in document["findings"]:
         finding.update(finding.pop("details"))
-    try:
-        atomic.write_text(path, json.dumps(without_credentials(document), indent=1) + "\n")
-    except OSError as error:
-        raise ConfigError(f"cannot write {path} ({error}). Choose another --json.") from error
+    with writing(path, "--json") as temporary:
+        temporary.write_text(json.dumps(without_credentials(document), indent=1) + "\n", encoding="utf-8")
 
 
 def as_text(report: Report) -> str:
-    sections = [_findings(report), _tasks(report.plan), _datasets(report), _truncation(report)]
-    sections += [_memory(report.plan), _verdict(report)]
+    """Return the findings, the plan, the datasets and the verdict, as sections of plain text."""
+    tasks, memory = (_tasks(report.plan), _memory(report.plan["memory"])) if report.plan else ((), ())
+    sections = [_findings(report), tasks, _datasets(report), _truncation(report), memory, _verdict(report)]
     texts = ("\n".join(map(_one_line, section)) for section in sections)
     return "\n\n".join(filter(None, texts))
 
@@ -39,14 +82,11 @@ def plain_warnings() -> Iterator[None]:
     """Show the package's warnings as plain text, each once: a check builds a dataset several times."""
     shown: set[str] = set()
 
-    class Handler(logging.StreamHandler):
+    class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if record.getMessage() not in shown:
                 shown.add(record.getMessage())
-                super().emit(record)
-
-        def format(self, record: logging.LogRecord) -> str:
-            return printable(redact(super().format(record)))
+                print(printable(redact(self.format(record))), file=sys.stderr)
 
     handler, logger = Handler(), logging.getLogger("uniloader")
     logger.addHandler(handler)
@@ -72,17 +112,13 @@ def _findings(report: Report) -> Iterator[str]:
 
 
 def _describe(finding: Finding) -> str:
-    holder = finding.dataset or (finding.tasks and f"task {', '.join(finding.tasks)}") or "the run"
+    subject = finding.dataset or (finding.tasks and f"task {', '.join(finding.tasks)}") or "the run"
     key = "" if finding.key is None else f", key {finding.key}"
-    places = [place for place in (finding.file, finding.source) if place and place not in finding.message]
-    return (
-        f"{finding.kind}: {holder}{key}{' (' + '; '.join(places) + ')' if places else ''}: {finding.message}"
-    )
+    places = "; ".join(p for p in (finding.file, finding.source) if p and p not in finding.message)
+    return f"{finding.kind}: {subject}{key}{places and f' ({places})'}: {finding.message}"
 
 
 def _tasks(plan: dict[str, Any]) -> Iterator[str]:
-    if not plan:
-        return
     note = " The shares are the first ones, and will follow the losses." if plan["follows_losses"] else ""
     yield f"The plan: {plan['steps']:,} steps on {plan['ranks']} rank(s).{note}"
     rows = [
@@ -92,17 +128,12 @@ def _tasks(plan: dict[str, Any]) -> Iterator[str]:
     yield from _table(("task", "share", "steps", "batch", "passes"), rows)
 
 
-def _datasets(report: Report) -> Iterator[str]:
-    rows = [
-        (
-            d["name"],
-            d["stage"],
-            *(f"{d[count]:,}" for count in ("records", "excluded", "read")),
-            "" if d["passes"] is None else f"{d['passes']:,.2f}",
-        )
-        for d in report.datasets
-    ]
-    return _table(("dataset", "stage", "records", "excluded", "read", "passes"), rows)
+def _datasets(report: Report) -> list[str]:
+    counts, rows = ("records", "excluded", "read"), []
+    for dataset in report.datasets:
+        passes = "" if dataset["passes"] is None else f"{dataset['passes']:,.2f}"
+        rows.append((dataset["name"], dataset["stage"], *(f"{dataset[n]:,}" for n in counts), passes))
+    return _table(("dataset", "stage", *counts, "passes"), rows)
 
 
 def _truncation(report: Report) -> Iterator[str]:
@@ -116,10 +147,7 @@ def _truncation(report: Report) -> Iterator[str]:
         yield "Truncated: 0.0% of the texts read."
 
 
-def _memory(plan: dict[str, Any]) -> Iterator[str]:
-    if not plan:
-        return
-    memory = plan["memory"]
+def _memory(memory: dict[str, Any]) -> Iterator[str]:
     ranks, weights = memory["ranks_per_machine"], memory["weights"]
     total = ranks * (memory["process"] + memory["workers"] + memory["shared"])
     model = "no model" if weights is None else f"{_size(weights)} of weights but no optimiser state"
@@ -139,21 +167,17 @@ def _verdict(report: Report) -> Iterator[str]:
     yield f"{len(report.findings):,} finding(s): {counts}." if kinds else "No findings."
     if any(dataset["read"] < dataset["records"] for dataset in report.datasets):
         yield "Only a sample was read. --all reads every record."
-    if report.exclusions and "leak" in kinds:
+    if (path := report.exclusions) and "leak" in kinds:
         yield "To leave these records out of every task's training data, add this line to the config:"
-        is_plain = all(c.isascii() and (c.isalnum() or c in "/._-") for c in report.exclusions)
-        yield "EXCLUDE: " + (
-            report.exclusions if is_plain else json.dumps(report.exclusions, ensure_ascii=False)
-        )
-    elif report.exclusions:
-        yield f"Wrote {report.exclusions}"
+        is_plain = re.fullmatch(r"[\w/.-]+", path, re.ASCII)
+        yield f"EXCLUDE: {path if is_plain else json.dumps(path, ensure_ascii=False)}"
+    elif path:
+        yield f"Wrote {path}"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    cells = [[_one_line(cell) for cell in row] for row in (header, *rows)] if rows else []
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for name, *rest in cells:
-        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    cells = [[_one_line(cell) for cell in row] for row in (heading, *rows)] if rows else []
+    return format_table(cells, "<".ljust(len(heading), ">")).splitlines()
 
 
 def _size(count: int) -> str:
