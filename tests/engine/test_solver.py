@@ -1,8 +1,9 @@
 import pytest
+import torch
 
 from tests.engine.runs import steps_seen, toy_cfg, trainer_of
-from uniloader import ConfigError
-from uniloader.engine import run_config
+from uniloader import ConfigError, get_cfg
+from uniloader.engine import DefaultTrainer, default_setup, run_config
 
 
 @pytest.mark.parametrize(
@@ -28,12 +29,64 @@ def test_learning_rates(tmp_path, options, expected):
     assert {id(p) for p in slow} == {id(p) for p in trainer.model.heads["idle"].parameters()}
 
 
-def test_a_rate_factor_may_outlive_its_task_but_not_be_misspelt(tmp_path):
-    trainer = trainer_of(toy_cfg(tmp_path, "SOLVER.LR_FACTORS.heads.idle", "0.5", "TASKS.idle", "null"))
-    assert {group["initial_lr"] for group in trainer.optimizer.param_groups} == {0.01}
-    assert "heads.idle is unused" in (tmp_path / "log.txt").read_text()
-    with pytest.raises(ConfigError, match=r"Did you mean heads.idle\?"):
-        trainer_of(toy_cfg(tmp_path / "typo", "SOLVER.LR_FACTORS.heads.idel", "0.5"))
+def factors_of(cfg, model=None):
+    """{parameter name: factor on BASE_LR}, where that is not 1."""
+    default_setup(cfg)
+    model = model or DefaultTrainer.build_model(cfg)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = DefaultTrainer.build_optimizer(cfg, model).param_groups
+    factors = {names[p]: round(g["lr"] / cfg.SOLVER.BASE_LR, 6) for g in groups for p in g["params"]}
+    return {name: factor for name, factor in factors.items() if factor != 1}
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "weight", "bias"),
+    [("{}", 3, 3), ("{heads: 1}", 3, 3), ("{heads.idle: 0.5}", 0.5, 0.5), ("{heads.idle.bias: 0}", 3, 0)],
+)
+def test_a_tasks_factor_yields_to_an_entry_for_its_head(tmp_path, prefixes, weight, bias):
+    cfg = toy_cfg(tmp_path, "TASKS.idle.LR_FACTOR", "3", "SOLVER.LR_FACTORS", prefixes)
+    assert factors_of(cfg) == {"heads.idle.weight": weight, "heads.idle.bias": bias}
+
+
+def test_a_factor_for_all_heads_holds_for_tasks_without_their_own(tmp_path):
+    factors = factors_of(toy_cfg(tmp_path, "SOLVER.LR_FACTORS.heads", "2", "TASKS.idle.LR_FACTOR", "1"))
+    assert factors == {f"heads.{t}.{p}": 2 for t in ("one_loss", "two_losses") for p in ("weight", "bias")}
+
+
+@pytest.mark.parametrize("name", ["train", "v1.5", "two words"])
+def test_a_tasks_factor_finds_a_head_whose_name_is_escaped(tmp_path, name):
+    cfg, task = get_cfg(), {"TYPE": "FrameSequence", "TRAIN": "unread"}
+    tasks = {name: {**task, "LR_FACTOR": 2}, "other": task}
+    cfg.merge_from_other_cfg({"OUTPUT_DIR": str(tmp_path), "TASKS": tasks})
+    model = DefaultTrainer.build_model(cfg)
+    own = set(model.head(name).parameters())
+    assert own and factors_of(cfg, model) == {n: 2 for n, p in model.named_parameters() if p in own}
+
+
+def test_a_tasks_factor_needs_a_head(tmp_path):
+    model = torch.nn.ModuleDict({"head": torch.nn.Linear(1, 1)})
+    assert factors_of(toy_cfg(tmp_path), model) == {}
+    with pytest.raises(ConfigError, match="TASKS.idle.LR_FACTOR: .*no head for idle.*SOLVER.LR_FACTORS"):
+        factors_of(toy_cfg(tmp_path, "TASKS.idle.LR_FACTOR", "2"), model)
+
+
+@pytest.mark.parametrize(("value", "message"), [("-1", "-1.0 is out of range"), ("low", "expected a number")])
+def test_a_tasks_factor_is_a_number_from_0(tmp_path, value, message):
+    with pytest.raises(ConfigError, match=f"override TASKS.idle.LR_FACTOR: {message}"):
+        factors_of(toy_cfg(tmp_path, "TASKS.idle.LR_FACTOR", value))
+
+
+@pytest.mark.parametrize("prefix", ["heads.idle", "heads.idle.bias", "heads.one_loss2"])
+def test_a_prefix_may_outlive_its_task(tmp_path, prefix):
+    assert factors_of(toy_cfg(tmp_path, f"SOLVER.LR_FACTORS.{prefix}", "0.5", "TASKS.idle", "null")) == {}
+    log = (tmp_path / "log.txt").read_text()
+    assert f"{prefix} is unused" in log and "are one_loss, two_losses. Set the task's own LR_FACTOR" in log
+
+
+@pytest.mark.parametrize(("prefix", "meant"), [("steam", "stem"), ("heads.idle.bais", "heads.idle.bias")])
+def test_any_other_unknown_prefix_is_an_error(tmp_path, prefix, meant):
+    with pytest.raises(ConfigError, match=rf"Did you mean {meant}\?"):
+        factors_of(toy_cfg(tmp_path, f"SOLVER.LR_FACTORS.{prefix}", "0.5"))
 
 
 def test_the_run_length_in_passes(tmp_path):

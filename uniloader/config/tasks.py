@@ -11,6 +11,7 @@ TASK_KEYS: dict[str, Any] = {
     "TYPE": None,
     "WEIGHT": 1.0,  # share of steps; 0: evaluate only
     "LOSS_WEIGHT": 1.0,
+    "LR_FACTOR": None,  # on SOLVER.BASE_LR, for the task's head
     "TRAIN": None,  # a name from DATASETS, a dataset, or a list of these read as one
     "TEST": {},  # {split: the same}
     "BATCH_SIZE": 32,  # over all ranks

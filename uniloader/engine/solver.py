@@ -1,99 +1,131 @@
-"""The optimiser and its learning-rate schedule."""
+"""The optimiser, its learning-rate schedule and the length of the run."""
 
-import difflib
 import inspect
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from fvcore.common import param_scheduler
 
 from uniloader.config import CfgNode
+from uniloader.config.components import located
 from uniloader.config.conversion import convert
-from uniloader.config.tasks import require_at_least, require_choice
+from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine.distributed.parallel import unwrapped
+from uniloader.loader import MetaLoader
 from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.trees import leaves
 
 logger = logging.getLogger(__name__)
 
+_DECAYS = {
+    "cosine": param_scheduler.CosineParamScheduler(1, 0),
+    "linear": param_scheduler.LinearParamScheduler(1, 0),
+    "constant": param_scheduler.ConstantParamScheduler(1),
+    "multistep": param_scheduler.ConstantParamScheduler(1),
+}
+
 
 def build_optimizer(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
-    """`SOLVER.OPTIMIZER` over the trainable parameters. Biases and norms get no weight decay."""
-    solver = cfg.SOLVER
-    known = {
-        n: c for n, c in vars(torch.optim).items() if inspect.isclass(c) and c is not torch.optim.Optimizer
-    }
+    """Build `SOLVER.OPTIMIZER` over the trainable parameters. Biases and norms get no weight decay.
+
+    A parameter's rate is `BASE_LR` times the factor of the longest prefix of its name that has one. Factors
+    come from the tasks' `LR_FACTOR` and from `SOLVER.LR_FACTORS`, which wins where both name a head.
+    """
+    solver, model = cfg.SOLVER, unwrapped(model)
+    known = {n: c for n, c in inspect.getmembers(torch.optim, inspect.isclass) if n != "Optimizer"}
     kind: Any = known[require_choice(solver, "OPTIMIZER", known)]
     base_rate, decay = require_at_least(solver, "BASE_LR", 0), require_at_least(solver, "WEIGHT_DECAY", 0)
-    parameters = dict(unwrapped(model).named_parameters())
-    factors = _rate_factors(solver, list(parameters))
+    factors = _head_factors(cfg, model) | _prefix_factors(cfg, model)
     groups = defaultdict(list)
-    for name, parameter in parameters.items():
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            prefix = max((p for p in factors if f"{name}.".startswith(f"{p}.")), key=len, default="")
-            groups[base_rate * factors.get(prefix, 1.0), decay if parameter.ndim > 1 else 0.0].append(
-                parameter
-            )
+            factor = next((factors[prefix] for prefix in _prefixes(name) if prefix in factors), 1.0)
+            groups[base_rate * factor, decay if parameter.ndim > 1 else 0.0].append(parameter)
     if not groups:
         raise ConfigError("MODEL: it has no trainable parameter. Unfreeze a part of it.")
     options = {"momentum": solver.MOMENTUM} if "momentum" in inspect.signature(kind).parameters else {}
-    return kind(
-        [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in groups.items()], **options
-    )
+    param_groups = [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in groups.items()]
+    return kind(param_groups, **options)
 
 
-def _rate_factors(solver: CfgNode, names: list[str]) -> dict[str, float]:
-    def flat(tree: Mapping[str, Any], prefix: str) -> dict[str, Any]:  # an override's dots make a tree
-        parts = (
-            flat(v, f"{prefix}{k}.") if isinstance(v, Mapping) else {prefix + k: v} for k, v in tree.items()
-        )
-        return {key: value for part in parts for key, value in part.items()}
+def _prefixes(name: str) -> list[str]:
+    """`a.b.c`, `a.b` and `a`: the longest first."""
+    return [name.rsplit(".", dropped)[0] for dropped in range(name.count(".") + 1)]
 
-    factors = convert(flat(solver.LR_FACTORS, ""), dict[str, float], solver.place("LR_FACTORS"))
-    modules = {".".join(name.split(".")[:depth]) for name in names for depth in range(1, name.count(".") + 2)}
-    for prefix in factors:
-        if _is_head_of_absent_task(prefix, modules):  # so that `TASKS.name null` is all it takes to drop one
-            logger.warning("%s: %s is unused, as there is no such task.", solver.place("LR_FACTORS"), prefix)
-        elif prefix not in modules:
-            hint = suggest(prefix, (m for m in modules if m.count(".") == prefix.count(".")))
-            raise ConfigError(f"{solver.place('LR_FACTORS')}: the model has no {prefix}. {hint}")
+
+def _head_factors(cfg: CfgNode, model: Any) -> dict[str, float]:
+    """The tasks' `LR_FACTOR`s, by the names of their heads in the model."""
+    modules, factors = dict(model.named_modules()), {}
+    for name in cfg.TASKS:
+        task = task_config(cfg, name)
+        if task.LR_FACTOR is None:
+            continue
+        task.LR_FACTOR = convert(task.LR_FACTOR, float, place := task.place("LR_FACTOR"))
+        has_lookup = inspect.ismethod(getattr(model, "head", None))  # other models call a layer `head`
+        with located(place):
+            head = model.head(name) if has_lookup else modules.get(f"heads.{name}")
+        if not (prefix := next((own for own, module in modules.items() if module is head), None)):
+            raise ConfigError(
+                f"{place}: the model has no head for {name}. Name the parameters in SOLVER.LR_FACTORS "
+                "instead, or give the model a method head(task_name) that returns the task's module."
+            )
+        factors[prefix] = require_at_least(task, "LR_FACTOR", 0)
     return factors
 
 
-def _is_head_of_absent_task(prefix: str, modules: set[str]) -> bool:
-    """A name that is near a present task's counts as a typo instead."""
-    tasks = [module.split(".")[1] for module in modules if module.startswith("heads.")]
-    return prefix.startswith("heads.") and not difflib.get_close_matches(prefix.split(".")[1], tasks)
+def _prefix_factors(cfg: CfgNode, model: torch.nn.Module) -> dict[str, float]:
+    """`SOLVER.LR_FACTORS`, checked against the model."""
+    place = cfg.SOLVER.place("LR_FACTORS")
+    given = {".".join(keys): value for keys, value in leaves(cfg.SOLVER.LR_FACTORS)}  # overrides make a tree
+    factors = convert(given, dict[str, float], place)
+    known = {prefix for name, _ in model.named_parameters() for prefix in _prefixes(name)}
+    for prefix in factors:
+        # An absent head is no error, so that `TASKS.name null` is all it takes to drop a task.
+        if prefix.startswith("heads.") and _prefixes(prefix)[-2] not in known:
+            advice = f"The tasks are {', '.join(cfg.TASKS)}. Set the task's own LR_FACTOR instead."
+            logger.warning("%s: %s is unused, as the model has no such head. %s", place, prefix, advice)
+        elif prefix not in known:
+            hint = suggest(prefix, (name for name in known if name.count(".") == prefix.count(".")))
+            raise ConfigError(f"{place}: the model has no {prefix}. {hint}")
+    return factors
 
 
+def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> "WarmupAndDecay":
+    """Build the schedule that `SOLVER.LR_SCHEDULE` and `WARMUP_ITERS` describe."""
+    solver = cfg.SOLVER
+    warmup = require_at_least(solver, "WARMUP_ITERS", 0)
+    milestones = convert(solver.STEPS, list[int], place := solver.place("STEPS"))
+    decay = _DECAYS[require_choice(solver, "LR_SCHEDULE", _DECAYS)]
+    if milestones and solver.LR_SCHEDULE != "multistep":
+        raise ConfigError(f"{place}: these take effect only with LR_SCHEDULE multistep. Set it.")
+    return WarmupAndDecay(optimizer, decay, max(1, solver.MAX_ITER), warmup, milestones, solver.GAMMA)
+
+
+@dataclass(eq=False)
 class WarmupAndDecay(torch.optim.lr_scheduler.LRScheduler):
-    """A function of the step and the config, so that a resume may change the rate or the run's length."""
+    """A linear warm-up, times a decay over the run, times `gamma` for each milestone that has passed.
 
-    def __init__(self, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> None:
-        solver = cfg.SOLVER
-        self._warmup, self._max_iter = require_at_least(solver, "WARMUP_ITERS", 0), max(1, solver.MAX_ITER)
-        self._milestones = convert(solver.STEPS, list[int], solver.place("STEPS"))
-        decays = {
-            "cosine": param_scheduler.CosineParamScheduler(1, 0),
-            "linear": param_scheduler.LinearParamScheduler(1, 0),
-            "constant": param_scheduler.ConstantParamScheduler(1),
-            "multistep": param_scheduler.ConstantParamScheduler(1),
-        }
-        self._decay = decays[require_choice(solver, "LR_SCHEDULE", decays)]
-        if self._milestones and solver.LR_SCHEDULE != "multistep":
-            raise ConfigError(
-                f"{solver.place('STEPS')}: these take effect only with LR_SCHEDULE multistep. Set it."
-            )
-        self._gamma = solver.GAMMA
-        super().__init__(optimizer)
+    Only the step is saved, so that a resume may change the rate or the run's length.
+    """
+
+    optimizer: torch.optim.Optimizer
+    decay: param_scheduler.ParamScheduler
+    max_iter: int
+    warmup: int
+    milestones: list[int]
+    gamma: float
+
+    def __post_init__(self) -> None:
+        super().__init__(self.optimizer)
 
     def get_lr(self) -> list[Any]:
         step = self.last_epoch
-        factor = self._decay(min(step, self._max_iter - 1) / self._max_iter)
-        factor *= min(1.0, (step + 1) / (self._warmup + 1))
-        factor *= self._gamma ** sum(step >= milestone for milestone in self._milestones)
+        factor = self.decay(min(step, self.max_iter - 1) / self.max_iter)
+        factor *= min(1.0, (step + 1) / (self.warmup + 1))
+        factor *= self.gamma ** sum(step >= milestone for milestone in self.milestones)
         return [rate * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,3 +135,19 @@ class WarmupAndDecay(torch.optim.lr_scheduler.LRScheduler):
         self.last_epoch = state_dict["last_epoch"]
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
+
+
+def with_run_length(cfg: CfgNode, loader: MetaLoader) -> CfgNode:
+    """Return `cfg` or, if it sets `SOLVER.EPOCHS`, a copy with the `MAX_ITER` that those passes take."""
+    if not cfg.SOLVER.EPOCHS:
+        return cfg
+    place = cfg.SOLVER.place("EPOCHS")
+    epochs = convert(cfg.SOLVER.EPOCHS, dict[str, float], place)
+    cfg = cfg.clone()
+    cfg.defrost()
+    with located(place):
+        if min(epochs.values()) <= 0:
+            raise ConfigError("give each task a number of passes above 0.")
+        cfg.SOLVER.MAX_ITER = max(loader.steps_for_passes(task, passes) for task, passes in epochs.items())
+    cfg.freeze()
+    return cfg

@@ -21,8 +21,8 @@ from uniloader.engine.distributed.watchdog import StallWatchdog
 from uniloader.engine.reporting.history import HistoryWriter
 from uniloader.engine.reporting.terminal import ProgressBar, Results, show_results
 from uniloader.engine.reporting.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
-from uniloader.engine.run_length import with_run_length
 from uniloader.engine.scoring import Evaluators, all_test_sets, score_test_sets
+from uniloader.engine.solver import with_run_length
 from uniloader.engine.startup import output_dir, save_vocabulary, task_folder_name
 from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
@@ -95,7 +95,7 @@ class DefaultTrainer(TrainerBase):
 
     @classmethod
     def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
-        return solver.WarmupAndDecay(cfg, optimizer)
+        return solver.build_lr_scheduler(cfg, optimizer)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> MetaLoader:

@@ -5,7 +5,7 @@ from typing import Any
 
 from uniloader.config import CfgNode
 from uniloader.datasets.base import spread_indices
-from uniloader.engine.run_length import with_run_length
+from uniloader.engine.solver import with_run_length
 from uniloader.inspection.page.batches import batch_view
 from uniloader.inspection.page.markup import Html, Section, document, notices, table, tag
 from uniloader.inspection.page.plots import histogram, share_plot
