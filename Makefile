@@ -15,6 +15,7 @@ demo: setup
 
 docs: setup
 	$(BIN)/uniloader list --markdown > docs/components.md
+	$(BIN)/python tools/api_reference.py > docs/api.md
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

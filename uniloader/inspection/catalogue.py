@@ -217,18 +217,17 @@ def _option_table(options: Sequence[Option]) -> str:
 def paragraphs(docstring: str, spell: Callable[[str], str] = str.upper) -> Iterator[str]:
     """Yield a docstring's paragraphs as Markdown.
 
-    `Args:` becomes a list, whose names `spell` writes. Other sections become lists or labelled paragraphs,
-    and an indented block is fenced as text.
+    `Args:` becomes a list, whose names `spell` writes. An indented block is fenced as text, since the
+    manual's tests run the other blocks.
     """
     for paragraph in docstring.split("\n\n"):
         heading, _, rest = paragraph.partition(":\n")
-        if heading in ("Args", "Attributes"):
+        if heading in ("Args", "Attributes", "Raises"):
             items = (item.partition(":") for item in re.split(r"\n(?=\S)", textwrap.dedent(rest)))
-            yield "\n".join(
-                _filled(f"- `{spell(names).replace(', ', '`, `')}`:{text}") for names, _, text in items
-            )
-        elif heading in ("Returns", "Yields", "Raises"):
-            yield _filled(f"**{heading}** {rest}")
+            style = "Raises `{}`".format if heading == "Raises" else lambda name: f"`{spell(name)}`"
+            yield "\n".join(_filled(f"- {', '.join(map(style, n.split(', ')))}:{t}") for n, _, t in items)
+        elif heading in ("Returns", "Yields"):
+            yield _filled(f"{heading}: {rest}")
         else:
             yield f"```text\n{textwrap.dedent(paragraph)}\n```" if paragraph.startswith("    ") else paragraph
 
