@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from uniloader.inspection.page.images import Regions, figure, stored_frames, tensor_frames
-from uniloader.inspection.page.markup import Html, notices, tag
-from uniloader.inspection.page.style import colour
+from uniloader.inspection.page.markup import Html, colour, notices, tag
 from uniloader.inspection.rebuild import Rebuilt
 from uniloader.io.video.decoding import Decoding
 from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 
 from uniloader.datasets.base import spread_indices
-from uniloader.inspection.page.markup import Html, svg, tag
-from uniloader.inspection.page.style import colour
+from uniloader.inspection.page.markup import Html, colour, svg, tag
 from uniloader.io.images.pixels import Pixels, Window
 from uniloader.io.video.clip import Clip
 from uniloader.io.video.decoding import Decoding

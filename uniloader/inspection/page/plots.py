@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from uniloader.inspection.page.markup import Html, svg, tag
-from uniloader.inspection.page.style import colour
+from uniloader.inspection.page.markup import Html, colour, svg, tag
 
 _WIDTH, _HEIGHT = 560, 150
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 536, 8, 128
