@@ -25,14 +25,14 @@ def compare_gradients(cfg, report):
     alone.head("retrieval").gather = False
     alone("retrieval", batch)["loss_retrieval"][0].backward()
 
-    parallel = parallelize(cfg, copy.deepcopy(model))
+    parallel = parallelize(copy.deepcopy(model))
     (2 * parallel("retrieval", own)["loss_retrieval"][0]).backward()  # DDP averages over the ranks
     expected, got = ({n: p.grad for n, p in m.named_parameters()} for m in (alone, unwrapped(parallel)))
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=1e-3)
 
     # Sharded blocks must be called equally often on both ranks, although one has images of three sizes.
-    cfg.merge_from_other_cfg({"SOLVER": {"PARALLELISM": "fsdp"}, "MODEL": {"BACKBONE": "test_vit"}})
-    sharded = parallelize(cfg, build_model(cfg))
+    cfg.merge_from_other_cfg({"MODEL": {"BACKBONE": "test_vit"}})
+    sharded = parallelize(build_model(cfg), sharded=True)
     sharded("retrieval", own)["loss_retrieval"][0].backward()
     norm = sharded.image_encoder.backbone.blocks[0].mlp.fc1.weight.grad.full_tensor().norm()
     (report / str(comm.get_rank())).write_text(str(norm.item()))

@@ -16,6 +16,6 @@ def run(args: argparse.Namespace) -> None:
     config_from_arguments(args)  # a mistake in the YAML shows at once, before torch has loaded
 
     from uniloader.engine.launch import launch
-    from uniloader.engine.run import run_arguments
+    from uniloader.engine.trainer import run_arguments
 
     launch(run_arguments, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, args=(args,))

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from uniloader.engine.train_loop import HookBase
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import suggest
+from uniloader.utils.trees import leaves
 
 __all__ = [
     "BestCheckpointer",
@@ -31,14 +32,19 @@ logger = logging.getLogger(__name__)
 WRITE_PERIOD = 20
 
 
-def is_due(trainer: Any, period: int) -> bool:
+def _put_tree(trainer: Any, tree: Mapping[str, Any]) -> None:
+    for keys, value in leaves(tree):
+        trainer.storage.put_scalar("/".join(keys), value, smoothing_hint=False)
+
+
+def _is_due(trainer: Any, period: int) -> bool:
     """Whether the step just done ends a period, or the run."""
     done = trainer.iter + 1
     return done == trainer.max_iter or (period > 0 and done % period == 0)
 
 
 class IterationTimer(HookBase):
-    """Puts each step's `time`, in seconds."""
+    """Records each step's duration, in seconds, as the scalar `time`."""
 
     def before_step(self) -> None:
         self._started = time.perf_counter()
@@ -48,18 +54,24 @@ class IterationTimer(HookBase):
 
 
 class LRScheduler(HookBase):
-    """Puts the largest learning rate as `lr`, and advances the trainer's `scheduler`."""
+    """Records the largest learning rate as the scalar `lr`, and advances the trainer's `scheduler`."""
 
     def after_step(self) -> None:
         rate = max(group["lr"] for group in self.trainer.optimizer.param_groups)
         self.trainer.storage.put_scalar("lr", rate, smoothing_hint=False)
-        with warnings.catch_warnings():  # a skipped first step makes no update, which torch takes for a slip
+        with warnings.catch_warnings():  # a skipped first step makes no update, which torch warns about
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
             self.trainer.scheduler.step()
 
 
 class PeriodicCheckpointer(HookBase):
-    """Saves `model_0000199.pth` every `period` steps, up to `max_to_keep`, and `model_final.pth`."""
+    """Saves numbered checkpoints, such as `model_0000199.pth`, and `model_final.pth` after the last step.
+
+    Args:
+        checkpointer: Does the saving.
+        period: The steps between two numbered checkpoints. 0 saves only the final one.
+        max_to_keep: How many numbered ones to keep. 0 keeps all.
+    """
 
     def __init__(self, checkpointer: Checkpointer, period: int, max_to_keep: int = 0) -> None:
         self._checkpointer, self._period, self._max_to_keep = checkpointer, period, max_to_keep
@@ -73,7 +85,12 @@ class PeriodicCheckpointer(HookBase):
 
 
 class EvalHook(HookBase):
-    """Calls `eval_function` every `eval_period` steps and at the end, and puts task/split/metric scalars."""
+    """Evaluates during and after training, and records the results as scalars.
+
+    Args:
+        eval_period: The steps between two evaluations. 0 evaluates only at the end.
+        eval_function: Returns nested dicts of numbers, or None. Their keys, joined by `/`, name the scalars.
+    """
 
     def __init__(self, eval_period: int, eval_function: Callable[[], Any]) -> None:
         self._period, self._evaluate = eval_period, eval_function
@@ -81,22 +98,21 @@ class EvalHook(HookBase):
     def before_train(self) -> None:
         if self.trainer.start_iter >= self.trainer.max_iter:  # an earlier run was stopped while evaluating
             self.trainer.storage.iter = max(0, self.trainer.start_iter - 1)
-            self._put(self._evaluate())
+            _put_tree(self.trainer, self._evaluate() or {})
 
     def after_step(self) -> None:
-        if is_due(self.trainer, self._period):
-            self._put(self._evaluate())
-
-    def _put(self, results: Any, prefix: str = "") -> None:
-        for name, value in (results or {}).items():
-            if isinstance(value, dict):
-                self._put(value, f"{prefix}{name}/")
-            else:
-                self.trainer.storage.put_scalar(prefix + name, value, smoothing_hint=False)
+        if _is_due(self.trainer, self._period):
+            _put_tree(self.trainer, self._evaluate() or {})
 
 
 class BestCheckpointer(HookBase):
-    """Keeps `model_best.pth`, by the scalar `metric`, and its score in `best.json`. Follows `EvalHook`."""
+    """Keeps the best model as `model_best.pth`, and its score in `best.json`. Put it after `EvalHook`.
+
+    Args:
+        checkpointer: Does the saving.
+        metric: The scalar to judge by, such as `caption/val/CIDEr`.
+        mode: "max" if higher is better, or "min".
+    """
 
     def __init__(self, checkpointer: Checkpointer, metric: str, mode: str = "max") -> None:
         self._checkpointer, self._metric, self._sign = checkpointer, metric, 1 if mode == "max" else -1
@@ -121,24 +137,22 @@ class BestCheckpointer(HookBase):
             if comm.is_main_process():
                 best = {"version": 1, "metric": self._metric, "value": value, "iteration": step}
                 write_text(self._file, json.dumps(best) + "\n")
-        siblings = [
-            name for name in storage.latest() if name.startswith(self._metric.rpartition("/")[0] + "/")
-        ]
+        test_set = self._metric.rpartition("/")[0]
+        siblings = [name for name in storage.latest() if name.startswith(f"{test_set}/")]
         if step < 0 and siblings and not self._has_warned:
             self._has_warned = True
-            logger.warning(
-                "TEST.BEST_METRIC: there is no %s. %s", self._metric, suggest(self._metric, siblings)
-            )
+            hint = suggest(self._metric, siblings)
+            logger.warning("TEST.BEST_METRIC: there is no %s. %s", self._metric, hint)
 
 
 class PeriodicWriter(HookBase):
-    """Calls the writers every `period` steps, and at the end."""
+    """Calls each of `writers` every `period` steps and after training, and then closes it."""
 
     def __init__(self, writers: Sequence[EventWriter], period: int = WRITE_PERIOD) -> None:
         self._writers, self._period = writers, period
 
     def after_step(self) -> None:
-        if is_due(self.trainer, self._period):
+        if _is_due(self.trainer, self._period):
             for writer in self._writers:
                 writer.write()
 
@@ -151,13 +165,11 @@ class PeriodicWriter(HookBase):
 
 
 class MixtureReport(HookBase):
-    """Puts each task's asked and delivered share, and its passes over the data."""
+    """Records each task's asked and delivered share, and its passes over the data, as scalars."""
 
     def after_step(self) -> None:
-        if is_due(self.trainer, WRITE_PERIOD):
-            for task, figures in self.trainer.data_loader.progress().items():
-                for name, value in figures.items():
-                    self.trainer.storage.put_scalar(f"{task}/{name}", value, smoothing_hint=False)
+        if _is_due(self.trainer, WRITE_PERIOD):
+            _put_tree(self.trainer, self.trainer.data_loader.progress())
 
 
 class StopOnSignal(HookBase):

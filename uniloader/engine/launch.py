@@ -37,7 +37,16 @@ def launch(
     """Run `main_func(*args)` on every rank, inside a process group. Without GPUs the ranks use the CPU.
 
     Under `torchrun` or `srun` this process is one rank already. Otherwise it starts this machine's ranks,
-    and raises the first error among them. `dist_url` is like `tcp://host:port`; one machine needs none.
+    and raises the first error among them. A single rank is just a call.
+
+    Args:
+        main_func: What each rank runs. It must be picklable.
+        num_gpus_per_machine: The number of ranks on each machine.
+        num_machines: The number of machines, each of which makes this call.
+        machine_rank: This machine's number, from 0.
+        dist_url: Where the machines meet, as `tcp://host:port`. One machine needs none.
+        args: The arguments of `main_func`.
+        timeout: How long a rank waits for the others in a collective.
     """
     if min(num_gpus_per_machine, num_machines) < 1 or not 0 <= machine_rank < num_machines:
         raise ConfigError("Give --num-gpus and --num-machines of 1 or more, and a --machine-rank below that.")
@@ -61,13 +70,11 @@ def _run_rank(
 ) -> None:
     rank, world_size = topology.rank, topology.world_size
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(topology.local_size))
-    local_rank = int(
-        os.environ.setdefault("LOCAL_RANK", os.environ.get("SLURM_LOCALID") or str(topology.local_rank))
-    )
+    os.environ.setdefault("LOCAL_RANK", os.environ.get("SLURM_LOCALID") or str(topology.local_rank))
     if topology.local_size == world_size and url.startswith("file://") and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())  # srun may show each task just its own
+    if torch.cuda.is_available():  # srun may show each task just its own GPU
+        torch.cuda.set_device(comm.get_local_rank() % torch.cuda.device_count())
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // topology.local_size))
     store, _, _ = next(dist.rendezvous(url, rank, world_size, timeout=timeout))
@@ -93,15 +100,13 @@ def _launchers_url() -> str:
 
 
 def first_slurm_host(node_list: str) -> str:
-    """`gpu03` of `gpu[03-05,09],big1`."""
+    """Return the first host of a Slurm node list: `gpu03` for `gpu[03-05,09],big1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 
 def _spawn_ranks(ranks: Sequence[Topology], *rank_args: Any) -> None:
-    if torch.cuda.is_available() and len(ranks) > torch.cuda.device_count():
-        raise ConfigError(
-            f"--num-gpus is {len(ranks)}, but there are {torch.cuda.device_count()} GPUs. Lower it."
-        )
+    if torch.cuda.is_available() and len(ranks) > (gpus := torch.cuda.device_count()):
+        raise ConfigError(f"--num-gpus is {len(ranks)}, but there are {gpus} GPUs. Lower it.")
     context = multiprocessing.get_context("spawn")
     children: dict[Any, Any] = {}
 

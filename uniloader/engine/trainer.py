@@ -1,29 +1,37 @@
-"""`DefaultTrainer`: everything from a config, with a method to override for each part."""
+"""A whole run from a config: `DefaultTrainer`, with a method to override for each part, and `run_config`."""
 
+import argparse
 import logging
 import math
+import os
 import time
+from functools import partial
 from typing import Any
 
 import torch
 
 from uniloader.config import EVALUATORS, CfgNode
+from uniloader.config.arguments import config_from_arguments
 from uniloader.config.components import located
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine import hooks, solver
-from uniloader.engine.checkpoint.checkpointer import Checkpointer
-from uniloader.engine.checkpoint.rank_state import LoaderState, ModelRandomState
+from uniloader.engine.checkpoint.checkpointer import Checkpointer, LoaderState, ModelRandomState
 from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device, parallelize
 from uniloader.engine.distributed.preemption import Preempted, deferring_stop_signals
-from uniloader.engine.distributed.random_state import seed_all
 from uniloader.engine.distributed.watchdog import StallWatchdog
 from uniloader.engine.reporting.history import HistoryWriter
 from uniloader.engine.reporting.terminal import ProgressBar, Results, show_results
 from uniloader.engine.reporting.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
-from uniloader.engine.scoring import Evaluators, all_test_sets, score_test_sets
-from uniloader.engine.solver import with_run_length
-from uniloader.engine.startup import output_dir, save_vocabulary, task_folder_name
+from uniloader.engine.scoring import Evaluators, score_test_sets
+from uniloader.engine.startup import (
+    all_test_sets,
+    default_setup,
+    output_dir,
+    portable,
+    save_vocabulary,
+    task_folder_name,
+)
 from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
 from uniloader.loader.run_setup import TaskSetup
@@ -31,6 +39,7 @@ from uniloader.modeling import build_model
 from uniloader.structures import Evaluator
 from uniloader.utils import comm, paths
 from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.global_rng import seed_all
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +49,11 @@ PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": t
 class DefaultTrainer(TrainerBase):
     """Trains one model on a config's tasks, with checkpoints, evaluation and logs.
 
-    It assumes one optimiser, and a model that keeps the `Model` contract. Every test set is opened here, so
-    that a mistake in one shows before the first step.
+    It assumes one optimiser, and a model that keeps the `Model` contract. To change a part, override its
+    `build_` method. Every test set is opened at once, so that a mistake in one shows before the first step.
+
+    Args:
+        cfg: The run's config, after `default_setup`.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -52,7 +64,7 @@ class DefaultTrainer(TrainerBase):
         output_dir(cfg).mkdir(parents=True, exist_ok=True)
         self.device = current_device()
         self.data_loader = self.build_train_loader(cfg)
-        self.cfg = cfg = with_run_length(cfg, self.data_loader)
+        self.cfg = cfg = solver.with_run_length(cfg, self.data_loader)
         for task, split in all_test_sets(cfg):
             self.build_test_loader(cfg, task, split)
         self._evaluators = {f"{t}/{s}": self.build_evaluator(cfg, t, s) for t, s in all_test_sets(cfg)}
@@ -81,76 +93,80 @@ class DefaultTrainer(TrainerBase):
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> torch.nn.Module:
+        """Build the model that `cfg.MODEL` describes, on the CPU."""
         return build_model(cfg)
 
     @classmethod
     def build_parallel_model(cls, cfg: CfgNode) -> torch.nn.Module:
-        """`build_model`, with the same first weights on any number of ranks, ready for them all."""
+        """Call `build_model` with one seed on all ranks, and spread it as `SOLVER.PARALLELISM` says."""
         seed_all(cfg.SEED, "model")
-        return parallelize(cfg, cls.build_model(cfg))
+        kind = require_choice(cfg.SOLVER, "PARALLELISM", ("ddp", "fsdp"))
+        return parallelize(cls.build_model(cfg), sharded=kind == "fsdp")
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
+        """Build `SOLVER.OPTIMIZER` over the trainable parameters of `model`."""
         return solver.build_optimizer(cfg, model)
 
     @classmethod
     def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+        """Build the learning-rate schedule of `optimizer`. It is advanced once per step."""
         return solver.build_lr_scheduler(cfg, optimizer)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> MetaLoader:
+        """Build the loader of all tasks' training batches, on this rank's device."""
         return build_train_loader(cfg, device=current_device())
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, task_name: str, split: str) -> Any:
+        """Build the loader of the task's test set `split`, on this rank's device."""
         return build_test_loader(cfg, task_name, split, device=current_device())
 
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, task_name: str, split: str) -> Evaluator:
+        """Build the task's evaluator for the test set `split`. It writes below `OUTPUT_DIR/predictions`."""
         folder = output_dir(cfg) / "predictions" / task_folder_name(task_name) / task_folder_name(split)
         setup = TaskSetup(cfg, task_name, split, comm.current_topology())
         return setup.build_from_key(EVALUATORS, "EVALUATOR", output_dir=str(folder))
 
     def build_hooks(self) -> list[HookBase | None]:
-        solver_cfg, is_main = self.cfg.SOLVER, comm.is_main_process()
+        """Return the hooks, in the order in which they run. Entries that are None are ignored."""
+        period, max_to_keep = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.SOLVER.KEEP_CHECKPOINTS
         return [
             StallWatchdog(self.cfg.DATALOADER.SAMPLE_TIMEOUT),
             hooks.StopOnSignal(),
-            HistoryWriter(),
+            HistoryWriter(output_dir(self.cfg), portable(self.cfg).dump()),
             hooks.IterationTimer(),
             hooks.LRScheduler(),
-            ProgressBar(list(self.cfg.TASKS)) if is_main else None,
-            hooks.PeriodicCheckpointer(
-                self.checkpointer, solver_cfg.CHECKPOINT_PERIOD, solver_cfg.KEEP_CHECKPOINTS
-            ),
+            ProgressBar(list(self.cfg.TASKS)) if comm.is_main_process() else None,
+            hooks.PeriodicCheckpointer(self.checkpointer, period, max_to_keep),
             hooks.EvalHook(require_at_least(self.cfg.TEST, "EVAL_PERIOD", 0), self._evaluate),
             self._best_checkpointer(),
             hooks.MixtureReport(),
-            hooks.PeriodicWriter(self.build_writers()) if is_main else None,
+            hooks.PeriodicWriter(self.build_writers()) if comm.is_main_process() else None,
         ]
 
     def build_writers(self) -> list[EventWriter]:
-        writers = [
-            LogWriter(list(self.cfg.TASKS), self.max_iter),
-            JSONWriter(output_dir(self.cfg) / "metrics.json"),
-        ]
-        return [*writers, TensorboardWriter(output_dir(self.cfg))] if self.cfg.TENSORBOARD else writers
+        """Return the writers of the run's scalars. Only rank 0 calls this."""
+        folder = output_dir(self.cfg)
+        writers = [LogWriter(list(self.cfg.TASKS), self.max_iter), JSONWriter(folder / "metrics.json")]
+        return [*writers, TensorboardWriter(folder)] if self.cfg.TENSORBOARD else writers
 
     def resume_or_load(self, resume: bool = True) -> None:
-        """Go on from the last checkpoint, if asked and if there is one. Else load only `MODEL.WEIGHTS`."""
+        """With `resume`, go on from the last checkpoint if there is one. Else load only `MODEL.WEIGHTS`."""
         if comm.broadcast(resume and self.checkpointer.has_checkpoint()):
             rest = self.checkpointer.load(comm.broadcast(self.checkpointer.get_checkpoint_file()))
             self.start_iter = rest["iteration"] + 1
             logger.info("Resuming at step %d", self.start_iter)
         elif self.cfg.MODEL.get("WEIGHTS"):
-            with located(self.cfg.MODEL.place("WEIGHTS")):
-                self.checkpointer.load(paths.absolute(self.cfg.MODEL.WEIGHTS), checkpointables=[])
+            _load_weights(self.cfg, self.checkpointer)
 
     def train(self) -> Results:  # type: ignore[override]
         """Run to `max_iter` and return the last results. A stop signal saves, then raises `SystemExit`."""
         if comm.is_main_process():
             for task, dataset in self.data_loader.datasets.items():
-                save_vocabulary(self.cfg, task, dataset)
+                save_vocabulary(output_dir(self.cfg), task, dataset)
         self._steps_done = self.start_iter
         self.model.train()
         with self.data_loader, deferring_stop_signals():
@@ -171,17 +187,14 @@ class DefaultTrainer(TrainerBase):
         super().call_hooks(moment)
 
     def run_step(self) -> None:
+        """Make one update from `ACCUM_STEPS` batches of one task, and record its losses."""
         if self.data_loader.step > self.iter:
             logger.info("Step %d is skipped.", self.iter)
             return
         started = time.perf_counter()
-        tasks, batches = zip(
-            *(next(self.data_loader) for _ in range(self.data_loader.accum_steps)), strict=True
-        )
-        task, batches = (
-            tasks[0],
-            batches if self.device.type == "cpu" else move_to_device(batches, self.device),
-        )
+        drawn = [next(self.data_loader) for _ in range(self.data_loader.accum_steps)]
+        (task, *_), batches = zip(*drawn, strict=True)
+        batches = batches if self.device.type == "cpu" else move_to_device(batches, self.device)
         self.storage.put_scalar("data_time", time.perf_counter() - started)
         # None, not zero: an optimiser leaves alone the heads that have no gradient.
         self.optimizer.zero_grad(set_to_none=True)
@@ -203,11 +216,18 @@ class DefaultTrainer(TrainerBase):
 
     @classmethod
     def test(cls, cfg: CfgNode, model: Any, evaluators: Evaluators = None) -> Results:
-        """Score every test set, and write `results.json`. Every rank gets {task: {split: {metric: value}}}.
+        """Score every test set of the config, and write `results.json`. Call it on every rank.
 
-        `evaluators`, by "task/split" or one for each test set in order, take the place of the config's.
+        Args:
+            cfg: The config.
+            model: The model to score.
+            evaluators: Take the place of the config's: by "task/split", or one for each test set in order.
+
+        Returns:
+            {task: {split: {metric: value}}}, on every rank.
         """
-        return score_test_sets(cfg, model, evaluators, cls.build_test_loader, cls.build_evaluator)
+        builders = partial(cls.build_test_loader, cfg), partial(cls.build_evaluator, cfg)
+        return score_test_sets(model, all_test_sets(cfg), evaluators, *builders, output_dir(cfg))
 
     def _evaluate(self) -> Results:
         self.results = self.test(self.cfg, self.model, self._evaluators)
@@ -217,11 +237,59 @@ class DefaultTrainer(TrainerBase):
         test = self.cfg.TEST
         if not test.BEST_METRIC:
             return None
-        known = [f"{task}/{split}" for task, split in all_test_sets(self.cfg)]
-        if not test.BEST_METRIC.startswith(tuple(f"{name}/" for name in known)):
-            hint = suggest(test.BEST_METRIC.rpartition("/")[0], known)
-            raise ConfigError(
-                f"{test.place('BEST_METRIC')}: write task/split/metric, with a known test set. {hint}"
-            )
+        if not test.BEST_METRIC.startswith(tuple(f"{name}/" for name in self._evaluators)):
+            place, test_set = test.place("BEST_METRIC"), test.BEST_METRIC.rpartition("/")[0]
+            hint = suggest(test_set, self._evaluators)
+            raise ConfigError(f"{place}: write task/split/metric, with a known test set. {hint}")
         mode = require_choice(test, "BEST_MODE", ("max", "min"))
         return hooks.BestCheckpointer(self.checkpointer, test.BEST_METRIC, mode)
+
+
+def run_config(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> Results:
+    """Train and evaluate a config on the ranks that exist already. `launch` starts further ones.
+
+    Args:
+        cfg: The run's config.
+        resume: Go on from the last checkpoint in `OUTPUT_DIR`, if there is one.
+        eval_only: Do not train. Score `MODEL.WEIGHTS` or, without it or with `resume`, the last checkpoint.
+
+    Returns:
+        The last results, as {task: {split: {metric: value}}}.
+    """
+    default_setup(cfg, argparse.Namespace(eval_only=eval_only))
+    if eval_only:
+        return _evaluate_only(cfg, resume)
+    trainer = DefaultTrainer(cfg)
+    trainer.resume_or_load(resume)
+    return trainer.train()
+
+
+def run_arguments(args: argparse.Namespace) -> None:
+    """Do one rank's part of `uniloader train`, given its parsed command line."""
+    # A launcher that restarts a job repeats its first command line, which may lack --resume.
+    restarts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    resume = args.resume or (any(map(int, restarts)) and not args.eval_only)
+    run_config(config_from_arguments(args), resume, args.eval_only)
+
+
+def _evaluate_only(cfg: CfgNode, resume: bool) -> Results:
+    if not all_test_sets(cfg):
+        raise ConfigError(f"{cfg.place('TASKS')}: no task has a test set. Add TEST: {{val: my_data}} to one.")
+    model = DefaultTrainer.build_parallel_model(cfg)
+    checkpointer = Checkpointer(model, str(output_dir(cfg)), tasks=cfg.TASKS)
+    weights = cfg.MODEL.get("WEIGHTS")
+    if checkpointer.has_checkpoint() and (resume or not weights):
+        checkpointer.load(checkpointer.get_checkpoint_file())
+    elif weights:
+        _load_weights(cfg, checkpointer)
+    else:
+        logger.warning("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is untrained.")
+    results = DefaultTrainer.test(cfg, model)
+    if comm.is_main_process():
+        show_results(results)
+    return results
+
+
+def _load_weights(cfg: CfgNode, checkpointer: Checkpointer) -> None:
+    with located(cfg.MODEL.place("WEIGHTS")):
+        checkpointer.load(paths.absolute(cfg.MODEL.WEIGHTS), checkpointables=[])

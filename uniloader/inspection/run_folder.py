@@ -43,9 +43,11 @@ class Attempt:
 
     def rows(self, rank: int) -> Any:
         """Return a rank's history, with a row for each batch. It omits a last row that a kill cut short."""
-        path = history.receipts_file(self.folder, rank)
-        count = path.stat().st_size // history.RECEIPT.itemsize if path.exists() else 0
-        return np.memmap(path, history.RECEIPT, "r", shape=count) if count else np.empty(0, history.RECEIPT)
+        path = history.batch_log(self.folder, rank)
+        count = path.stat().st_size // history.BATCH_ROW.itemsize if path.exists() else 0
+        return (
+            np.memmap(path, history.BATCH_ROW, "r", shape=count) if count else np.empty(0, history.BATCH_ROW)
+        )
 
     def rows_of(self, step: int, rank: int) -> Any:
         """Return the rows of a rank's history for one step."""

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from uniloader.utils.keyed import hash_key
+
 
 def seed_globals(key: int) -> None:
     """Seed the three CPU generators from a 64-bit key."""
@@ -16,13 +18,23 @@ def seed_globals(key: int) -> None:
     torch.default_generator.manual_seed(key)  # torch.manual_seed visits every device: 40 times slower
 
 
-def global_rng_state() -> dict[str, Any]:
-    """The three CPU generators' states, as tensors and builtins, which a safe `torch.load` accepts."""
+def seed_all(*parts: int | str) -> None:
+    """Seed the CPU generators and those of the GPUs from the hash of `parts`."""
+    seed_globals(hash_key(*parts))
+    torch.manual_seed(hash_key(*parts))
+
+
+def global_rng_state(with_gpu: bool = False) -> dict[str, Any]:
+    """Return the states of the CPU generators and, `with_gpu`, of this rank's GPU.
+
+    They are tensors and builtins, which a safe `torch.load` accepts.
+    """
     name, words, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
         "numpy": (name, torch.from_numpy(np.asarray(words, dtype=np.int64)), *rest),
         "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if with_gpu and torch.cuda.is_available() else None,
     }
 
 
@@ -32,12 +44,14 @@ def set_global_rng_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state((name, words.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
 
 
 @contextmanager
-def preserved_globals() -> Iterator[None]:
-    """Undo whatever the block draws from, or does to, the CPU generators."""
-    state = global_rng_state()
+def preserved_globals(with_gpu: bool = False) -> Iterator[None]:
+    """Undo whatever the block does to the CPU generators and, `with_gpu`, to that of this rank's GPU."""
+    state = global_rng_state(with_gpu)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Saving and resuming a run."""
+"""Saving and resuming a run: the checkpointer, and the parts of a checkpoint that differ between ranks."""
 
 import logging
 import math
@@ -13,8 +13,11 @@ from fvcore.common.checkpoint import Checkpointer as FvcoreCheckpointer
 from uniloader.engine.checkpoint.base import CheckpointFormat, on_main_rank, remove
 from uniloader.engine.checkpoint.sharded_folder import ShardedFolder
 from uniloader.engine.checkpoint.torch_file import TorchFile
+from uniloader.loader import MetaLoader
+from uniloader.utils import comm
 from uniloader.utils.atomic import PARTIAL_SUFFIX, write_text
 from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.global_rng import global_rng_state, seed_all, set_global_rng_state
 
 logger = logging.getLogger(__name__)
 
@@ -181,3 +184,46 @@ def _sharded_like(weight: Any, value: Any) -> Any:
 
 def _shape(value: Any) -> tuple[int, ...]:
     return getattr(value, "shape", ())  # a module's extra state may be any object
+
+
+class ModelRandomState:
+    """The generators that the model draws from on each rank. Another number of ranks seeds them afresh."""
+
+    def __init__(self, seed: int, loader: MetaLoader) -> None:
+        self._seed, self._loader = seed, loader
+
+    def reseed(self) -> None:
+        """Seed this rank's generators from the run's seed, the rank and the loader's step."""
+        seed_all(self._seed, "rank", comm.get_rank(), self._loader.step)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Return every rank's state on rank 0, and an empty list elsewhere."""
+        return comm.gather(global_rng_state(with_gpu=True))
+
+    def load_state_dict(self, ranks: list[dict[str, Any]]) -> None:
+        """Restore this rank's state, or reseed if the number of ranks has changed."""
+        if len(ranks) == comm.get_world_size():
+            set_global_rng_state(ranks[comm.get_rank()])
+        else:
+            self.reseed()
+
+
+class LoaderState:
+    """The loader's part of a checkpoint: one state for all ranks, unless a user's own loaders differ."""
+
+    def __init__(self, loader: MetaLoader) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> Any:
+        """Return the loader's state or, if it differs between ranks, a list of them on rank 0."""
+        state = self._loader.state_dict()
+        is_per_rank = any("loader" in task for task in state["tasks"].values())
+        return comm.gather(state) if is_per_rank and comm.get_world_size() > 1 else state
+
+    def load_state_dict(self, state: Any) -> None:
+        """Restore this rank's loader from what `state_dict` returned."""
+        if isinstance(state, list) and len(state) != comm.get_world_size():
+            raise ConfigError(
+                f"Your own loaders saved a state for each of {len(state)} ranks. Resume on as many."
+            )
+        self._loader.load_state_dict(state[comm.get_rank()] if isinstance(state, list) else state)

@@ -1,1 +1,1 @@
-"""Training on many ranks: the parallel model, gradients, random state, signals and stalls."""
+"""Training on many ranks: the parallel model, gradients, signals and stalls."""

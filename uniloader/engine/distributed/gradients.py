@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from uniloader.engine.distributed.parallel import gradient_sync, unwrapped
-from uniloader.engine.distributed.random_state import preserved_random_state
 from uniloader.utils import comm
+from uniloader.utils.global_rng import preserved_globals
 
 Losses = dict[str, tuple[torch.Tensor, float]]
 
@@ -47,9 +47,9 @@ class GradientComputer:
         counts: Counter[str] = Counter()
         for position, batch in enumerate(batches):
             with gradient_sync(self._model, position == len(batches) - 1):
-                losses, are_counted = self._forward(self._model, task, batch)
+                losses, counted = self._forward(self._model, task, batch)
                 if position == 0:
-                    divisors = self._divisors(task, losses, are_counted, batches[1:])
+                    divisors = self._divisors(task, losses, counted, batches[1:])
                 total = sum(loss / (divisors.get(name) or 1) for name, (loss, _) in losses.items())
                 # The ranks' gradients are averaged, but should be added.
                 self._scaler.scale(total * loss_weight * comm.get_world_size()).backward()
@@ -59,22 +59,21 @@ class GradientComputer:
         true_counts = self._sum_over_ranks(counts) if len(batches) > 1 else divisors
         if len(true_counts) == 1 and true_counts != divisors:
             ((name, count),) = true_counts.items()
-            self._rescale((divisors.get(name) or 1) / (count or 1))
+            for gradient in (p.grad for p in self._model.parameters() if p.grad is not None):
+                gradient.mul_((divisors.get(name) or 1) / (count or 1))
         return {name: total / (true_counts[name] or 1) for name, total in totals.items()}
 
-    def _divisors(
-        self, task: str, first: Losses, are_counted: bool, later: Sequence[Any]
-    ) -> dict[str, float]:
+    def _divisors(self, task: str, first: Losses, counted: bool, later: Sequence[Any]) -> dict[str, float]:
         """Each loss's count over the whole step, which the first backward pass needs already.
 
         For a single loss an estimate will do, as the gradient can be corrected afterwards. Several share one
         gradient, so the later batches are counted first, by forward passes that leave no trace.
         """
         counts = self._sum_over_ranks({name: count for name, (_, count) in first.items()})
-        if not later or len(counts) == 1 or not are_counted:
+        if not later or len(counts) == 1 or not counted:
             return {name: count * (1 + len(later)) for name, count in counts.items()}
         later_counts: Counter[str] = Counter()
-        with torch.no_grad(), preserved_random_state(), _preserved_buffers(self._model):
+        with torch.no_grad(), preserved_globals(with_gpu=True), _preserved_buffers(self._model):
             for batch in later:
                 losses, _ = self._forward(unwrapped(self._model), task, batch)
                 later_counts.update({name: count for name, (_, count) in losses.items()})
@@ -86,19 +85,10 @@ class GradientComputer:
         if isinstance(losses, torch.Tensor):
             losses = {"loss": losses}
         if not isinstance(losses, Mapping) or not losses:
-            raise TypeError(
-                f"For the task {task} the model must return {{loss name: tensor or (sum, count)}}."
-            )
+            raise TypeError(f"For the task {task} the model must return {{name: loss or (sum, count)}}.")
         pairs = {name: loss if isinstance(loss, tuple | list) else (loss, 1) for name, loss in losses.items()}
-        are_counted = any(isinstance(loss, tuple | list) for loss in losses.values())
-        return {
-            name: (loss.float().sum(), float(count)) for name, (loss, count) in pairs.items()
-        }, are_counted
-
-    def _rescale(self, factor: float) -> None:
-        for parameter in self._model.parameters():
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
+        counted = any(isinstance(loss, tuple | list) for loss in losses.values())
+        return {name: (loss.float().sum(), float(count)) for name, (loss, count) in pairs.items()}, counted
 
 
 @contextmanager
@@ -106,6 +96,4 @@ def _preserved_buffers(model: torch.nn.Module) -> Iterator[None]:
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     yield
     for buffer, value in saved:
-        buffer.data.copy_(
-            value
-        )  # through .data, as the first batch's graph holds these and awaits its backward
+        buffer.data.copy_(value)  # through .data, as the first batch's graph still needs the buffer

@@ -10,41 +10,41 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from uniloader.config import CfgNode
-from uniloader.config.tasks import require_choice
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 
 
 def current_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    """Return this rank's GPU, or the CPU if there is none."""
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
 
 
-def parallelize(cfg: CfgNode, model: nn.Module) -> nn.Module:
-    """The model on this rank's device, as `SOLVER.PARALLELISM` asks. A lone rank needs neither kind."""
-    kind, device = require_choice(cfg.SOLVER, "PARALLELISM", ("ddp", "fsdp")), current_device()
+def parallelize(model: nn.Module, sharded: bool = False) -> nn.Module:
+    """Move the model to this rank's device. On several ranks, wrap it in DDP or, if `sharded`, use FSDP."""
+    device = current_device()
     if comm.get_world_size() == 1:
         return model.to(device)
-    if kind == "fsdp":
+    if sharded:
         return _shard(model, device)
     # Each step leaves the other tasks' heads unused. Buffers are needed alike only to evaluate.
     return DistributedDataParallel(model.to(device), find_unused_parameters=True, broadcast_buffers=False)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model without its DDP wrapper, if it has one."""
     return model.module if isinstance(model, DistributedDataParallel) else model
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Return whether FSDP has sharded this module."""
     return hasattr(model, "unshard")
 
 
 def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]:
-    """Spare DDP the all-reduce before a step's last batch. FSDP would pay for that with whole gradients."""
+    """Return a context in which DDP skips its all-reduce unless `wanted`, as for a step's last batch.
+
+    FSDP always reduces, as it would otherwise have to keep whole gradients.
+    """
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not wanted else nullcontext()
 
 

@@ -13,7 +13,7 @@ from uniloader.utils import comm
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
-_received = 0
+_received: list[int] = []
 
 
 class Preempted(SystemExit):
@@ -42,22 +42,16 @@ def handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Ite
 @contextmanager
 def deferring_stop_signals() -> Iterator[None]:
     """Inside the block, a stop signal takes effect at the next `stop_if_asked`."""
-    global _received
-
-    def note(number: int, frame: Any) -> None:
-        global _received
-        _received = number
-
     try:
-        with handling(STOP_SIGNALS, note):
+        with handling(STOP_SIGNALS, lambda number, frame: _received.append(number)):
             yield
     finally:
-        _received = 0
+        _received.clear()
 
 
 def stop_if_asked() -> None:
     """Raise `Preempted` on every rank if any has had a stop signal. All ranks must call it."""
-    number = torch.tensor(_received)
+    number = torch.tensor(_received[-1] if _received else 0)
     if comm.get_world_size() > 1:
         dist.all_reduce(number, dist.ReduceOp.MAX, group=comm.cpu_group())
     if number:

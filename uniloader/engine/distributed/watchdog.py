@@ -50,6 +50,4 @@ class StallWatchdog(HookBase):
                 sample, stage = f"sample {key}" if key else f"record {board.index}", board.stage.decode()
             where = f"Rank {rank}, task {task or 'none yet'}, step {self.trainer.iter}, {sample}"
             frames = "".join(stack.format()).rstrip()
-            logger.warning(
-                "%s: no progress for %g s in the stage %s.\n%s", where, self._timeout, stage, frames
-            )
+            logger.warning(f"{where}: no progress for {self._timeout:g} s in the stage {stage}.\n{frames}")

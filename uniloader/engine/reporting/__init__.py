@@ -1,1 +1,1 @@
-"""What a run writes and shows: scalars, the log, the terminal and the history."""
+"""What a run writes and shows: its metrics, the log, the terminal and the history."""

@@ -13,7 +13,6 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from uniloader.engine.startup import output_dir, portable
 from uniloader.engine.train_loop import HookBase
 from uniloader.loader.pipeline.collate import Job
 from uniloader.structures import Batch
@@ -23,7 +22,7 @@ from uniloader.utils.atomic import write_text
 HISTORY_VERSION = 1
 FOLDER_NAME, ATTEMPT_NAME, CONFIG_NAME = "history", "attempt.json", "config.yaml"
 
-RECEIPT = np.dtype(
+BATCH_ROW = np.dtype(
     [("step", "<u4"), ("task", "<i2"), ("batch", "<u4"), ("keys", "<u4"), ("ids", "<u4"), ("pixels", "<f4")]
 )
 """A row for each batch that a rank received. `task` counts the attempt's tasks, or is `SKIPPED`."""
@@ -34,7 +33,7 @@ _ROUNDING = 1e-5
 
 
 class Checksums(NamedTuple):
-    """Of a batch's keys, of its tensors of whole numbers, and of a thin sample of its pixels."""
+    """The checksums of a batch's keys, of its integer tensors, and of a thin sample of its pixels."""
 
     keys: int
     ids: int
@@ -42,6 +41,7 @@ class Checksums(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "Checksums":
+        """Compute the checksums of a batch as the trainer receives it."""
         ids, pixels = 0, 0.0
         batch = batch if isinstance(batch, Mapping) else {}  # a task's `finish` may return anything
         for name in sorted(batch, key=str):
@@ -56,7 +56,7 @@ class Checksums(NamedTuple):
         return cls(zlib.crc32(json.dumps(batch.get("keys"), default=str).encode()), ids, pixels)
 
     def differences(self, other: "Checksums") -> list[str]:
-        """In words. Pixels are given the slack that normalising on another device needs."""
+        """Name the parts that differ. Pixels get the tolerance that normalising on another device needs."""
         both_broken = not math.isfinite(self.pixels) and not math.isfinite(other.pixels)
         agrees = {
             "samples": self.keys == other.keys,
@@ -82,30 +82,35 @@ def _is_dense(value: Any) -> bool:
 
 
 def attempt_folders(run: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the folders of the attempts at the run in `run`, oldest first."""
     folders = (run / FOLDER_NAME).glob("*")
     return sorted((f for f in folders if f.name.isdecimal()), key=lambda folder: int(folder.name))
 
 
-def receipts_file(attempt: Path, rank: int) -> Path:
+def batch_log(attempt: Path, rank: int) -> Path:
+    """Return the file in an attempt's folder that has a `BATCH_ROW` for each batch of `rank`."""
     return attempt / f"rank{rank}.bin"
 
 
 class HistoryWriter(HookBase):
-    """Runs on every rank, before the checkpointer. An attempt that finishes no step leaves nothing."""
+    """Records an attempt in the folder `run`: the config's text, and a row for each batch.
 
-    def __init__(self) -> None:
+    It runs on every rank, before the checkpointer. An attempt that finishes no step leaves nothing.
+    """
+
+    def __init__(self, run: Path, config_text: str) -> None:
+        self._run, self._config_text = run, config_text
         self._file: IO[bytes] | None = None
         self._folder: Path | None = None
-        self._receipts: list[tuple[Any, ...]] = []
+        self._rows: list[tuple[Any, ...]] = []
 
     def before_train(self) -> None:
-        loader, run = self.trainer.data_loader, output_dir(self.trainer.cfg)
+        loader = self.trainer.data_loader
         if not loader.datasets:  # the user's own loaders, which no config can rebuild
             return
-        earlier = attempt_folders(run)
+        earlier = attempt_folders(self._run)
         number = comm.broadcast(int(earlier[-1].name) + 1 if earlier else 1)
-        self._folder, self._tasks = run / FOLDER_NAME / f"{number:04d}", list(loader.datasets)
+        self._folder, self._tasks = self._run / FOLDER_NAME / f"{number:04d}", list(loader.datasets)
         loader.on_batch = self._note
 
     def after_step(self) -> None:
@@ -113,7 +118,7 @@ class HistoryWriter(HookBase):
             return
         if self._file is None:
             self._file = self._begin(self._folder)
-        self._receipts = self._receipts or [(self.trainer.iter, SKIPPED, 0, 0, 0, 0.0)]
+        self._rows = self._rows or [(self.trainer.iter, SKIPPED, 0, 0, 0, 0.0)]
         self._flush(self._file)
 
     def after_train(self) -> None:
@@ -121,14 +126,14 @@ class HistoryWriter(HookBase):
             with self._file as file:
                 self._flush(file)  # a step that failed is the one most worth seeing
         self.trainer.data_loader.on_batch = self._file = None
-        self._receipts = []
+        self._rows = []
 
     def _note(self, job: Job, batch: Batch) -> None:
-        self._receipts.append((job.step, self._tasks.index(job.task), job.number, *Checksums.of(batch)))
+        self._rows.append((job.step, self._tasks.index(job.task), job.number, *Checksums.of(batch)))
 
     def _flush(self, file: IO[bytes]) -> None:
-        receipts, self._receipts = self._receipts, []
-        file.write(np.array(receipts, dtype=RECEIPT).tobytes())
+        rows, self._rows = self._rows, []
+        file.write(np.array(rows, dtype=BATCH_ROW).tobytes())
         file.flush()
 
     def _begin(self, folder: Path) -> IO[bytes]:
@@ -143,6 +148,6 @@ class HistoryWriter(HookBase):
                 "local_size": topology.local_size,
                 "tasks": [{"name": name, "data": state["tasks"][name]["data"]} for name in self._tasks],
             }
-            write_text(folder / CONFIG_NAME, portable(self.trainer.cfg).dump())
+            write_text(folder / CONFIG_NAME, self._config_text)
             write_text(folder / ATTEMPT_NAME, json.dumps(attempt, indent=1) + "\n")
-        return open(receipts_file(folder, comm.get_rank()), "wb")
+        return open(batch_log(folder, comm.get_rank()), "wb")

@@ -31,9 +31,8 @@ def setup_logger(output_dir: Path, rank: int) -> None:
     for earlier in [h for h in logger.handlers if isinstance(h, _TerminalHandler | _FileHandler)]:
         logger.removeHandler(earlier)
         earlier.close()
-    file = _FileHandler(
-        output_dir / ("log.txt" + (f".rank{rank}" if rank else "")), encoding="utf-8", delay=True
-    )
+    name = f"log.txt.rank{rank}" if rank else "log.txt"
+    file = _FileHandler(output_dir / name, encoding="utf-8", delay=True)
     file.setFormatter(logging.Formatter("[%(asctime)s] %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger.addHandler(file)
     logger.addHandler(_TerminalHandler())
@@ -67,7 +66,7 @@ class _TerminalHandler(logging.Handler):
 
 
 class ProgressBar(HookBase):
-    """A bar with each task's loss and the wait for data, where the output is a terminal."""
+    """Shows a bar with each task's loss and the wait for data, if the output is a terminal."""
 
     def __init__(self, tasks: Sequence[str]) -> None:
         self._tasks, self._drawn_at = tasks, 0.0
@@ -77,17 +76,14 @@ class ProgressBar(HookBase):
         self._live = Live(console=console, auto_refresh=False, redirect_stderr=False)
 
     def before_train(self) -> None:
-        self._bar = self._progress.add_task(
-            "", total=self.trainer.max_iter, completed=self.trainer.start_iter
-        )
+        self._bar = self._progress.add_task("", total=self.trainer.max_iter, completed=self.trainer.iter)
         if console.is_interactive:
             self._live.start()
 
     def after_step(self) -> None:
         done = self.trainer.iter + 1
-        if self._live.is_started and (
-            done == self.trainer.max_iter or time.monotonic() > self._drawn_at + _REDRAW_SECONDS
-        ):
+        is_due = done == self.trainer.max_iter or time.monotonic() > self._drawn_at + _REDRAW_SECONDS
+        if self._live.is_started and is_due:
             self._drawn_at = time.monotonic()
             self._progress.update(self._bar, completed=done)
             self._live.update(Group(self._progress.get_renderable(), self._figures()), refresh=True)
@@ -98,9 +94,7 @@ class ProgressBar(HookBase):
     def _figures(self) -> Text:
         storage = self.trainer.storage
         mean = {name: storage.history(name).avg(_WINDOW) for name in storage.latest()}
-        losses = [
-            f"{task} {mean[f'{task}/total_loss']:.3f}" for task in self._tasks if f"{task}/total_loss" in mean
-        ]
+        losses = [f"{task} {mean[key]:.3f}" for task in self._tasks if (key := f"{task}/total_loss") in mean]
         waiting = ""
         if "data_time" in mean and mean.get("time"):
             waiting = f"\nwaiting for data: {mean['data_time'] * 1000:.0f} ms per step"
@@ -109,6 +103,7 @@ class ProgressBar(HookBase):
 
 
 def log_results(results: Results) -> None:
+    """Log one line of metrics for each test set."""
     for task, splits in results.items():
         for split, metrics in splits.items():
             figures = ", ".join(f"{name} {_figure(value)}" for name, value in metrics.items())

@@ -3,43 +3,45 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from uniloader.engine.reporting.events import get_event_storage
+from uniloader.engine.train_loop import get_event_storage
 from uniloader.utils.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+_TASK_FIGURES = {
+    "total_loss": "loss {:.4g}",
+    "delivered_share": "share {:.1%}",
+    "asked_share": "asked {:.1%}",
+    "passes": "passes {:.2f}",
+}
+
 
 class EventWriter:
-    """`write` is called every few steps on rank 0, and reads `get_event_storage()`."""
+    """The base of writers, which `PeriodicWriter` calls on rank 0 to pass a run's scalars on."""
+
+    _seen: Mapping[str, tuple[float, int]] = {}
 
     def write(self) -> None:
+        """Write out what `get_event_storage()` holds."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Called once, after training."""
+        """Release what the writer holds. It is called once, after training."""
 
-
-class _NewScalars:
-    """Hands out each scalar once, until it is put again."""
-
-    def __init__(self) -> None:
-        self._steps: dict[str, int] = {}
-
-    def __call__(self) -> dict[str, float]:
-        latest = get_event_storage().latest_with_smoothing_hint()
-        new = {name: value for name, (value, step) in latest.items() if step != self._steps.get(name)}
-        self._steps = {name: step for name, (_, step) in latest.items()}
-        return new
+    def _new_scalars(self) -> dict[str, float]:
+        """The scalars that have been put since the last call."""
+        seen, self._seen = self._seen, get_event_storage().latest_with_smoothing_hint()
+        return {n: value for n, (value, step) in self._seen.items() if n not in seen or step != seen[n][1]}
 
 
 class JSONWriter(EventWriter):
-    """Appends a JSON line with `iteration` and the new scalars."""
+    """Appends a line to `json_file` for each write: a JSON object with `iteration` and the new scalars."""
 
     def __init__(self, json_file: str | Path) -> None:
-        self._path, self._new_scalars = Path(json_file), _NewScalars()
+        self._path = Path(json_file)
 
     def write(self) -> None:
         if scalars := self._new_scalars():
@@ -49,16 +51,14 @@ class JSONWriter(EventWriter):
 
 
 class TensorboardWriter(EventWriter):
-    """Writes event files for TensorBoard."""
+    """Writes the scalars into `log_dir`, as event files for TensorBoard."""
 
     def __init__(self, log_dir: str | Path) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
-            raise ConfigError(
-                "TENSORBOARD needs the package tensorboard. Run `pip install tensorboard`."
-            ) from error
-        self._writer, self._new_scalars = SummaryWriter(str(log_dir)), _NewScalars()
+            raise ConfigError("TENSORBOARD needs its package. Run `pip install tensorboard`.") from error
+        self._writer = SummaryWriter(str(log_dir))
 
     def write(self) -> None:
         for name, value in self._new_scalars().items():
@@ -84,21 +84,9 @@ class LogWriter(EventWriter):
             f"step {storage.iter + 1}/{self._max_iter}",
             f"{scalars['time']:.3f} s per step, {scalars['data_time']:.3f} s waiting for data",
             f"lr {scalars['lr']:.2e}",
-            *filter(None, (_task_in_words(task, scalars) for task in self._tasks)),
         ]
+        for task in self._tasks:
+            formats = {f"{task}/{name}": text for name, text in _TASK_FIGURES.items()}
+            if figures := [text.format(scalars[name]) for name, text in formats.items() if name in scalars]:
+                parts.append(f"{task}: {', '.join(figures)}")
         logger.info(" | ".join(parts), extra={"is_progress": True})
-
-
-def _task_in_words(task: str, scalars: dict[str, float]) -> str:
-    formats = {
-        "total_loss": "loss {:.4g}",
-        "delivered_share": "share {:.1%}",
-        "asked_share": "asked {:.1%}",
-        "passes": "passes {:.2f}",
-    }
-    known = [
-        text.format(scalars[f"{task}/{name}"])
-        for name, text in formats.items()
-        if f"{task}/{name}" in scalars
-    ]
-    return f"{task}: {', '.join(known)}" if known else ""

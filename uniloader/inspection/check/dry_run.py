@@ -13,8 +13,8 @@ from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
 from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device
-from uniloader.engine.scoring import all_test_sets
 from uniloader.engine.solver import with_run_length
+from uniloader.engine.startup import all_test_sets
 from uniloader.engine.trainer import DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check import plan
