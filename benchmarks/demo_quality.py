@@ -16,7 +16,7 @@ import torch
 from uniloader import CfgNode, build_test_loader, get_cfg
 from uniloader.config import EVALUATORS
 from uniloader.engine import Checkpointer
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.modeling import build_model
 
 Predictor = Callable[[dict[str, Any]], Any]
@@ -40,7 +40,7 @@ def score(setup: TaskSetup, batches: list[dict[str, Any]], predict: Predictor) -
 
 
 def training_records(setup: TaskSetup) -> Iterator[Any]:
-    dataset = TaskSetup(setup.root_cfg, setup.name).dataset
+    dataset = setup.run.task(setup.name).dataset
     return (dataset[index] for index in range(len(dataset)))
 
 
@@ -93,7 +93,7 @@ def report(cfg: CfgNode, model: Any, task: str) -> bool:
     def predict(batch: dict[str, Any]) -> Any:
         return model.predict(task, batch)
 
-    setup, batches = TaskSetup(cfg, task, SPLIT), list(build_test_loader(cfg, task, SPLIT))
+    setup, batches = RunSetup(cfg).task(task, SPLIT), list(build_test_loader(cfg, task, SPLIT))
     low, high, own = baseline(setup, batches), best_possible(setup, batches), score(setup, batches, predict)
     shuffled = score(setup, with_shuffled_pictures(batches), predict) if task in NEEDS_PICTURES else None
     passed = True

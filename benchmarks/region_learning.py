@@ -25,7 +25,7 @@ from uniloader.demo.scenes import COLOURS, PREDICATES, SHAPES, Scene, random_sce
 from uniloader.engine import run_config
 from uniloader.evaluation import referring_scores, scene_graph_scores
 from uniloader.evaluation.boxes import box_iou
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 
 Splits = dict[str, list[Scene]]
 Baselines = dict[str, float]
@@ -184,7 +184,7 @@ def fit_config(data_root: str) -> tuple[CfgNode, Baselines, float]:
     cfg.merge_from_other_cfg(
         {"DATA_ROOT": data_root, "TASKS": dict.fromkeys(["caption", "retrieval", "mlm"])}
     )
-    dataset = TaskSetup(cfg, "scene_graph").dataset
+    dataset = RunSetup(cfg).task("scene_graph").dataset
     graphs = {index: vars(dataset[index]) for index in range(len(dataset))}
     commonest = Counter(p for graph in graphs.values() for _, _, p in graph["relations"]).most_common(1)[0][0]
     guesses = {

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from uniloader import get_cfg
-from uniloader.io.storage.settings import apply_settings
+from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames
 from uniloader.transforms.temporal import spread
@@ -73,7 +73,7 @@ def available_peers() -> dict[str, list[Reader]]:
 def use_cache(folder: str) -> None:
     cfg = get_cfg()
     cfg.CACHE_DIR = folder
-    apply_settings(cfg)
+    StorageSettings.from_config(cfg).make_default()
 
 
 def agrees(reader: Reader, path: str, clips: list[list[int]], size: Size, threads: int) -> bool:

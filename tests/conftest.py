@@ -1,3 +1,4 @@
+import dataclasses
 import os
 from pathlib import Path
 
@@ -11,10 +12,14 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
-    """Each test has a cache folder of its own."""
+    """Each test has a cache folder and default storage settings of its own."""
+    from uniloader.io.storage import settings  # only now that the variables above are set
+
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("UNILOADER_CACHE", str(folder))
-    monkeypatch.setattr("uniloader.io.storage.settings._cache_dir", None)
+    monkeypatch.setattr(
+        settings, "_default", dataclasses.replace(settings._default, cache_dir=None, profiles={})
+    )
     return folder
 
 

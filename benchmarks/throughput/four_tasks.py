@@ -77,12 +77,11 @@ def four_data_loaders(cfg: Any) -> Stream:
     from contenders import endless
     from torch.utils.data import DataLoader
 
-    from uniloader.loader.run_setup import TaskSetup
+    from uniloader.loader.run_setup import RunSetup
 
-    shared: dict[Any, Any] = {}
-    loaders = {}
+    run, loaders = RunSetup(cfg), {}
     for name in TASKS:
-        setup = TaskSetup(cfg, name, shared=shared)
+        setup = run.task(name)
         task = PlainTask(setup)
         loader = DataLoader(
             task,

@@ -5,7 +5,8 @@ import pytest
 
 from uniloader import ConfigError, DataError, configurable
 from uniloader.config import DataPath, DataPaths, Registry
-from uniloader.config.components import Lazy, build_component
+from uniloader.config.components import build_component
+from uniloader.config.context import Lazy
 from uniloader.config.tasks import task_config
 
 THINGS = Registry("THINGS")

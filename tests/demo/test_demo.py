@@ -11,7 +11,7 @@ from uniloader import get_cfg
 from uniloader.cli import main
 from uniloader.demo import write_demo
 from uniloader.demo.scenes import COLOURS, OPPOSITES, random_scene
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,13 +33,13 @@ def test_the_files_read_back_as_the_scenes_they_show(tmp_path):
     cfg = get_cfg()
     cfg.merge_from_file(write_demo(tmp_path / "a: $b #c", 8, 3))
     for task in cfg.TASKS:
-        setups = [TaskSetup(cfg, task, split) for split in (None, "val")]
+        setups = [RunSetup(cfg).task(task, split) for split in (None, "val")]
         assert [len(setup.dataset) for setup in setups] == [8, 3]
         if task in ("caption", "mlm"):
             tokenizer = setups[0].tokenizer
             for text in (text for index in range(8) for text in setups[0].dataset[index].captions):
                 assert tokenizer.decode(tokenizer.tokenize(text)[0]) == text
-    graphs = TaskSetup(cfg, "scene_graph").dataset
+    graphs = RunSetup(cfg).task("scene_graph").dataset
     for record in (graphs[index] for index in range(len(graphs))):
         centres = record.boxes.reshape(-1, 2, 2).mean(1)
         for (x, y), (colour,) in zip(centres.astype(int), record.attributes, strict=True):

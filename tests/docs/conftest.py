@@ -4,13 +4,11 @@ import pytest
 
 from tests.docs.pages import ROOT
 from uniloader import config
-from uniloader.io.storage import settings
 
 
 @pytest.fixture(autouse=True)
 def forget_examples(monkeypatch):
     """What an example registers or sets is gone after its test."""
-    monkeypatch.setattr(settings, "_storage", settings.storage_settings())
     for registry in vars(config).values():
         if isinstance(registry, config.Registry):
             monkeypatch.setattr(registry, "_obj_map", dict(registry._obj_map))

@@ -6,10 +6,10 @@ from pathlib import Path
 from uniloader import build_train_loader, config, get_cfg
 from uniloader.cli import main
 from uniloader.config.components import Options
+from uniloader.config.context import CONTEXT, CONTEXT_NAMES
 from uniloader.config.registry import Registry
 from uniloader.demo import write_demo
 from uniloader.engine import DefaultTrainer
-from uniloader.inspection.catalogue import CONTEXT
 
 PLUGIN = '''
 from uniloader import DATASETS, configurable
@@ -48,7 +48,7 @@ def test_the_hidden_parameters_are_just_those_that_a_run_fills_in(tmp_path, monk
 
     def noting(spec, context):
         (kind,) = (kind for kind, registry in registries.items() if spec.NAME in dict(registry))
-        given[kind].update(context)
+        given[kind].update(CONTEXT_NAMES.intersection(context))
         return options_of(spec, context)
 
     monkeypatch.setattr(Options, "of", noting)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from uniloader import DataError, Metadata, build_test_loader
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling import build_model
 from uniloader.modeling.heads.caption import CaptionHead
 from uniloader.modeling.heads.scene_graph import SceneGraphHead
@@ -22,7 +22,7 @@ def test_captions_are_learnt_and_written_with_or_without_a_start_token(make_cfg,
     tokenizer.prefix_ids = prefix
     head = CaptionHead(head.encoders, tokenizer, dim=32, layers=1)
     texts = ["red circle above a cross", "blue square"]
-    task = TaskSetup(make_cfg("caption"), "caption").task
+    task = RunSetup(make_cfg("caption")).task("caption").task
     task.text.tokenizer = tokenizer
     rows = [task.text.encode(text) for text in texts]
     batch = task.text.collate(rows, [[-100] * len(prefix) + row[len(prefix) :] for row in rows])
@@ -130,7 +130,7 @@ def test_scene_graphs_are_learnt_from_boxes_alone(make_cfg):
 
 
 def test_without_metadata_the_records_give_the_numbers_of_ids(make_cfg, make_model):
-    record = TaskSetup(make_cfg(), "scene_graph").dataset[0]
+    record = RunSetup(make_cfg()).task("scene_graph").dataset[0]
     records = [
         replace(record, labels=[1, 7], relations=[[0, 1, 3]]),
         replace(record, labels=[], relations=[]),

@@ -16,7 +16,7 @@ from tests.recipes.test_image_text import CONFIGS, jpeg, recipe, train, write
 from tests.text.vocabularies import write_bert
 from uniloader import ConfigError, build_train_loader
 from uniloader.engine import run_config
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 
 SMALL = ["TASK_DEFAULTS.TRANSFORMS.0.SIZE=32", "SOLVER.MAX_ITER=2"]
 SMALL_HEAD = ["TASKS.graphs.HEAD.DIM=16", "TASKS.graphs.HEAD.MAX_OBJECTS=5"]
@@ -144,7 +144,7 @@ def test_four_tasks_on_two_ranks(real_data, tmp_path):
 
 def test_the_example_dataset_has_all_ten_graphs(real_data, tmp_path):
     cfg = recipe("four_tasks_mini.yaml", tmp_path, f"DATA_ROOT={real_data}")
-    dataset = TaskSetup(cfg, "scene_graph").dataset
+    dataset = RunSetup(cfg).task("scene_graph").dataset
     records = [dataset[index] for index in range(len(dataset))]
     assert len(records) == 10 and all(Path(record.image).exists() for record in records)
     assert (sum(len(r.boxes) for r in records), sum(len(r.relations) for r in records)) == (172, 458)

@@ -11,7 +11,7 @@ from tests.recipes.test_image_text import TEXTS, recipe, train, write
 from uniloader import ConfigError, DataError, build_train_loader
 from uniloader.config import HEADS
 from uniloader.evaluation import psnr
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 
 
 def test_msrvtt_retrieval(tmp_path):
@@ -102,7 +102,7 @@ def test_nvvl_from_videos_or_from_frames(tmp_path):
 def test_the_head_aims_at_the_middle_frame_in_any_form(tmp_path, task):
     frames = list(sequential_frames(write_video(tmp_path / "a.mp4", 4)))
     cfg = config(tmp_path, {"NAME": "VideoFolder", "ROOT": "."}, **task)
-    outputs = TaskSetup(cfg, "t").build_from_key(HEADS, "HEAD").predict(evaluation_batches(cfg)[0])
+    outputs = RunSetup(cfg).task("t").build_from_key(HEADS, "HEAD").predict(evaluation_batches(cfg)[0])
     assert torch.allclose(
         outputs["targets"][0], torch.tensor(frames[1].copy()).movedim(-1, 0) / 255, atol=1e-5
     )

@@ -6,7 +6,7 @@ import pytest
 from tests.tasks.text_data import sample_of
 from tests.text.vocabularies import bert
 from uniloader import ConfigError, DataError
-from uniloader.transforms.canvas import Canvas, run_chain, twins_for_test
+from uniloader.transforms.canvas import Canvas, evaluation_forms, run_chain
 from uniloader.transforms.text import JoinText, Paragraph, RandomSwapText
 
 
@@ -27,7 +27,7 @@ def test_caption_and_tag_swap_half_of_the_time_in_training():
     chain = [RandomSwapText(), JoinText(separator="|")]
     seen = texts(chain, 600, "a", tag="b")
     assert set(seen) == {"a | b", "b | a"} and seen["b | a"] == pytest.approx(300, abs=40)
-    assert texts(twins_for_test(chain), 20, "a", tag="b") == {"a | b": 20}
+    assert texts(evaluation_forms(chain), 20, "a", tag="b") == {"a | b": 20}
     assert texts([RandomSwapText(prob=1)], 1, "a", tag=" ") == {"a": 1}
 
 
@@ -36,7 +36,7 @@ def test_a_paragraph_has_a_uniform_number_of_sentences_in_any_order():
     assert len(seen) == 3 + 6 + 6
     for count in (1, 2, 3):
         assert sum(n for text, n in seen.items() if len(text.split()) == count) == pytest.approx(300, abs=45)
-    assert texts(twins_for_test([Paragraph()]), 5, "a", "b", "c") == {"a b c": 5}
+    assert texts(evaluation_forms([Paragraph()]), 5, "a", "b", "c") == {"a b c": 5}
 
 
 def test_mistakes_are_named():

@@ -2,6 +2,7 @@
 
 from uniloader.config.components import DataPath, DataPaths, plain_arguments
 from uniloader.config.configurable import configurable
+from uniloader.config.context import BuildContext
 from uniloader.config.defaults import get_cfg
 from uniloader.config.node import CfgNode
 from uniloader.config.registry import (
@@ -29,6 +30,7 @@ __all__ = [
     "TASKS",
     "TOKENIZERS",
     "TRANSFORMS",
+    "BuildContext",
     "CfgNode",
     "DataPath",
     "DataPaths",

@@ -1,17 +1,19 @@
 """Building a component from its mapping. The constructor's signature is the schema."""
 
 import inspect
+import os
 import re
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Annotated, Any
 
+from uniloader.config.context import CONTEXT_NAMES, BuildContext
 from uniloader.config.conversion import convert
 from uniloader.config.node import CfgNode
 from uniloader.config.registry import Registry
-from uniloader.utils.errors import ConfigError, UserError, WrongPathError, suggest
+from uniloader.utils import paths
+from uniloader.utils.errors import ConfigError, UserError, WrongPathError, nearest, suggest
 
 _IS_DATA_PATH = object()
 _STARTS_WITH_PLACE = re.compile(r"(override |[^\n]*?:\d+: )?[A-Z_]{4,}(\.[^\s:]+)*: ")
@@ -23,25 +25,19 @@ DataPaths = Annotated[str | list[str], _IS_DATA_PATH]
 """Like `DataPath`, for one path or a list."""
 
 
-@dataclass(frozen=True)
-class Lazy:
-    """A context value that costs something, and so is made only for a component that names it."""
-
-    make: Callable[[], Any]
-
-
 class Options(CfgNode):
     """What `from_config` receives: the component's own mapping, which notes the keys that are read."""
 
     @classmethod
     def of(cls, spec: CfgNode, context: Mapping[str, Any]) -> "Options":
+        """The options in `spec`, for a component that is built in `context`."""
         options = cls(spec, [spec._prefix], new_allowed=True)
         options.__dict__.update(context=context, _asked={"NAME"})
         return options
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:
-            near = [k for k in self if k not in self._asked and suggest(k, [key]).startswith("Did")]
+            near = [k for k in self if k not in self._asked and nearest(k, [key])]
             if near:
                 raise ConfigError(f"{self.place(near[0])}: unknown option. Did you mean {key}?")
             raise ConfigError(f"{self.place('NAME')}: {self['NAME']} needs the option {key}. Add it.")
@@ -66,6 +62,7 @@ class Options(CfgNode):
         return build_component(registry, self.component(key), self.context)
 
     def refuse_unread(self) -> None:
+        """Raise a `ConfigError` for any key that nothing has asked for."""
         for key in self:
             if key not in self._asked:
                 hint = suggest(key, self._asked - {"NAME"})
@@ -96,12 +93,18 @@ def build_component(registry: Registry, spec: CfgNode, context: Mapping[str, Any
 
 
 def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[str] = ()) -> dict[str, Any]:
-    """The options in `cfg` as arguments of `factory`, checked against its signature.
+    """Turn a component's options into arguments. A `from_config` calls this for those that need no work.
 
-    A `from_config` calls this for the options that need no work, and names the others in `skip`.
+    Args:
+        factory: The class or function whose signature names the options and gives their types.
+        cfg: The component's mapping, as `from_config` receives it.
+        skip: Parameters that the caller fills in itself.
+
+    Returns:
+        Keyword arguments for `factory`.
     """
-    context = cfg.__dict__.get("context", {})
-    annotations = _annotations(factory)
+    context = CONTEXT_NAMES.intersection(context_of(cfg))
+    annotations, skip = _annotations(factory), {*skip, *context_parameters(factory)}
     parameters = inspect.signature(factory).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in skip]
     given = [p.name for p in named if p.name not in context and p.name.upper() in cfg]
@@ -115,6 +118,36 @@ def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[
         value = convert(cfg[name.upper()], annotation, cfg.place(name.upper()))
         arguments[name] = cfg.resolve(value) if _is_data_path(annotation) else value
     return arguments
+
+
+def build_options(factory: Callable[..., Any], node: CfgNode, name: str) -> Any:
+    """Call `factory` with the options in `node`, a mapping inside a component that messages call `name`."""
+    options = Options.of(node, {})
+    options["NAME"] = name
+    arguments = plain_arguments(factory, options)
+    options.refuse_unread()
+    return factory(**arguments)
+
+
+def context_of(cfg: CfgNode) -> Mapping[str, Any]:
+    """The context of the mapping that a `from_config` has received. A node made by hand has none."""
+    return cfg.context if isinstance(cfg, Options) else {}
+
+
+def context_parameters(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that are annotated `BuildContext`."""
+    annotations = _annotations(function)
+    return [
+        name
+        for name in inspect.signature(function).parameters
+        if BuildContext in (annotations.get(name), *typing.get_args(annotations.get(name)))
+    ]
+
+
+def hub_name_or_path(cfg: CfgNode, value: str) -> str:
+    """The absolute path of `value` if it exists under `DATA_ROOT` or here; else `value`, as a hub name."""
+    candidates = (cfg.resolve(value), paths.absolute(value)) if value else ()
+    return next(filter(os.path.exists, candidates), value)
 
 
 @contextmanager
@@ -133,8 +166,10 @@ def located(place: str) -> Iterator[None]:
 def _named_context(
     function: Callable[..., Any], context: Mapping[str, Any], given: Collection[str] = ()
 ) -> dict[str, Any]:
-    names = [name for name in inspect.signature(function).parameters if name in context and name not in given]
-    return {name: value.make() if isinstance(value := context[name], Lazy) else value for name in names}
+    whole, wanted = BuildContext(context), context_parameters(function)
+    named = CONTEXT_NAMES.intersection(context).union(wanted).difference(given)
+    names = [name for name in inspect.signature(function).parameters if name in named]
+    return {name: whole if name in wanted else getattr(whole, name) for name in names}
 
 
 def _annotations(factory: Callable[..., Any]) -> dict[str, Any]:
@@ -142,7 +177,9 @@ def _annotations(factory: Callable[..., Any]) -> dict[str, Any]:
     try:
         return typing.get_type_hints(function, include_extras=True)
     except (NameError, TypeError):  # names that exist only for a type checker leave the options unchecked
-        return {}
+        written = inspect.signature(factory).parameters.values()
+        spellings = (BuildContext, BuildContext | None, "BuildContext", "BuildContext | None")
+        return {p.name: BuildContext for p in written if p.annotation in spellings}
 
 
 def _is_data_path(annotation: Any) -> bool:

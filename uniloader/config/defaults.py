@@ -6,6 +6,7 @@ from uniloader.config.node import CONFIG_VERSION, CfgNode, default_data_root
 
 
 def default_cache_dir() -> str:
+    """The `CACHE_DIR` of a config that sets none."""
     return os.environ.get("UNILOADER_CACHE") or "~/.cache/uniloader"
 
 
@@ -24,7 +25,8 @@ def get_cfg() -> CfgNode:
     cfg.EXCLUDE = None  # a file from `uniloader check --leaks`, or a list: records that no task trains on
     cfg.TASK_DEFAULTS = {}  # merged under every task
     cfg.TASKS = {}  # name -> task
-    cfg.MODEL = {"NAME": "MultiTaskModel", "WEIGHTS": ""}  # WEIGHTS: a checkpoint to start from
+    cfg.MODEL = {"NAME": "MultiTaskModel"}
+    cfg.reserve_options("MODEL", WEIGHTS="")  # a checkpoint to start from
 
     cfg.STORAGE = storage = CfgNode()
     storage.PROFILES = {}  # name -> options of an fsspec file system, for locations like name:s3://bucket/key

@@ -1,21 +1,31 @@
-"""Running the modules and files that a config names in `IMPORTS`."""
+"""Importing users' code: the installed plug-ins, and the modules and files that a config names."""
 
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
+from collections.abc import Iterable
+from importlib import metadata
 
 from uniloader.config.node import CfgNode
-from uniloader.config.plugins import load_plugins
 from uniloader.utils.errors import ConfigError
 
+_waiting: list[metadata.EntryPoint] | None = None
 
-def run_imports(cfg: CfgNode) -> None:
-    """Import the installed plug-ins and each entry of `IMPORTS`, once per process."""
+
+def run_imports(cfg: CfgNode) -> list[tuple[str, str]]:
+    """Import the plug-ins and the config's `IMPORTS`. Returns what `import_all` needs to do the same."""
+    entries = [(str(name), cfg.place(f"IMPORTS.{number}")) for number, name in enumerate(cfg.IMPORTS)]
+    import_all(entries)
+    return entries
+
+
+def import_all(entries: Iterable[tuple[str, str]]) -> None:
+    """Import the plug-ins, then each (module or file, its place in the config), once per process."""
     load_plugins()
-    for position, name in enumerate(map(str, cfg.IMPORTS)):
-        place = cfg.place(f"IMPORTS.{position}")
+    for name, place in entries:
         if name.endswith(".py"):
             _import_file(os.path.realpath(name), place)
             continue
@@ -28,6 +38,25 @@ def run_imports(cfg: CfgNode) -> None:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
             raise ConfigError(missing) from None
+
+
+def load_plugins() -> None:
+    """Import each entry point's module, once per process. One that names a function is also called."""
+    global _waiting
+    if _waiting is None:
+        _waiting = sorted(metadata.entry_points(group="uniloader.plugins"), key=lambda entry: entry.name)
+    while _waiting:
+        entry = _waiting.pop(0)  # first, as a plug-in may itself look a component up
+        try:
+            if inspect.isfunction(loaded := entry.load()):
+                loaded()
+        except Exception as error:
+            _waiting.insert(0, entry)
+            package = entry.dist.name if entry.dist else entry.module
+            raise ConfigError(
+                f"the plug-in {entry.name} ({entry.value}) cannot be loaded: {error!r}. "
+                f"Fix or uninstall the package {package}."
+            ) from error
 
 
 def _import_file(path: str, place: str) -> None:

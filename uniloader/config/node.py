@@ -18,6 +18,7 @@ CONFIG_VERSION = 1
 
 
 def default_data_root() -> str:
+    """The `DATA_ROOT` of a config that sets none."""
     return os.environ.get("UNILOADER_DATASETS") or "datasets"
 
 
@@ -35,7 +36,7 @@ class CfgNode(FvcoreCfgNode):
         new_allowed: bool = False,
     ) -> None:
         super().__init__(new_allowed=new_allowed)
-        self.__dict__.update(_origins=dict(getattr(init_dict, "_origins", {})), _defaults={})
+        self.__dict__.update(_origins=dict(getattr(init_dict, "_origins", {})), _defaults={}, _reserved={})
         self.__dict__["_prefix"] = ".".join(key_list or [])
         for key, value in (init_dict or {}).items():
             self[key] = value
@@ -106,6 +107,11 @@ class CfgNode(FvcoreCfgNode):
             return [self.component(key)]
         return [self._as_component(item, f"{key}.{i}") for i, item in enumerate(self[key])]
 
+    def reserve_options(self, key: str, **defaults: Any) -> None:
+        """Give the component under `key` these options, whichever component a merge puts there."""
+        self._reserved[key] = defaults
+        self[key].update(defaults)
+
     def merge_from_file(self, cfg_filename: str | os.PathLike[str], allow_unsafe: bool = False) -> None:
         """Merge a YAML file, after its `_BASE_` files. Python tags are never executed."""
         if allow_unsafe:
@@ -143,6 +149,9 @@ class CfgNode(FvcoreCfgNode):
                 self[key] = self._merged(self.get(key), new, key, place)
             else:
                 self[key] = self._merged_declared(key, new, place)
+                for option, default in self._reserved.get(key, {}).items():
+                    if self[key].get(option) is None:
+                        self[key][option] = default
             self._origins.update({k: v for k, v in origins.items() if k.partition(".")[0] == key})
 
     def without_nulls(self) -> "CfgNode":
@@ -282,8 +291,6 @@ class CfgNode(FvcoreCfgNode):
         defaults = self.get("TASK_DEFAULTS")
         tasks = {name: defaults for name, task in self.get("TASKS", {}).items() if task is not None}
         self._drop_nulls({"TASKS": tasks} if defaults else None)
-        if isinstance(model := self.get("MODEL"), CfgNode) and "NAME" in model and "WEIGHTS" not in model:
-            model["WEIGHTS"] = ""  # it is the trainer's key, whichever model has replaced the default
 
 
 def _child_nodes(value: Any) -> list[CfgNode]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fvcore.common.registry import Registry as FvcoreRegistry
 
-from uniloader.config.plugins import load_plugins
+from uniloader.config.imports import load_plugins
 from uniloader.utils.errors import ConfigError, suggest
 
 BUILT_IN: list[type] = []

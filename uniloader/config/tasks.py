@@ -5,7 +5,7 @@ from typing import Any
 
 from uniloader.config.conversion import convert_like
 from uniloader.config.node import CfgNode
-from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.errors import ConfigError, nearest, suggest
 
 TASK_KEYS: dict[str, Any] = {
     "TYPE": None,
@@ -20,7 +20,7 @@ TASK_KEYS: dict[str, Any] = {
     "TEST_BATCH_SIZE": 0,  # per rank; 0: the rank's share of BATCH_SIZE
     "SAMPLER": None,  # by default the dataset's own, else ShuffleSampler
     "TRANSFORMS": [],
-    "TEST_TRANSFORMS": None,  # by default the deterministic twins of TRANSFORMS
+    "TEST_TRANSFORMS": None,  # by default the deterministic forms of TRANSFORMS
     "TOKENIZER": None,  # by default the config's
     "CACHE": None,
     "HEAD": None,  # by default the TYPE's
@@ -50,8 +50,8 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
             task[key] = default
         elif isinstance(default, int | float | list):
             task[key] = convert_like(task[key], default, task.place(key))
-    near = suggest(name, set(cfg.TASKS) - {name})  # a misspelt name in an override makes a new, empty task
-    _check_values(task, cfg.TASKS.place(name), f" {near}" if near.startswith("Did") else "")
+    near = nearest(name, sorted(set(cfg.TASKS) - {name}))  # a typo in an override makes a new, empty task
+    _check_values(task, cfg.TASKS.place(name), f" Did you mean {near}?" if near else "")
     return task
 
 

@@ -8,24 +8,27 @@ from uniloader.config import CfgNode, plain_arguments
 from uniloader.io import storage
 from uniloader.io.index import Index
 from uniloader.structures import Dataset, Metadata, Record
-from uniloader.structures.wrappers import Wrapper
+from uniloader.structures.traits import DatasetTraits
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError, WrongPathError
 from uniloader.utils.keyed import hash_key
 
 _FINGERPRINT_KEYS = 8
-_NO_METADATA = Metadata()
 _key_reader: ContextVar[Callable[[Dataset, int], str]] = ContextVar("key_reader")
 
 
 class IndexedDataset:
-    """A format whose annotations lie in an `Index`. A subclass opens `index` and gives `record`."""
+    """The base of the formats whose annotations lie in an `Index`.
+
+    A subclass opens `index` in its constructor, and implements `record`.
+    """
 
     index: Index
-    metadata = _NO_METADATA
+    metadata = Metadata()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Return the constructor's arguments, from the options of the same names."""
         return plain_arguments(cls, cfg)
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -39,6 +42,7 @@ class IndexedDataset:
         return self.record(self.index[position])
 
     def fingerprint(self) -> str:
+        """Return a text that changes with the annotation files' content, and not with their location."""
         # The keys tell apart the splits and subsets of one file.
         return f"{self.index.digest}-{_sampled_fingerprint(self)}"
 
@@ -57,21 +61,9 @@ def media_path(root: str, name: str) -> str:
     return paths.join(root, name.replace("\\", "/"))
 
 
-def metadata_of(dataset: Dataset) -> Metadata:
-    metadata = getattr(dataset, "metadata", None)
-    return metadata if isinstance(metadata, Metadata) else _NO_METADATA
-
-
-def locate(dataset: Dataset, index: int) -> tuple[Dataset, int]:
-    """The dataset that really holds a record, behind wrappers, and its index there."""
-    while isinstance(dataset, Wrapper):
-        dataset, index = dataset.locate(index)
-    return dataset, index
-
-
 def fingerprint_of(dataset: Dataset) -> str:
     """A text that changes with the dataset's content. Loader states hold it, so keep it stable."""
-    own = getattr(dataset, "fingerprint", None)
+    own = DatasetTraits.of(dataset).fingerprint
     return str(own()) if own else _sampled_fingerprint(dataset)
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
-from uniloader.datasets.base import metadata_of
 from uniloader.datasets.wrappers.exclusion import exclusion_files
 from uniloader.engine.reporting.terminal import setup_logger
-from uniloader.loader.run_setup import prepare_process
+from uniloader.loader.run_setup import RunSetup
 from uniloader.structures import Dataset
+from uniloader.structures.traits import DatasetTraits
 from uniloader.utils import comm, paths
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import ConfigError
@@ -48,7 +48,7 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
     Raises:
         ConfigError: There is no task, a task's entry is wrong, or `OUTPUT_DIR` cannot be written.
     """
-    prepare_process(cfg)
+    RunSetup(cfg).storage.make_default()
     if not cfg.TASKS:
         raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
     for name in cfg.TASKS:
@@ -86,7 +86,7 @@ def portable(cfg: CfgNode) -> CfgNode:
 
 def save_vocabulary(run: Path, task: str, dataset: Dataset) -> None:
     """Write the names of a task's label ids into the folder `run`, for a dataset's VOCABULARY to read."""
-    metadata, keys = metadata_of(dataset), ("class_names", "predicate_names", "attribute_names")
+    metadata, keys = DatasetTraits.of(dataset).metadata, ("class_names", "predicate_names", "attribute_names")
     names = {key: list(getattr(metadata, key)) for key in keys}
     if any(names.values()):
         path = run / "vocabulary" / f"{task_folder_name(task)}.json"

@@ -34,7 +34,7 @@ from uniloader.engine.startup import (
 )
 from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling import build_model
 from uniloader.structures import Evaluator
 from uniloader.utils import comm, paths
@@ -127,7 +127,7 @@ class DefaultTrainer(TrainerBase):
     def build_evaluator(cls, cfg: CfgNode, task_name: str, split: str) -> Evaluator:
         """Build the task's evaluator for the test set `split`. It writes below `OUTPUT_DIR/predictions`."""
         folder = output_dir(cfg) / "predictions" / task_folder_name(task_name) / task_folder_name(split)
-        setup = TaskSetup(cfg, task_name, split, comm.current_topology())
+        setup = RunSetup(cfg, comm.current_topology()).task(task_name, split, for_model=True)
         return setup.build_from_key(EVALUATORS, "EVALUATOR", output_dir=str(folder))
 
     def build_hooks(self) -> list[HookBase | None]:

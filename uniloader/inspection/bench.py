@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,14 @@ from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.inspection.cache_stores import chosen_tasks
-from uniloader.loader.assembly import assemble, build_stream
-from uniloader.loader.pipeline.collate import SURVEY, Fault, Job, Parcel
-from uniloader.loader.run_setup import TaskSetup
-from uniloader.loader.schedule.rows import TaskStream
+from uniloader.loader.build import build_device_stage, build_stream
+from uniloader.loader.pipeline.collate import HostBatch
+from uniloader.loader.pipeline.device import Buffers
+from uniloader.loader.pipeline.fingerprint import FingerprintRequest
+from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.sources.base import BatchRequest
 from uniloader.loader.workers.pool import WorkerPool
+from uniloader.loader.workers.request import Fault, Request, Skip
 from uniloader.structures import Batch
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
@@ -31,7 +34,6 @@ from uniloader.utils.topology import Topology
 WORKER_STAGES = ("read", "decode", "cache", "transform", "tokenise", "collate")
 
 _SHOWN_AS = {"sample": "read", "encode": "tokenise"}
-_LAPS = "uniloader.laps"
 _WARM_UP_ROUNDS = 2
 
 
@@ -64,13 +66,13 @@ def measure(
     cfg: CfgNode, tasks: Sequence[str] = (), seconds: float = 3.0, model: bool = True, ranks: int = 1
 ) -> Measurement:
     """Each task alone, as the first of `ranks` on this machine. The model runs while no worker does."""
-    shared: dict[Any, Any] = {}
-    setups = [TaskSetup(cfg, name, None, Topology(0, ranks), shared) for name in chosen_tasks(cfg, tasks)]
+    run = RunSetup(cfg, Topology(0, ranks))
+    setups = [run.task(name) for name in chosen_tasks(cfg, tasks)]
     setups = [setup for setup in setups if setup.cfg.TRAIN and (setup.cfg.WEIGHT > 0 or tasks)]
     if not setups:
         raise ConfigError("nothing to measure. Give a task TRAIN data and a WEIGHT above 0.")
     device = current_device()
-    measured = [_time_loader(setup, device, seconds) for setup in setups]
+    measured = [_time_loader(setup, cfg.SEED, device, seconds) for setup in setups]
     if model:
         _time_model(cfg, measured, device, seconds)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -78,22 +80,23 @@ def measure(
     return Measurement([times for times, _ in measured], device.type, max(1, cores // ranks), *settings)
 
 
-class _TimedStream:
-    """Sends along what its process has spent since its last parcel, so that one's stacking counts too."""
+@dataclass(frozen=True)
+class _TimedRequest(Request[tuple[HostBatch, dict[str, float]]]):
+    """Sends along what its process has spent since its last batch, so that that one's stacking counts too."""
 
-    def __init__(self, stream: TaskStream) -> None:
-        self._stream = stream
+    number: int
+    seed: int
 
-    def produce(self, job: Job, blamed: Mapping[int, Fault]) -> Parcel:
-        parcel = self._stream.produce(job, blamed)
-        parcel.batch[_LAPS] = activity.take_laps()
-        return parcel
+    def run(self, handler: Any, skip: Skip) -> tuple[HostBatch, dict[str, float]]:
+        return BatchRequest(self.name, self.number, self.seed).run(handler, skip), activity.take_laps()
 
 
-def _time_loader(setup: TaskSetup, device: torch.device, seconds: float) -> tuple[TaskTimes, Batch]:
-    cfg, name = setup.root_cfg, setup.name
-    pipeline, finish = assemble(setup, device)
-    pool = WorkerPool(cfg, {name: _TimedStream(build_stream(setup, pipeline))}, 0)
+def _time_loader(
+    setup: TaskSetup, seed: int, device: torch.device, seconds: float
+) -> tuple[TaskTimes, Batch]:
+    name, options = setup.name, setup.run.pool_options
+    stream, device_stage = build_stream(setup), build_device_stage(setup, device, Buffers())
+    pool = WorkerPool(options, {name: stream})
     numbers = itertools.count()
     spent: defaultdict[str, float] = defaultdict(float)
     faults: list[Fault] = []
@@ -101,21 +104,21 @@ def _time_loader(setup: TaskSetup, device: torch.device, seconds: float) -> tupl
     def one_round() -> Batch:
         """A batch from each worker: they tend to finish together, so a part of a round would mislead."""
         for number in itertools.islice(numbers, per_round):
-            upcoming = (Job(name, later, cfg.SEED) for later in itertools.count(number + 1))
-            parcel = pool.fetch(Job(name, number, cfg.SEED), upcoming)
+            upcoming = (_TimedRequest(name, later, seed) for later in itertools.count(number + 1))
+            host, laps = pool.fetch(_TimedRequest(name, number, seed), upcoming)
             activity.enter("")
-            for stage, lap in parcel.batch.pop(_LAPS).items():
+            for stage, lap in laps.items():
                 spent[_SHOWN_AS.get(stage, stage)] += lap
-            faults.extend(parcel.faults)
+            faults.extend(host.faults)
             start = time.perf_counter()
-            batch = finish(parcel)
+            batch = device_stage(host)
             spent["transfer"] += _when_done(device) - start
         return batch
 
-    per_round = max(1, cfg.DATALOADER.NUM_WORKERS)
+    per_round = max(1, options.workers)
     try:
         with located(setup.data_place):
-            pool.fetch(Job(name, SURVEY))
+            pool.fetch(FingerprintRequest(name))
         for _ in range(_WARM_UP_ROUNDS):
             one_round()
         spent.clear()
@@ -127,7 +130,7 @@ def _time_loader(setup: TaskSetup, device: torch.device, seconds: float) -> tupl
         pool.close()
         activity.stop_laps()
     stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
-    cache = None if pipeline.cache is None else type(pipeline.cache).__name__
+    cache = None if setup.cache is None else type(setup.cache).__name__
     samples = setup.batch_size // setup.topology.world_size
     return TaskTimes(name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, cache, len(faults)), batch
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from uniloader.config import CfgNode
 from uniloader.io.caches.base import media_folder
 from uniloader.io.caches.store import ABOUT, ENTRIES, TABLE, count_entries
-from uniloader.loader.assembly import build_cache
-from uniloader.loader.run_setup import TaskSetup, prepare_process
+from uniloader.loader.run_setup import RunSetup
 from uniloader.utils.errors import ConfigError, ResourceError, suggest
 from uniloader.utils.tables import format_table
 
@@ -26,16 +25,16 @@ def chosen_tasks(cfg: CfgNode, names: Sequence[str]) -> list[str]:
 def stores_of_tasks(cfg: CfgNode, tasks: Sequence[str]) -> dict[Path, list[str]]:
     """Return the folder of each of these tasks' caches, which need not exist yet, and its tasks."""
     stores: dict[Path, list[str]] = {}
-    for name in chosen_tasks(cfg, tasks):
-        if (cache := build_cache(TaskSetup(cfg, name))) is not None:
-            stores.setdefault(cache.store.folder, []).append(name)
+    for setup in map(RunSetup(cfg).task, chosen_tasks(cfg, tasks)):
+        if setup.cache is not None:
+            stores.setdefault(setup.cache.store.folder, []).append(setup.name)
     return stores
 
 
 def all_stores(cfg: CfgNode) -> dict[Path, list[str]]:
     """Return the folder of every media cache in `CACHE_DIR`, each with an empty list of tasks."""
-    prepare_process(cfg)
-    return {folder: [] for folder in sorted(media_folder().glob("*")) if _STORE_NAME.fullmatch(folder.name)}
+    folders = sorted(media_folder(cfg.CACHE_DIR).glob("*"))
+    return {folder: [] for folder in folders if _STORE_NAME.fullmatch(folder.name)}
 
 
 def describe_stores(stores: Mapping[Path, Sequence[str]]) -> str:

@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from uniloader import config
-from uniloader.config.components import _annotations
+from uniloader.config.components import _annotations, context_parameters
+from uniloader.config.context import CONTEXT
 from uniloader.config.recipes import recipes
 from uniloader.config.registry import BUILT_IN
 from uniloader.structures import Metadata
@@ -22,23 +23,6 @@ from uniloader.utils.errors import ConfigError, suggest
 
 RECIPES = "RECIPES"
 
-_OF_A_TASK = {
-    *("root_cfg", "stage", "topology", "stream_key", "batch_size", "tokenizer", "metadata"),
-    *("dataset", "train_dataset", "task", "task_name", "task_transforms"),
-}
-CONTEXT = {
-    "DATASETS": {"root_cfg", "stage", "topology", "batch_size", "tokenizer", "inside_datasets"},
-    "SAMPLERS": _OF_A_TASK,
-    "TRANSFORMS": _OF_A_TASK,
-    "TOKENIZERS": {"root_cfg"},
-    "TASKS": _OF_A_TASK - {"task"},
-    "MIXERS": {"root_cfg", "stage", "topology", "task_weights", "task_sizes"},
-    "CACHES": _OF_A_TASK | {"sizing"},
-    "MODELS": {"root_cfg"},
-    "HEADS": _OF_A_TASK | {"encoders"},
-    "EVALUATORS": _OF_A_TASK | {"output_dir"},
-}
-"""For each kind, the parameters that a run fills in, and that are therefore no options."""
 
 _WIDTH = 110
 _NOTES = {
@@ -90,7 +74,7 @@ def catalogue(names: Sequence[str] = ()) -> dict[str, list[Entry]]:
 
 
 def _entry(kind: str, name: str, factory: Any) -> Entry:
-    options = _options(factory, CONTEXT[kind])
+    options = _options(factory, {*CONTEXT[kind], *context_parameters(factory)})
     bases = [(base.__name__, _own_description(base)) for base in _bases(factory)[1:] if base is not nn.Module]
     marks = [mark.format(option.name.lower()) for option in options for mark in ("`{}`", " {}:", " {},")]
     inherited = [(base, text) for base, text in bases if any(mark in text for mark in marks)]

@@ -1,7 +1,6 @@
 """The page that shows what a config will feed the model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from uniloader.config import CfgNode
 from uniloader.datasets.base import spread_indices
@@ -10,12 +9,11 @@ from uniloader.inspection.page.batches import batch_view
 from uniloader.inspection.page.markup import Html, Section, document, notices, table, tag
 from uniloader.inspection.page.plots import histogram, share_plot
 from uniloader.inspection.rebuild import Rebuilder, Rebuilt
-from uniloader.loader import build_train_loader
-from uniloader.loader.pipeline.collate import Job
-from uniloader.loader.run_setup import TaskSetup
-from uniloader.structures import Record
+from uniloader.loader.build import build_train_parts, training_tasks
+from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.sources.base import BatchRequest
+from uniloader.text.encoding import TextEncoder
 from uniloader.utils.errors import ConfigError
-from uniloader.utils.global_rng import preserved_globals
 
 _PLOTTED_STEPS = 240
 _MEASURED_RECORDS = 500
@@ -27,12 +25,11 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
         raise ConfigError(f"cannot show {samples} samples of {batches} batches. Ask for 1 or more of each.")
     if not cfg.TASKS:
         raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
-    shared: dict[Any, Any] = {}
-    setups = {name: TaskSetup(cfg, name, shared=shared) for name in cfg.TASKS}
-    trains = any(setup.cfg.TRAIN and setup.cfg.WEIGHT > 0 for setup in setups.values())
-    trained, lead = _mixture(cfg, setups) if trains else ([], [])
+    run = RunSetup(cfg)
+    setups = {name: run.task(name) for name in cfg.TASKS}
+    trained, lead = _mixture(cfg, setups) if training_tasks(run)[0] else ([], [])
     sections, lengths = [], []
-    for title, rebuilder, shown in _first_batches(setups, trained, shared, batches, samples):
+    for title, rebuilder, shown in _first_batches(setups, trained, cfg.SEED, batches, samples):
         views = [batch_view(rebuilt, heading, samples) for heading, rebuilt in shown.items()]
         sections.append(Section(title, _described(rebuilder.setup), views))
         if any("input_ids" in rebuilt.batch for rebuilt in shown.values()):
@@ -44,17 +41,17 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
 
 
 def _first_batches(
-    setups: dict[str, TaskSetup], trained: list[str], shared: dict[Any, Any], batches: int, samples: int
+    setups: dict[str, TaskSetup], trained: list[str], seed: int, batches: int, samples: int
 ) -> Iterator[tuple[str, Rebuilder, dict[str, Rebuilt]]]:
     """Of each task that trains, and of each test set of the others."""
     for name, setup in setups.items():
         if name in trained:
             rebuilder = Rebuilder(setup)
-            jobs = (Job(name, number, setup.root_cfg.SEED) for number in range(batches))
-            yield name, rebuilder, {f"Batch {job.number}": rebuilder.training_batch(job, {}) for job in jobs}
+            first = {n: rebuilder.training_batch(BatchRequest(name, n, seed), {}) for n in range(batches)}
+            yield name, rebuilder, {f"Batch {number}": rebuilt for number, rebuilt in first.items()}
             continue
         for split in setup.cfg.TEST:
-            rebuilder = Rebuilder(TaskSetup(setup.root_cfg, name, split, shared=shared))
+            rebuilder = Rebuilder(setup.run.task(name, split))
             yield f"{name}/{split}", rebuilder, {"First records": rebuilder.first_records(samples)}
 
 
@@ -63,7 +60,8 @@ def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], lis
     cfg = cfg.clone()
     cfg.defrost()
     cfg.DATALOADER.NUM_WORKERS = 0
-    with build_train_loader(cfg, rank=0, world_size=1) as loader:
+    loader, _, mixer = build_train_parts(cfg, 0, 1, "cpu")
+    with loader:
         steps = max(1, with_run_length(cfg, loader).SOLVER.MAX_ITER)
         plotted = spread_indices(steps, _PLOTTED_STEPS)
         shares: dict[str, list[float]] = {name: [] for name in loader.datasets}
@@ -82,12 +80,12 @@ def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], lis
         for name, figures in progress.items()
     ]
     plan = table(["Task", "Records", "Batch", "Share of steps", "Passes"], rows)
-    mixer = cfg.DATALOADER.component("MIXER").NAME
+    mixer_name = cfg.DATALOADER.component("MIXER").NAME
     panels = [
-        tag("figure", tag("figcaption", f"{steps:,} steps, by {mixer}"), plan),
+        tag("figure", tag("figcaption", f"{steps:,} steps, by {mixer_name}"), plan),
         share_plot("Mixture over the run, % of steps", plotted, shares),
     ]
-    warnings = ["The shares will follow the losses; these are the first."] if mixer == "LossMixer" else []
+    warnings = ["The shares will follow the losses; these are the first."] if mixer.observe else []
     return list(shares), [tag("div", panels, class_="plots"), notices(warnings)]
 
 
@@ -102,11 +100,7 @@ def _described(setup: TaskSetup) -> str:
 
 def _text_lengths(name: str, rebuilder: Rebuilder) -> Html | None:
     setup, tokenizer = rebuilder.setup, rebuilder.setup.tokenizer
-    with preserved_globals():
-        results = [
-            rebuilder.pipeline.record(i, 0) for i in spread_indices(len(setup.dataset), _MEASURED_RECORDS)
-        ]
-    records = [result for result in results if isinstance(result, Record)]
+    records = rebuilder.records(spread_indices(len(setup.dataset), _MEASURED_RECORDS))
     texts = [
         text for record in records for text in ([record.question] if record.question else record.captions)
     ]
@@ -115,7 +109,7 @@ def _text_lengths(name: str, rebuilder: Rebuilder) -> Html | None:
     if not lengths:
         return None
     title = f"{name}, {len(records):,} records"
-    if limit := getattr(getattr(setup.task, "text", None), "max_length", None):
+    if limit := setup.traits.text.max_length if isinstance(setup.traits.text, TextEncoder) else None:
         title += (
             f": {sum(length > limit for length in lengths) / len(lengths):.1%} of texts are cut at {limit}"
         )

@@ -1,21 +1,21 @@
 """One batch made in this process, by the code that training uses, with all that went into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
-
-from uniloader.io.images.media import location_of
-from uniloader.loader.assembly import assemble, build_stream
-from uniloader.loader.pipeline.collate import Fault, Job
-from uniloader.loader.pipeline.plan import media_of
-from uniloader.loader.pipeline.stages import Loaded
+from uniloader.io.images.media import first_location
+from uniloader.loader.build import build_device_stage, build_pipeline, build_stream
+from uniloader.loader.pipeline.device import Buffers
+from uniloader.loader.pipeline.fingerprint import FingerprintRequest
+from uniloader.loader.pipeline.stage import Item, Media
 from uniloader.loader.run_setup import TaskSetup
-from uniloader.loader.schedule.rows import TaskStream
-from uniloader.structures import Batch
+from uniloader.loader.sources.base import BatchRequest
+from uniloader.loader.sources.tasks import TaskStream
+from uniloader.loader.workers.request import Fault, Skip
+from uniloader.structures import Batch, Record
 from uniloader.utils.credentials import redact
 from uniloader.utils.global_rng import preserved_globals
 from uniloader.utils.keyed import hash_key
@@ -27,61 +27,80 @@ class Rebuilt:
 
     setup: TaskSetup
     batch: Batch
-    loaded: Sequence[Loaded]
+    items: Sequence[Item]
     faults: Sequence[Fault]
     substitutes: Sequence[bool]
 
     def provenance(self, row: int) -> dict[str, Any]:
-        """Where a sample came from and what the transforms chose for it, in builtins."""
-        one = self.loaded[row]
-        sample, media = one.sample, media_of(one.sample.record)
-        location = location_of(media[0] if isinstance(media, list | tuple) and media else media)
+        """Where a sample came from and what the transforms chose for it, in builtins.
+
+        That is told of its first image or clip. Any others are listed under `more_media`.
+        """
+        item = self.items[row]
+        first, *others = map(_media_provenance, item.media)
         return {
-            "key": sample.record.key,
-            "index": one.index,
-            "source": redact(str(sample.record.source)) if sample.record.source else None,
-            "media": location and redact(location),
+            "key": item.record.key,
+            "index": item.index,
+            "source": redact(str(item.record.source)) if item.record.source else None,
             "is_substitute": self.substitutes[row],
-            "text": sample.text,
-            "random_key": one.key,
-            "window": sample.window and [float(edge) for edge in sample.window],
-            "views": [view._asdict() for view in one.canvas.history],
-            "frames": [int(n) for n in sample.extra["frames"]] if "frames" in sample.extra else None,
+            "text": item.sample.text,
+            "random_key": item.key,
+            **first,
+            **({"more_media": others} if others else {}),
         }
 
 
+def _media_provenance(media: Media) -> dict[str, Any]:
+    location, window = first_location(media.record), media.sample.window
+    return {
+        "media": location and redact(location),
+        "window": window and [float(edge) for edge in window],
+        "views": [view._asdict() for view in media.canvas.history],
+        "frames": [int(n) for n in media.notes["frames"]] if "frames" in media.notes else None,
+    }
+
+
 class Rebuilder:
-    """Makes the batches of one task on one rank. It has no workers and no ledger, and writes nothing."""
+    """Makes the batches of one task on one rank. It has no workers, and writes nothing."""
 
     def __init__(self, setup: TaskSetup) -> None:
-        self.setup = setup
-        self.pipeline, self._finisher = assemble(setup, torch.device("cpu"))
+        self.setup, self.pipeline = setup, build_pipeline(setup)
+        self._device_stage = build_device_stage(setup, "cpu", Buffers())
 
-    @cached_property
-    def stream(self) -> TaskStream:
-        return build_stream(self.setup, self.pipeline)
-
-    def training_batch(self, job: Job, left_out: Mapping[int, Fault]) -> Rebuilt:
-        """The job's batch, with substitutes for the records `left_out` and for those that fail."""
-        with preserved_globals():
-            loaded, faults = self.stream.load(job, left_out)
-            due = self.stream.indices(job.seed, self.stream.positions(job.number))
-            substitutes = [one.index != index for one, index in zip(loaded, due, strict=True)]
-            return Rebuilt(self.setup, self._batch(loaded), loaded, faults, substitutes)
+    def training_batch(self, request: BatchRequest, skip: Skip) -> Rebuilt:
+        """The requested batch, with substitutes for the records in `skip` and for those that fail."""
+        with self._as_a_worker():
+            rows, faults = self._stream.load(request, skip)
+            items = [item for row in rows for item in row]
+            due = [visit for row in self._stream.schedule.rows(request.seed, request.number) for visit in row]
+            substitutes = [item.index != visit.dataset_index for item, visit in zip(items, due, strict=True)]
+            batch = self._device_stage(self.pipeline.collate(rows))
+        return Rebuilt(self.setup, batch, items, faults, substitutes)
 
     def first_records(self, count: int) -> Rebuilt:
-        """A batch of those among the dataset's first records that can be read."""
+        """A batch of those among the dataset's first `count` records that can be loaded."""
         indices = range(min(count, len(self.setup.dataset)))
-        with preserved_globals():
-            results = self.pipeline.load([(i, hash_key(self.setup.name, i)) for i in indices], {})
-            loaded = [result for result in results if isinstance(result, Loaded)]
-            faults = [result for result in results if isinstance(result, Fault)]
-            batch = self._batch(loaded) if loaded else {}
-        return Rebuilt(self.setup, batch, loaded, faults, [False] * len(loaded))
+        with self._as_a_worker():
+            tried = self.pipeline.load([(i, hash_key(self.setup.name, i)) for i in indices], {})
+            items = [item for item in tried if item.fault is None]
+            batch = self._device_stage(self.pipeline.collate([[item] for item in items])) if items else {}
+        return Rebuilt(self.setup, batch, items, [i.fault for i in tried if i.fault], [False] * len(items))
 
-    def _batch(self, loaded: Sequence[Loaded]) -> Batch:
-        parcel = self.pipeline.collate(loaded)
-        if parcel.pictures:
-            parcel.stacked = np.empty(parcel.stacked_shape, dtype=np.uint8)
-            parcel.stack_into(parcel.stacked)
-        return self._finisher(parcel)
+    def records(self, indices: Sequence[int]) -> list[Record]:
+        """Those of the records at `indices` that can be read."""
+        with self._as_a_worker():
+            return [item.record for item in self.pipeline.read.at(indices, {}) if item.fault is None]
+
+    def fingerprint(self, skip: Skip) -> dict[str, Any]:
+        """The dataset's fingerprint, as a loader's state has it."""
+        with self._as_a_worker():
+            return FingerprintRequest(self.setup.name).run(self, skip)
+
+    @cached_property
+    def _stream(self) -> TaskStream:
+        return build_stream(self.setup)
+
+    @contextmanager
+    def _as_a_worker(self) -> Iterator[None]:
+        with preserved_globals(), self.setup.run.storage.in_use():
+            yield

@@ -4,16 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from uniloader.engine.reporting.history import SKIPPED, Checksums
 from uniloader.inspection.rebuild import Rebuilder, Rebuilt
 from uniloader.inspection.run_folder import Attempt, bad_samples, read_attempts
-from uniloader.loader.pipeline.collate import SURVEY, Fault, Job
 from uniloader.loader.pipeline.fingerprint import same_data
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
+from uniloader.loader.sources.base import BatchRequest
+from uniloader.loader.workers.request import Fault
 from uniloader.utils.errors import ConfigError, DataError
-from uniloader.utils.global_rng import preserved_globals
 from uniloader.utils.topology import Topology
 
 _MAX_GUESSES = 64
@@ -21,7 +20,7 @@ _MAX_GUESSES = 64
 
 @dataclass
 class Replay:
-    """`batches` has, for each rank, those of the step in order. `notes` say what is in doubt."""
+    """One step of a run, made again. `batches` has each rank's, in order; `notes` say what is in doubt."""
 
     run: Path
     step: int
@@ -33,8 +32,9 @@ class Replay:
 
     @property
     def summary(self) -> str:
+        """One line on the step, and on whether it was verified."""
         batches = [rebuilt for of_rank in self.batches.values() for rebuilt in of_rank]
-        samples = sum(len(rebuilt.loaded) for rebuilt in batches)
+        samples = sum(len(rebuilt.items) for rebuilt in batches)
         substitutes = sum(sum(rebuilt.substitutes) for rebuilt in batches)
         return (
             f"Step {self.step} of attempt {self.attempt.number}: task {self.task}, {samples} samples"
@@ -44,6 +44,7 @@ class Replay:
         )
 
     def doubt(self, note: str) -> None:
+        """Record a reason why this may not be what the run saw."""
         self.notes.append(note)
         self.verified = False
 
@@ -71,18 +72,20 @@ def replay_step(
             )
         replay.doubt(f"This is not what the run saw: {problem}.")
 
-    cfg, shared = attempt.config(overrides), dict[Any, Any]()
+    setup = RunSetup(attempt.config(overrides))
     known_faults = bad_samples(run, replay.task, range(attempt.first_step, step + 1))
     for rank in range(attempt.world_size) if only_rank is None else [only_rank]:
         topology = Topology(rank, attempt.world_size, attempt.local_size)
-        rebuilder = Rebuilder(TaskSetup(cfg, replay.task, None, topology, shared))
+        rebuilder = Rebuilder(setup.task(replay.task, topology=topology))
         faults = known_faults.get(rank, {})
-        if not replay.batches and not same_data(task["data"], _fingerprint(rebuilder, faults)):
+        if not replay.batches and not same_data(task["data"], rebuilder.fingerprint(faults)):
             object_to(f"the data of task {replay.task} has changed")
         own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.rows_of(step, rank)}
         for number in receipts["batch"].tolist():
             expected = own.get(number)
-            rebuilt = _rebuild(rebuilder, Job(replay.task, number, attempt.seed, step), faults, expected)
+            rebuilt = _rebuild(
+                rebuilder, BatchRequest(replay.task, number, attempt.seed, step), faults, expected
+            )
             replay.batches.setdefault(rank, []).append(rebuilt)
             if expected is None:
                 replay.doubt(f"Rank {rank} left no checksums for batch {number}, so it is not verified.")
@@ -121,27 +124,24 @@ def _other_attempts(step: int, shown: Attempt, attempts: Sequence[Attempt]) -> l
     return notes
 
 
-def _fingerprint(rebuilder: Rebuilder, faults: Mapping[int, Fault]) -> dict[str, Any]:
-    with preserved_globals():
-        return rebuilder.stream.produce(Job(rebuilder.setup.name, SURVEY), faults).batch
-
-
 def _rebuild(
-    rebuilder: Rebuilder, job: Job, known_faults: Mapping[int, Fault], expected: Checksums | None
+    rebuilder: Rebuilder, request: BatchRequest, known_faults: Mapping[int, Fault], expected: Checksums | None
 ) -> Rebuilt:
     """The batch with the substitutes that the run made, although a bad file may have been fixed since.
 
-    The ledger tells only when a record first failed. Should one have recovered by this step, the checksum
+    The log tells only when a record first failed. Should one have recovered by this step, the checksum
     of the keys shows which.
     """
-    first = rebuilder.training_batch(job, known_faults)
+    first = rebuilder.training_batch(request, known_faults)
     if expected is None or Checksums.of(first.batch).keys == expected.keys:
         return first
     met = {fault.dataset_index for fault in first.faults} & known_faults.keys()
     suspects = sorted(met, key=lambda index: known_faults[index].blamed)  # one that crashed is tried last
     guesses = (c for size in range(len(suspects)) for c in itertools.combinations(suspects, size + 1))
     for recovered in itertools.islice(guesses, _MAX_GUESSES):
-        rebuilt = rebuilder.training_batch(job, {i: f for i, f in known_faults.items() if i not in recovered})
+        rebuilt = rebuilder.training_batch(
+            request, {i: f for i, f in known_faults.items() if i not in recovered}
+        )
         if Checksums.of(rebuilt.batch).keys == expected.keys:
             return rebuilt
     return first
@@ -149,7 +149,7 @@ def _rebuild(
 
 def _explained(differences: Sequence[str], rebuilt: Rebuilt, known_faults: Mapping[int, Fault]) -> str:
     if new := [fault for fault in rebuilt.faults if fault.dataset_index not in known_faults]:
-        return f"a record fails that was sound then: {new[0].error.rstrip('.')}"
+        return f"a record fails that could be loaded then: {new[0].error.rstrip('.')}"
     return (
         f"the {differences[0]} differ from the run's, so a file, a component's code, an option "
         "or a library has changed"

@@ -40,7 +40,7 @@ def save_tensors(replay: Replay, path: Path) -> None:
         rank: [
             {
                 "batch": rebuilt.batch,
-                "samples": [rebuilt.provenance(row) for row in range(len(rebuilt.loaded))],
+                "samples": [rebuilt.provenance(row) for row in range(len(rebuilt.items))],
                 "faults": [fault._asdict() for fault in rebuilt.faults],
             }
             for rebuilt in batches

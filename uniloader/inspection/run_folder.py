@@ -12,8 +12,8 @@ import numpy as np
 
 from uniloader.config import CfgNode, get_cfg
 from uniloader.engine.reporting import history
-from uniloader.loader.pipeline.collate import Fault
-from uniloader.loader.sources.bad_samples import LEDGER_NAME
+from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME
+from uniloader.loader.workers.request import Fault
 from uniloader.utils.errors import ConfigError, DataError
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def _read_attempt(file: Path) -> Attempt:
 def bad_samples(run: Path, task: str, steps: range) -> dict[int, dict[int, Fault]]:
     """Return {rank: {dataset index: fault}} for the task's records that failed in these steps."""
     faults: dict[int, dict[int, Fault]] = {}
-    for entry in _json_lines(run / LEDGER_NAME):
+    for entry in _json_lines(run / BAD_SAMPLES_NAME):
         if entry["task"] == task and entry["step"] is not None and entry["step"] in steps:
             fault = Fault(entry["index"], entry["key"], entry["error"], entry["blamed"])
             faults.setdefault(entry["rank"], {})[entry["index"]] = fault

@@ -1,19 +1,34 @@
-"""From a config to its loaders."""
+"""From a config to its loaders. What is built here takes plain values, and never sees the config."""
 
-from typing import Any, NamedTuple
+import itertools
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from uniloader.config import MIXERS, CfgNode
-from uniloader.config.components import Lazy, build_component, located
+from uniloader.config.components import build_component, located
+from uniloader.config.context import Lazy
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice
-from uniloader.loader.evaluation_loader import EvaluationLoader
+from uniloader.loader.evaluation_loader import EvaluationLoader, EvaluationShare
 from uniloader.loader.meta_loader import MetaLoader
-from uniloader.loader.run_setup import TaskSetup
-from uniloader.loader.sources.pooled import PooledSource
-from uniloader.structures import Mixer
-from uniloader.utils import comm
+from uniloader.loader.pipeline.collate import Collate, Encode
+from uniloader.loader.pipeline.device import Buffers, DeviceStage
+from uniloader.loader.pipeline.frames import DefaultFrames
+from uniloader.loader.pipeline.pipeline import Pipeline
+from uniloader.loader.pipeline.plan import Plan
+from uniloader.loader.pipeline.render import Render
+from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.schedule.rows import RowSchedule
+from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME, BadSampleLog
+from uniloader.loader.sources.tasks import TaskSource, TaskStream
+from uniloader.structures import Transform
+from uniloader.structures.traits import MixerTraits
+from uniloader.transforms.canvas import needs_pixels
+from uniloader.transforms.normalize import Normalize
+from uniloader.transforms.temporal import SampleFrames
+from uniloader.utils import comm, paths
 from uniloader.utils.errors import ConfigError, suggest
 from uniloader.utils.topology import Topology
 
@@ -22,16 +37,23 @@ class TrainParts(NamedTuple):
     """A training loader and what stands behind it, for the commands that look inside a run."""
 
     loader: MetaLoader
-    source: PooledSource
-    mixer: Mixer
+    source: TaskSource
+    mixer: MixerTraits
 
 
 def build_train_loader(
     cfg: CfgNode, rank: int | None = None, world_size: int | None = None, device: torch.device | str = "cpu"
 ) -> MetaLoader:
-    """The config's endless stream of (task name, batch), with the batches on `device`.
+    """Build the training stream of a config.
 
-    `rank` and `world_size` default to those of the process group or, before there is one, the launcher.
+    Args:
+        cfg: The config.
+        rank: This process's; by default the process group's or, before there is one, the launcher's.
+        world_size: The number of ranks, with the same default.
+        device: Where the batches arrive.
+
+    Returns:
+        An endless iterator of (task name, this rank's slice of the batch). Close it to end its workers.
     """
     return build_train_parts(cfg, rank, world_size, device).loader
 
@@ -39,26 +61,32 @@ def build_train_loader(
 def build_train_parts(
     cfg: CfgNode, rank: int | None, world_size: int | None, device: torch.device | str
 ) -> TrainParts:
-    options, topology = cfg.DATALOADER, _topology(rank, world_size)
-    accum_steps = require_at_least(options, "ACCUM_STEPS", 1)
+    """Like `build_train_loader`, but also return the loader's source and mixer."""
+    options, run = cfg.DATALOADER, RunSetup(cfg, _topology(rank, world_size))
+    accum_steps, ranks = require_at_least(options, "ACCUM_STEPS", 1), run.topology.world_size
     sync = require_choice(options, "SYNC", ("broadcast", "seed"))
     skip_steps = convert(options.SKIP_STEPS, list[int], options.place("SKIP_STEPS"))
-    shared: dict[Any, Any] = {}
-    setups = {name: TaskSetup(cfg, name, None, topology, shared) for name in cfg.TASKS}
-    setups = {name: setup for name, setup in setups.items() if setup.cfg.TRAIN}
-    mixer = _build_mixer(cfg, setups, topology)
-    setups = {name: setup for name, setup in setups.items() if name in getattr(mixer, "tasks", setups)}
+    limit = require_at_least(options, "MAX_FAILURE_RATE", 0)
+    setups, mixer = training_tasks(run)
     if not setups:
         raise ConfigError(
             f"{cfg.place('TASKS')}: nothing to train. Give a task TRAIN data and a WEIGHT above 0."
         )
-    assumed_alone = world_size is None and topology.world_size == 1
-    source = PooledSource(cfg, setups, topology, torch.device(device), assumed_alone)
+    buffers = Buffers()
+    source = TaskSource(
+        {name: build_stream(setup) for name, setup in setups.items()},
+        {name: build_device_stage(setup, device, buffers) for name, setup in setups.items()},
+        run.pool_options,
+        BadSampleLog(Path(paths.absolute(cfg.OUTPUT_DIR), BAD_SAMPLES_NAME), limit, run.topology.rank),
+        options.ACCEPT_CHANGED_DATA,
+        assumed_alone=world_size is None and ranks == 1,
+    )
     # Ranks that are not the process group's, as under model parallelism, each compute the same choices.
-    distributed = sync == "broadcast" and topology.world_size > 1
-    if comm.has_process_group() and topology.world_size != comm.get_world_size():
-        distributed = False
-    loader = MetaLoader(source, accum_steps, distributed, cfg.SEED, mixer=mixer, skip_steps=skip_steps)
+    is_own_group = comm.has_process_group() and ranks != comm.get_world_size()
+    distributed = sync == "broadcast" and ranks > 1 and not is_own_group
+    loader = MetaLoader(
+        source, accum_steps, distributed, cfg.SEED, mixer=mixer.component, skip_steps=skip_steps
+    )
     return TrainParts(loader, source, mixer)
 
 
@@ -70,10 +98,103 @@ def build_test_loader(
     world_size: int | None = None,
     device: torch.device | str = "cpu",
 ) -> EvaluationLoader:
-    """One pass over this rank's share of the task's test set `split`. It can be iterated again."""
-    topology = _topology(rank, world_size)
-    assumed_alone = world_size is None and topology.world_size == 1
-    return EvaluationLoader(TaskSetup(cfg, task_name, split, topology), torch.device(device), assumed_alone)
+    """Build the loader of one test set.
+
+    Args:
+        cfg: The config.
+        task_name: A key of `TASKS`.
+        split: A key of that task's `TEST`.
+        rank, world_size, device: As for `build_train_loader`.
+
+    Returns:
+        An iterable of the batches of this rank's share, in order. It can be iterated again.
+    """
+    run = RunSetup(cfg, _topology(rank, world_size))
+    setup, ranks = run.task(task_name, split), run.topology.world_size
+    pipeline = build_pipeline(setup)
+    batch_size = setup.cfg.TEST_BATCH_SIZE or -(-setup.batch_size // ranks)
+    return EvaluationLoader(
+        EvaluationShare(pipeline, setup.data_place, split, batch_size, run.topology),
+        build_device_stage(setup, device, Buffers()),
+        run.pool_options,
+        cfg.TEST.SKIP_BAD_SAMPLES,
+        assumed_alone=world_size is None and ranks == 1,
+    )
+
+
+def training_tasks(run: RunSetup) -> tuple[dict[str, TaskSetup], MixerTraits]:
+    """The tasks that ever get a step, by name, and the mixer that chooses among them."""
+    setups = {name: setup for name in run.cfg.TASKS if (setup := run.task(name)).cfg.TRAIN}
+    weights = {name: setup.cfg.WEIGHT for name, setup in setups.items()}
+    sizes = Lazy(lambda: {name: len(setups[name].dataset) for name, weight in weights.items() if weight > 0})
+    spec = run.cfg.DATALOADER.component("MIXER")
+    context = {"root_cfg": run.cfg, "topology": run.topology, "stage": "train"}
+    mixer = MixerTraits.of(
+        build_component(MIXERS, spec, {**context, "task_weights": weights, "task_sizes": sizes})
+    )
+    for task in mixer.tasks or ():
+        if task not in setups:
+            hint = suggest(task, setups)
+            raise ConfigError(f"{spec.place('NAME')}: there is no task {task} with TRAIN data. {hint}")
+    return {
+        name: setup for name, setup in setups.items() if mixer.tasks is None or name in mixer.tasks
+    }, mixer
+
+
+def build_pipeline(setup: TaskSetup) -> Pipeline:
+    """Put together the stages that run in a worker, and share the task's transforms among them."""
+    if len(setup.dataset) == 0:
+        raise ConfigError(f"{setup.data_place}: the dataset has no records. Check its files and options.")
+    name, task, training = setup.name, setup.traits, setup.stage == "train"
+    frames, chain, _ = _split_chain(setup)
+    planned = list(itertools.takewhile(lambda transform: not needs_pixels(transform), chain))
+    rest = chain[len(planned) :]
+    cache = setup.cache if setup.cache and (training or not setup.cache.changes_pixels) else None
+    # A cache that shrinks images has done the exact resize. Done view by view, it would first be undone.
+    exact = (setup.run.decodes_exactly or not training) and not (cache and cache.changes_pixels)
+    choice = frames or DefaultFrames(task.keeps_frames, training)
+    return Pipeline(
+        setup.read,
+        Plan(name, setup.read, choice, planned, bool(rest), training, exact, setup.run.decoding, cache),
+        Render(name, task, rest),
+        Encode(name, task),
+        Collate(name, setup.dataset, task),
+    )
+
+
+def build_device_stage(setup: TaskSetup, device: torch.device | str, buffers: Buffers) -> DeviceStage:
+    """Build the stage that runs in the consuming process."""
+    transforms = _split_chain(setup)[2]
+    with located(setup.cfg.place("TRANSFORMS")):
+        return DeviceStage(setup.traits, transforms, torch.device(device), buffers)
+
+
+def build_stream(setup: TaskSetup) -> TaskStream:
+    """Build what makes a task's training batches, and check that its batch size fits."""
+    pipeline = build_pipeline(setup)
+    batch_size, ranks, place = setup.batch_size, setup.topology.world_size, setup.cfg.place("BATCH_SIZE")
+    if batch_size % ranks:
+        raise ConfigError(
+            f"{place}: the batch of {batch_size} for task {setup.name} is global, and cannot be divided "
+            f"among {ranks} ranks. Use a multiple of {ranks}, such as {batch_size + -batch_size % ranks}."
+        )
+    if batch_size > (available := len(setup.sampler)):
+        raise ConfigError(
+            f"{place}: the batch of {batch_size} is larger than the {available} samples in a pass of task "
+            f"{setup.name}, whose data has {len(setup.dataset)} records. Lower BATCH_SIZE, or add data."
+        )
+    schedule = RowSchedule(setup.name, setup.sampler, batch_size, setup.topology)
+    return TaskStream(pipeline, setup.data_place, schedule)
+
+
+def _split_chain(setup: TaskSetup) -> tuple[SampleFrames | None, list[Transform], list[Transform]]:
+    """The `SampleFrames`, which acts first; the other transforms before `Normalize`; and those from there."""
+    frames = [transform for transform in setup.transforms if isinstance(transform, SampleFrames)]
+    if len(frames) > 1:
+        raise ConfigError(f"{setup.cfg.place('TRANSFORMS')}: SampleFrames is listed twice. Keep one.")
+    others = [transform for transform in setup.transforms if not isinstance(transform, SampleFrames)]
+    early = list(itertools.takewhile(lambda transform: not isinstance(transform, Normalize), others))
+    return frames[0] if frames else None, early, others[len(early) :]
 
 
 def _topology(rank: int | None, world_size: int | None) -> Topology:
@@ -83,16 +204,3 @@ def _topology(rank: int | None, world_size: int | None) -> Topology:
     if rank is None and world_size > 1:
         raise ConfigError(f"world_size is {world_size}, which is not the launcher's. Pass the rank as well.")
     return Topology(rank or 0, world_size)
-
-
-def _build_mixer(cfg: CfgNode, setups: dict[str, TaskSetup], topology: Topology) -> Mixer:
-    weights = {name: setup.cfg.WEIGHT for name, setup in setups.items()}
-    sizes = Lazy(lambda: {name: len(setups[name].dataset) for name, weight in weights.items() if weight > 0})
-    spec = cfg.DATALOADER.component("MIXER")
-    context = {"root_cfg": cfg, "topology": topology, "stage": "train"}
-    mixer = build_component(MIXERS, spec, {**context, "task_weights": weights, "task_sizes": sizes})
-    with located(spec.place("NAME")):
-        for task in getattr(mixer, "tasks", ()):
-            if task not in setups:
-                raise ConfigError(f"there is no task {task} with TRAIN data. {suggest(task, setups)}")
-    return mixer

@@ -1,94 +1,107 @@
 """One pass over a test set, in which each sample goes to exactly one rank."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
 from uniloader.config.components import located
-from uniloader.loader.assembly import assemble
-from uniloader.loader.pipeline.collate import SURVEY, Fault, Job, Parcel
-from uniloader.loader.pipeline.fingerprint import survey
-from uniloader.loader.pipeline.stages import Loaded, Pipeline
-from uniloader.loader.run_setup import TaskSetup
-from uniloader.loader.sources.base import refuse_late_process_group
-from uniloader.loader.workers.pool import WorkerPool
+from uniloader.loader.pipeline.collate import HostBatch
+from uniloader.loader.pipeline.device import DeviceStage
+from uniloader.loader.pipeline.fingerprint import FingerprintRequest
+from uniloader.loader.pipeline.pipeline import Pipeline
+from uniloader.loader.pipeline.stage import Item
+from uniloader.loader.sources.base import BatchRequest, refuse_late_process_group
+from uniloader.loader.workers.pool import PoolOptions, WorkerPool
+from uniloader.loader.workers.request import Fault, Skip
 from uniloader.structures import Batch
 from uniloader.utils import activity
 from uniloader.utils.errors import DataError
 from uniloader.utils.keyed import hash_key
+from uniloader.utils.topology import Topology
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Shard:
+class EvaluationShare:
+    """Makes the batches of one rank's contiguous share of the test set `split`, named at `data_place`."""
+
     pipeline: Pipeline
-    indices: range
+    data_place: str
+    split: str
     batch_size: int
+    topology: Topology
 
-    def produce(self, job: Job, blamed: Mapping[int, Fault]) -> Parcel:
-        if job.number == SURVEY:
-            return Parcel(survey(self.pipeline, blamed))
-        results = self.load(self.indices[job.number * self.batch_size :][: self.batch_size], blamed)
-        loaded = [result for result in results if isinstance(result, Loaded)]
-        samples = loaded or [self._filler(blamed)]
-        parcel = self.pipeline.collate(samples, [result for result in results if isinstance(result, Fault)])
-        parcel.batch["indices"] = torch.tensor([sample.index for sample in samples])
-        parcel.batch["is_padding"] = torch.full((len(samples),), not loaded)
-        return parcel
+    def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
+        """The requested batch without its bad samples or, where that leaves none, one sample as padding."""
+        size, rank, ranks = len(self.pipeline.collate.dataset), self.topology.rank, self.topology.world_size
+        share = range(-(-size * rank // ranks), -(-size * (rank + 1) // ranks))
+        items = self._load(share[request.number * self.batch_size :][: self.batch_size], skip)
+        loaded = [item for item in items if item.fault is None]
+        kept = loaded or [self._padding(size, skip)]
+        host = self.pipeline.collate([[item] for item in kept])
+        host.faults = [item.fault for item in items if item.fault is not None]
+        host.batch["indices"] = torch.tensor([item.index for item in kept])
+        host.batch["is_padding"] = torch.full((len(kept),), not loaded)
+        return host
 
-    def load(self, indices: range, blamed: Mapping[int, Fault]) -> list[Loaded | Fault]:
+    def _load(self, indices: range, skip: Skip) -> list[Item]:
         # No seed and no task name: scores stay comparable between runs.
-        return self.pipeline.load([(index, hash_key("test", index)) for index in indices], blamed)
+        return self.pipeline.load([(index, hash_key("test", index)) for index in indices], skip)
 
-    def _filler(self, blamed: Mapping[int, Fault]) -> Loaded:
-        for index in range(len(self.pipeline.dataset)):
-            (result,) = self.load(range(index, index + 1), blamed)
-            if isinstance(result, Loaded):
-                return result
-            error = result.error
-        raise DataError(f"task {self.pipeline.name}: no test sample can be read; {error}")
+    def _padding(self, size: int, skip: Skip) -> Item:
+        for index in range(size):
+            (item,) = self._load(range(index, index + 1), skip)
+            if item.fault is None:
+                return item
+            error = item.fault.error
+        raise DataError(f"task {self.pipeline.read.task_name}: no test sample can be read; {error}")
 
 
 class EvaluationLoader:
-    """A rank's contiguous share of a test set.
+    """Iterates over the batches of a rank's share of a test set. `build_test_loader` makes one.
 
     All ranks get equally many batches, so that collectives inside a model stay in step; where a share runs
-    out, a batch holds one sample marked `is_padding`. `skipped` lists the last pass's unreadable samples.
+    out, a batch holds one sample marked `is_padding`.
+
+    Attributes:
+        skipped: The last pass's unreadable samples. Without `skip_bad_samples`, the first is an error.
     """
 
-    def __init__(self, setup: TaskSetup, device: torch.device, assumed_alone: bool = False) -> None:
-        self._assumed_alone = assumed_alone
-        self.setup, self.task_name, self.dataset = setup, setup.name, setup.dataset
+    def __init__(
+        self,
+        share: EvaluationShare,
+        device_stage: DeviceStage,
+        pool_options: PoolOptions,
+        skip_bad_samples: bool,
+        assumed_alone: bool,
+    ) -> None:
+        self._share, self._device_stage = share, device_stage
+        self._skip_bad_samples, self._assumed_alone = skip_bad_samples, assumed_alone
+        self.task_name, self.dataset = share.pipeline.read.task_name, share.pipeline.collate.dataset
         self.skipped: list[Fault] = []
-        pipeline, self._finish = assemble(setup, device)
-        size, rank, self._ranks = len(self.dataset), setup.topology.rank, setup.topology.world_size
-        batch_size = setup.cfg.TEST_BATCH_SIZE or -(-setup.batch_size // self._ranks)
-        self._length = -(-size // (self._ranks * batch_size))
-        share = range(-(-size * rank // self._ranks), -(-size * (rank + 1) // self._ranks))
-        self._pool = WorkerPool(setup.root_cfg, {setup.name: _Shard(pipeline, share, batch_size)}, rank)
-        with self, located(setup.data_place):
-            self._pool.fetch(Job(setup.name, SURVEY))
+        self._pool = WorkerPool(pool_options, {self.task_name: share})
+        with self, located(share.data_place):
+            self._pool.fetch(FingerprintRequest(self.task_name))
 
     def __len__(self) -> int:
-        return self._length
+        return -(-len(self.dataset) // (self._share.topology.world_size * self._share.batch_size))
 
     def __iter__(self) -> Iterator[Batch]:
         if self._assumed_alone:
             refuse_late_process_group()
         self.skipped = []
         with self:
-            for number in range(len(self)):
-                activity.begin_batch(self.task_name)
-                upcoming = (Job(self.task_name, later) for later in range(number + 1, len(self)))
-                parcel = self._pool.fetch(Job(self.task_name, number), upcoming)
-                for fault in parcel.faults:
+            activity.begin_batch(self.task_name)
+            for host in self._pool.map([BatchRequest(self.task_name, n) for n in range(len(self))]):
+                for fault in host.faults:
                     self._skip(fault)
-                if self._ranks > 1 or not parcel.batch["is_padding"].all():
-                    yield self._finish(parcel)
+                if self._share.topology.world_size > 1 or not host.batch["is_padding"].all():
+                    yield self._device_stage(host)
+                activity.begin_batch(self.task_name)
 
     def close(self) -> None:
         """End the workers, as the end of a pass does."""
@@ -101,8 +114,8 @@ class EvaluationLoader:
         self.close()
 
     def _skip(self, fault: Fault) -> None:
-        where = f"task {self.task_name}, test set {self.setup.split}, {fault.error}"
-        if not self.setup.root_cfg.TEST.SKIP_BAD_SAMPLES:
+        where = f"task {self.task_name}, test set {self._share.split}, {fault.error}"
+        if not self._skip_bad_samples:
             raise DataError(f"{where} To score without such samples, set TEST.SKIP_BAD_SAMPLES true.")
         logger.warning("Skipped in %s", where)
         self.skipped.append(fault)

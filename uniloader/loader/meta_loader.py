@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Integral
 from typing import Any, Self
 
-from uniloader.loader.pipeline.collate import Job
 from uniloader.loader.schedule.mixers.weighted import WeightedMixer
 from uniloader.loader.schedule.tasks import Block, Schedule
-from uniloader.loader.sources.base import BatchSource
+from uniloader.loader.sources.base import BatchRequest, BatchSource
 from uniloader.loader.sources.own_loaders import OwnLoaders
 from uniloader.structures import Dataset, Mixer
+from uniloader.structures.traits import MixerTraits
 from uniloader.utils import activity, comm
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -27,7 +27,9 @@ class MetaLoader:
 
     Args:
         loaders: {name: loader}, or {name: (loader, ratio)} with a whole number for its share of the steps.
+        accum_steps: The batches in one optimiser step.
         distributed: Let rank 0 choose the tasks for all ranks of the process group, if there is one.
+        seed: Of the order of the tasks, and of the loaders' own shuffles.
         mixer: Gives the shares, in place of the ratios.
         skip_steps: Steps to leave out. The later ones stay as they are.
     """
@@ -46,14 +48,14 @@ class MetaLoader:
             raise ConfigError(f"accum_steps is {accum_steps!r}. Give a whole number, 1 or more.")
         source, ratios = _source_and_ratios(loaders)
         self._source: BatchSource = source
-        self._mixer: Any = WeightedMixer(ratios) if mixer is None else mixer
+        self._mixer = MixerTraits.of(WeightedMixer(ratios) if mixer is None else mixer)
         self._schedule = Schedule(self._mixer, int(seed), int(accum_steps))
         self._distributed, self._skip_steps = distributed, frozenset(skip_steps)
         self._step = self._batch_in_step = 0
         self._blocks: deque[Block] = deque()
         self._segments_sent = 0
         self._absent_tasks: dict[str, Any] = {}
-        self.on_batch: Callable[[Job, Any], None] | None = None  # for the trainer's history
+        self.on_batch: Callable[[BatchRequest, Any], None] | None = None  # for the trainer's history
 
     @property
     def step(self) -> int:
@@ -65,6 +67,7 @@ class MetaLoader:
 
     @property
     def accum_steps(self) -> int:
+        """The number of batches in a step."""
         return self._schedule.accum_steps
 
     @property
@@ -79,16 +82,16 @@ class MetaLoader:
         if self.step != self._step:
             self._step, self._batch_in_step = self.step, 0
         self._plan_ahead()
-        jobs = self._jobs()
-        job = next(jobs)
-        activity.begin_batch(job.task)
-        batch = self._source.batch(job, jobs)
+        requests = self._requests()
+        request = next(requests)
+        activity.begin_batch(request.name)
+        batch = self._source.batch(request, requests)
         if self.on_batch is not None:
-            self.on_batch(job, batch)
+            self.on_batch(request, batch)
         self._batch_in_step += 1
         if self._batch_in_step >= self._blocks[0].accum_steps:
             self._step, self._batch_in_step = self._step + 1, 0
-        return job.task, batch
+        return request.name, batch
 
     def seek(self, step: int) -> None:
         """Make the next batch the first of `step`. With the broadcast, all ranks must seek alike."""
@@ -99,7 +102,7 @@ class MetaLoader:
 
     def report_loss(self, step: int, task: str, loss: float) -> None:
         """Tell a mixer that follows the losses about a finished step. Give all ranks the same value."""
-        if hasattr(self._mixer, "observe"):
+        if self._mixer.observe:
             self._mixer.observe(step, task, loss)
 
     def progress(self) -> dict[str, dict[str, float]]:
@@ -127,7 +130,7 @@ class MetaLoader:
             raise ConfigError(
                 f"{task} is not a training task with a length. {suggest(task, self._source.tasks)}"
             )
-        if hasattr(self._mixer, "observe"):
+        if self._mixer.observe:
             raise ConfigError(
                 "shares that follow the losses are not known ahead. Set SOLVER.MAX_ITER instead."
             )
@@ -142,7 +145,7 @@ class MetaLoader:
             "batch_in_step": self._batch_in_step,
             "schedule": self._schedule.state_dict(steps),
             "tasks": copy.deepcopy({**self._absent_tasks, **self._source.state_dict()}),
-            "mixer": self._mixer.state_dict() if hasattr(self._mixer, "state_dict") else None,
+            "mixer": self._mixer.state_dict() if self._mixer.state_dict else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -152,7 +155,7 @@ class MetaLoader:
         if state["schedule"]["seed"] != self._schedule.seed:
             logger.warning("The stream goes on with the state's seed, %d.", state["schedule"]["seed"])
         self._schedule.load_state_dict(state["schedule"])
-        if state["mixer"] is not None and hasattr(self._mixer, "load_state_dict"):
+        if state["mixer"] is not None and self._mixer.load_state_dict:
             self._mixer.load_state_dict(state["mixer"])
         self._absent_tasks = {k: v for k, v in state["tasks"].items() if k not in self._source.tasks}
         for task in set(state["tasks"]) ^ set(self._source.tasks):
@@ -206,7 +209,7 @@ class MetaLoader:
         self._segments_sent = len(schedule.segments)
         return block
 
-    def _jobs(self) -> Iterator[Job]:
+    def _requests(self) -> Iterator[BatchRequest]:
         for block in self._blocks:
             for step in range(max(block.start, self._step), block.end):
                 if step in self._skip_steps:
@@ -218,7 +221,7 @@ class MetaLoader:
                         f"{suggest(task, self._source.tasks)}"
                     )
                 for batch in range(self._batch_in_step if step == self._step else 0, block.accum_steps):
-                    yield Job(task, first + batch, self._schedule.seed, step)
+                    yield BatchRequest(task, first + batch, self._schedule.seed, step)
 
 
 def _source_and_ratios(loaders: Mapping[str, Any] | BatchSource) -> tuple[BatchSource, dict[str, int]]:

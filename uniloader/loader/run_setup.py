@@ -1,14 +1,17 @@
-"""The components that a config describes for one task, each built when first needed."""
+"""The setup of a run: what a config describes, each part built once, when it is first needed."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
-from uniloader.config import SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
-from uniloader.config.components import Lazy, build_component, located
+from uniloader.config import CACHES, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
+from uniloader.config.components import build_component, located
+from uniloader.config.context import Lazy
 from uniloader.config.imports import run_imports
-from uniloader.config.tasks import task_config
-from uniloader.datasets.base import metadata_of
+from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.datasets.build import build_dataset
 from uniloader.datasets.wrappers.exclusion import (
     Excluding,
@@ -17,11 +20,18 @@ from uniloader.datasets.wrappers.exclusion import (
     without_excluded,
 )
 from uniloader.datasets.wrappers.parts import Part, parts_of, with_parts
-from uniloader.io.storage.settings import apply_settings
-from uniloader.loader.pipeline.frames import frames_per_sample
+from uniloader.io.caches.base import MediaCache
+from uniloader.io.storage.settings import StorageSettings
+from uniloader.io.video.decoding import Decoding
+from uniloader.loader.pipeline.frames import frames_of_videos
+from uniloader.loader.pipeline.read import Read
+from uniloader.loader.workers.pool import PoolOptions, WorkerPool
+from uniloader.loader.workers.request import Call
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
-from uniloader.transforms.canvas import twins_for_test
+from uniloader.structures.traits import DatasetTraits, TaskTraits
+from uniloader.transforms.canvas import evaluation_forms
 from uniloader.transforms.compose import flattened
+from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils.errors import ConfigError, suggest
@@ -29,57 +39,102 @@ from uniloader.utils.global_rng import preserved_globals, seed_globals
 from uniloader.utils.keyed import hash_key
 from uniloader.utils.topology import Topology
 
+_active: ContextVar["RunSetup | None"] = ContextVar("active_setup", default=None)
 
-def prepare_process(cfg: CfgNode) -> None:
-    """Make a process ready to build, or to unpickle, the config's components."""
-    run_imports(cfg)
-    apply_settings(cfg)
+
+class RunSetup:
+    """Owns a run's storage settings, and the datasets and tokenizers that its tasks share.
+
+    Making one runs the config's `IMPORTS`. The trainer's `build_*` methods pass on only a config, so a setup
+    that is made inside another's `active` block, for the same config and ranks, shares all that one builds.
+    """
+
+    def __init__(self, cfg: CfgNode, topology: Topology | None = None) -> None:
+        self.cfg, self.topology = cfg, topology or Topology()
+        self._imports = run_imports(cfg)
+        self.storage = StorageSettings.from_config(cfg)
+        self.storage.share_profiles()
+        self._identity = self.topology, {**cfg.to_dict(), "SOLVER": None}  # EPOCHS rewrites MAX_ITER
+        outer = _active.get()
+        self._built: dict[Any, Any] = outer._built if outer and outer._identity == self._identity else {}
+
+    def task(
+        self, name: str, split: str | None = None, topology: Topology | None = None, for_model: bool = False
+    ) -> "TaskSetup":
+        """The task `name` on its training data or, given a `split`, on that test set.
+
+        Args:
+            topology: To build it as another rank would.
+            for_model: For a head or an evaluator. These read records in the training process, so they get
+                datasets of their own, and no worker inherits the files that they open.
+        """
+        return TaskSetup(self, name, split, topology or self.topology, for_model)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this the run that the block builds and reads for."""
+        token = _active.set(self)
+        try:
+            with self.storage.in_use():
+                yield
+        finally:
+            _active.reset(token)
+
+    @cached_property
+    def pool_options(self) -> PoolOptions:
+        """For any `WorkerPool` of this run."""
+        options = self.cfg.DATALOADER
+        return PoolOptions(
+            workers=require_at_least(options, "NUM_WORKERS", 0),
+            start_method=require_choice(options, "START_METHOD", ("", "fork", "spawn", "forkserver")),
+            timeout=require_at_least(options, "SAMPLE_TIMEOUT", 0.01),
+            max_bytes=require_at_least(options, "PREFETCH_MB", 0) * 2**20,
+            rank=self.topology.rank,
+            imports=self._imports,
+            storage=self.storage,
+        )
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        """How this rank decodes videos."""
+        return Decoding.of(self.cfg, self.topology.local_rank)
+
+    @cached_property
+    def decodes_exactly(self) -> bool:
+        """Whether training's pixels must match Pillow's."""
+        return require_choice(self.cfg.DATALOADER, "DECODE", ("fast", "exact")) == "exact"
+
+    def in_worker(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(*arguments)`, computed in a worker of its own if the run has workers."""
+        with WorkerPool(self.pool_options, {"the setup": functools.partial(function, *arguments)}) as pool:
+            return pool.fetch(Call("the setup"))
+
+    def _once(self, identity: Any, make: Callable[[], Any]) -> Any:
+        if identity not in self._built:
+            self._built[identity] = self._build(make)
+        return self._built[identity]
+
+    def _build(self, make: Callable[[], Any]) -> Any:
+        """A constructor that shuffles or splits with the global generators does so alike on every rank."""
+        with preserved_globals(), self.storage.in_use():
+            seed_globals(hash_key(self.cfg.SEED, "build"))
+            return make()
 
 
 class TaskSetup:
-    """The task `name` on its training data or, given a `split`, on that test set.
-
-    Setups that are given one `shared` dict build equal datasets and tokenizers only once.
-    """
+    """The components of one task, on its training data or on one test set. `RunSetup.task` makes one."""
 
     def __init__(
-        self,
-        cfg: CfgNode,
-        name: str,
-        split: str | None = None,
-        topology: Topology | None = None,
-        shared: dict[Any, Any] | None = None,
+        self, run: RunSetup, name: str, split: str | None, topology: Topology, for_model: bool
     ) -> None:
-        prepare_process(cfg)
-        self.root_cfg, self.name, self.split = cfg, name, split
-        self.cfg = task_config(cfg, name)
+        self.run, self.name, self.split, self.topology = run, name, split, topology
+        self.cfg = task_config(run.cfg, name)
         self.stage = "train" if split is None else "test"
-        self.topology = topology or Topology()
-        self._shared = {} if shared is None else shared
+        self._for_model = for_model
         if split is not None and split not in self.cfg.TEST:
             raise ConfigError(
                 f"{self.cfg.place('TEST')}: there is no {split}. {suggest(split, self.cfg.TEST)}"
             )
-
-    @property
-    def context(self) -> dict[str, Any]:
-        """What the task's components receive, if they name it."""
-        return {
-            "root_cfg": self.root_cfg,
-            "stage": self.stage,
-            "topology": self.topology,
-            "task_name": self.name,
-            "stream_key": hash_key(self.root_cfg.SEED, self.name),
-            "batch_size": Lazy(lambda: self.batch_size),
-            "tokenizer": Lazy(lambda: self.tokenizer),
-            "dataset": Lazy(lambda: self.dataset),
-            "train_dataset": Lazy(
-                lambda: self._dataset(self.cfg, "TRAIN", "train") if self.cfg.TRAIN else None
-            ),
-            "metadata": Lazy(lambda: metadata_of(self.dataset)),
-            "task": Lazy(lambda: self.task),
-            "task_transforms": Lazy(lambda: self.transforms),
-        }
 
     @property
     def data_place(self) -> str:
@@ -92,17 +147,20 @@ class TaskSetup:
         """Of training, over all ranks. Evaluation, which takes its share of it, goes without the cap."""
         size, cap = self.cfg.BATCH_SIZE, self.cfg.MAX_BATCH_SIZE
         if self.cfg.BATCH_FRAMES:
-            frames = frames_per_sample(self.dataset, self.task, self.transforms)
-            size *= max(1, self.cfg.BATCH_FRAMES // frames)
+            chosen = (t.num_frames for t in self.transforms if isinstance(t, SampleFrames))
+            frames = next(chosen, 0) or self.run.in_worker(frames_of_videos, self.read, {})
+            size *= max(1, self.cfg.BATCH_FRAMES // (frames or 1))
         return min(size, cap) if cap and self.stage == "train" else size
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        spec = self.cfg.component("TOKENIZER")
-        return self._once(spec.dump(), lambda: build_component(TOKENIZERS, spec, {"root_cfg": self.root_cfg}))
+        """The task's own, or else the config's."""
+        spec, context = self.cfg.component("TOKENIZER"), {"root_cfg": self.run.cfg}
+        return self._once(spec.dump(), lambda: build_component(TOKENIZERS, spec, context))
 
     @cached_property
     def dataset(self) -> Dataset:
+        """All its `parts`, read as one."""
         members = [part.dataset for part in self.parts]
         if not any(isinstance(member, Excluding) for member in members):
             return self._whole_dataset()
@@ -110,19 +168,26 @@ class TaskSetup:
 
     @cached_property
     def parts(self) -> list[Part]:
-        """The single datasets that make up `dataset`. Those for training lack what EXCLUDE lists."""
-        node, key = self._data_entry()
+        """The single datasets that the config lists. Those for training lack what EXCLUDE lists."""
+        cfg, (node, key) = self.run.cfg, self._data_entry()
         place = f"{self.name}.TRAIN" if node is self.cfg else f"{self.name}.TEST.{key}"
-        parts = parts_of(self._whole_dataset(), node.components(key), self.root_cfg.DATASETS, place)
-        if node is not self.cfg or not (locations := exclusion_files(self.root_cfg)):
+        parts = parts_of(self._whole_dataset(), node.components(key), cfg.DATASETS, place)
+        if node is not self.cfg or not (locations := exclusion_files(cfg)):
             return parts
-        with located(self.root_cfg.place("EXCLUDE")):
-            files = self._once(("EXCLUDE", *locations), lambda: list(map(read_exclusions, locations)))
-        return [part._replace(dataset=without_excluded(part.dataset, part.name, files)) for part in parts]
+        with located(cfg.place("EXCLUDE")):
+            files = self.run._once(("EXCLUDE", *locations), lambda: list(map(read_exclusions, locations)))
+        with self.run.storage.in_use():
+            return [part._replace(dataset=without_excluded(part.dataset, part.name, files)) for part in parts]
+
+    @cached_property
+    def dataset_traits(self) -> DatasetTraits:
+        """The abilities of `dataset`."""
+        return DatasetTraits.of(self.dataset)
 
     @cached_property
     def task(self) -> Task:
-        task = self._build(TASKS, self.cfg.component("TYPE"), without=("task",))
+        """What `TYPE` names."""
+        task = self._build(TASKS, self.cfg.component("TYPE"), without="task")
         if isinstance(task.requires, str):  # as ("image") is, for want of a comma
             raise ConfigError(
                 f"{self.cfg.place('TYPE')}: its requires is a text. Write a list: [{task.requires!r}]."
@@ -130,20 +195,30 @@ class TaskSetup:
         return task
 
     @cached_property
+    def traits(self) -> TaskTraits:
+        """The abilities of `task`."""
+        return TaskTraits.of(self.task)
+
+    @cached_property
+    def read(self) -> Read:
+        """The stage that reads the task's records."""
+        return Read(self.name, self.dataset_traits, self.traits)
+
+    @cached_property
     def sampler(self) -> Sampler:
-        default = getattr(self.dataset, "default_sampler", None) or "ShuffleSampler"
+        """What `SAMPLER` names, or else the dataset's default."""
+        default = self.dataset_traits.default_sampler or "ShuffleSampler"
         return self._build(SAMPLERS, self._spec("SAMPLER", default))
 
     @cached_property
     def transforms(self) -> list[Transform]:
+        """The chain for this stage, with every `Compose` replaced by its members."""
         own_for_test = self.stage == "test" and self.cfg.TEST_TRANSFORMS is not None
         specs = self.cfg.components("TEST_TRANSFORMS" if own_for_test else "TRANSFORMS")
         transforms = [self._build(TRANSFORMS, spec) for spec in specs]
         if own_for_test:  # it has no other way to be told that it evaluates
-            transforms = [t.for_test() if isinstance(t, SampleFrames) else t for t in transforms]
-        return flattened(
-            twins_for_test(transforms) if self.stage == "test" and not own_for_test else transforms
-        )
+            return flattened([t.for_test() if isinstance(t, SampleFrames) else t for t in transforms])
+        return flattened(evaluation_forms(transforms) if self.stage == "test" else transforms)
 
     @cached_property
     def normalize(self) -> Normalize | None:
@@ -153,14 +228,42 @@ class TaskSetup:
         built = (self._build(TRANSFORMS, spec) for spec in specs)
         return next((transform for transform in built if isinstance(transform, Normalize)), None)
 
+    @cached_property
+    def cache(self) -> MediaCache | None:
+        """What `CACHE` names, if anything."""
+        if self.cfg.CACHE is None:
+            return None
+        sizing = sizing_for(self.transforms, self.run.decodes_exactly)
+        return self._build(CACHES, self.cfg.component("CACHE"), sizing=sizing)
+
     def build_from_key(self, registry: Registry, key: str, **context: Any) -> Any:
         """Build the task's HEAD or EVALUATOR, by default its TYPE's, with further `context`."""
-        default = getattr(self.task, f"default_{key.lower()}", None)
+        default = self.traits.default_head if key == "HEAD" else self.traits.default_evaluator
         if self.cfg[key] is None and default is None:
             raise ConfigError(
                 f"{self.cfg.place('TYPE')}: this type has no default {key.lower()}. Set the task's {key}."
             )
-        return build_component(registry, self._spec(key, default), {**self.context, **context})
+        with self.run.storage.in_use():  # unseeded, as a head's first weights follow from the trainer's seed
+            return build_component(registry, self._spec(key, default), {**self._context(), **context})
+
+    def _context(self) -> dict[str, Any]:
+        return {
+            "root_cfg": self.run.cfg,
+            "stage": self.stage,
+            "topology": self.topology,
+            "task_name": self.name,
+            "stream_key": hash_key(self.run.cfg.SEED, self.name),
+            "batch_size": Lazy(lambda: self.batch_size),
+            "tokenizer": Lazy(lambda: self.tokenizer),
+            "dataset": Lazy(lambda: self.dataset),
+            "train_dataset": Lazy(
+                lambda: self._dataset(self.cfg, "TRAIN", "train") if self.cfg.TRAIN else None
+            ),
+            "metadata": Lazy(lambda: self.dataset_traits.metadata),
+            "task": Lazy(lambda: self.task),
+            "task_transforms": Lazy(lambda: self.transforms),
+            "in_worker": self.run.in_worker,
+        }
 
     def _spec(self, key: str, default: Any) -> CfgNode:
         """The component under `key`. Options without a NAME are for the default one."""
@@ -170,9 +273,9 @@ class TaskSetup:
             self.cfg[key]["NAME"] = default
         return self.cfg.component(key)
 
-    def _build(self, registry: Registry, spec: CfgNode, without: tuple[str, ...] = ()) -> Any:
-        context = {k: v for k, v in self.context.items() if k not in without}
-        return self._seeded(lambda: build_component(registry, spec, context))
+    def _build(self, registry: Registry, spec: CfgNode, without: str = "", **more: Any) -> Any:
+        context = {name: value for name, value in self._context().items() if name != without} | more
+        return self.run._build(lambda: build_component(registry, spec, context))
 
     def _data_entry(self) -> tuple[CfgNode, str]:
         if self.split is None and self.cfg.TRAIN:
@@ -185,18 +288,10 @@ class TaskSetup:
         return self._dataset(node, key, "train" if node is self.cfg else "test")
 
     def _dataset(self, node: CfgNode, key: str, stage: str) -> Dataset:
-        context = {name: self.context[name] for name in ("root_cfg", "topology", "tokenizer")}
+        context = {name: self._context()[name] for name in ("root_cfg", "topology", "tokenizer", "in_worker")}
         context.update(stage=stage, batch_size=self.cfg.BATCH_SIZE)
         specs = [spec.dump() for spec in (*node.components(key), self.cfg.component("TOKENIZER"))]
         return self._once((stage, self.cfg.BATCH_SIZE, *specs), lambda: build_dataset(node, key, context))
 
     def _once(self, identity: Any, make: Callable[[], Any]) -> Any:
-        if identity not in self._shared:
-            self._shared[identity] = self._seeded(make)
-        return self._shared[identity]
-
-    def _seeded(self, make: Callable[[], Any]) -> Any:
-        """A constructor that shuffles or splits with the global generators does so alike on every rank."""
-        with preserved_globals():
-            seed_globals(hash_key(self.root_cfg.SEED, "build"))
-            return make()
+        return self.run._once((self._for_model, identity), make)

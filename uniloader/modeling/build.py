@@ -4,12 +4,13 @@ from torch import nn
 
 from uniloader.config import MODELS, CfgNode
 from uniloader.config.components import build_component
-from uniloader.loader.run_setup import prepare_process
+from uniloader.loader.run_setup import RunSetup
+from uniloader.utils.comm import current_topology
 
 
 def build_model(cfg: CfgNode) -> nn.Module:
-    """The model that `cfg.MODEL` describes, on the CPU. Loading `MODEL.WEIGHTS` is left to the caller."""
-    prepare_process(cfg)
+    """Build and return the model that `cfg.MODEL` describes, on the CPU. `MODEL.WEIGHTS` is not loaded."""
     spec = cfg.component("MODEL")
     spec.pop("WEIGHTS", None)
-    return build_component(MODELS, spec, {"root_cfg": cfg})
+    with RunSetup(cfg, current_topology()).active():
+        return build_component(MODELS, spec, {"root_cfg": cfg})

@@ -10,8 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from uniloader.config import HEADS, MODELS, CfgNode
-from uniloader.config.pretrained import hub_name_or_path
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.config.components import hub_name_or_path
+from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.image_encoder import ImageEncoder
 from uniloader.modeling.text_encoder import TextEncoder
@@ -75,6 +75,7 @@ class MultiTaskModel(nn.Module):
         return self.heads[self._head_keys[task_name]]
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep frozen and deterministic parts in that of evaluation. Returns the model."""
         super().train(mode)
         if self.freeze_backbone:
             self.image_encoder.backbone.eval()
@@ -88,7 +89,7 @@ class MultiTaskModel(nn.Module):
         return self
 
     def _add_heads(self, cfg: CfgNode, make_text_encoder: Callable[[Tokenizer], TextEncoder]) -> None:
-        shared: dict[Any, Any] = {}
+        run = RunSetup(cfg, current_topology())
         by_tokenizer: dict[int, TextEncoder] = {}
 
         def text_encoder_for(setup: TaskSetup) -> TextEncoder:
@@ -100,7 +101,7 @@ class MultiTaskModel(nn.Module):
 
         self._head_keys = {name: _module_name(name) for name, task in cfg.TASKS.items() if task is not None}
         for name, key in self._head_keys.items():
-            setup = TaskSetup(cfg, name, topology=current_topology(), shared=shared)
+            setup = run.task(name, for_model=True)
             encoders = Encoders(self.image_encoder, partial(text_encoder_for, setup), setup.normalize)
             head = setup.build_from_key(HEADS, "HEAD", encoders=encoders)
             if not isinstance(head, nn.Module):

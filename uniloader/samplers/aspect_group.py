@@ -8,10 +8,10 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from uniloader.config import SAMPLERS
+from uniloader.config import SAMPLERS, BuildContext
 from uniloader.samplers.orders import ComputedOrder
 from uniloader.structures import Dataset
-from uniloader.structures.wrappers import Wrapper
+from uniloader.structures.wrappers import Wrapper, locate
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, draw_key
 
@@ -26,9 +26,11 @@ class AspectGroupSampler:
     last batch. Without `shuffle` the groups keep the dataset's order.
     """
 
-    def __init__(self, dataset: Dataset, batch_size: int, shuffle: bool = True) -> None:
+    def __init__(
+        self, dataset: Dataset, batch_size: int, shuffle: bool = True, context: BuildContext | None = None
+    ) -> None:
         self._batch_size, self._shuffle = batch_size, shuffle
-        self._is_wide = _wide_records(dataset)
+        self._is_wide = context.in_worker(_wide_records, dataset) if context else _wide_records(dataset)
         wide = int(self._is_wide.sum())
         counts = (wide, len(self._is_wide) - wide)
         self._length = sum(count - count % batch_size for count in counts)
@@ -65,9 +67,7 @@ def _wide_records(dataset: Any) -> NDArray[np.bool_]:
         inner: dict[int, NDArray[np.int32]] = {}
         sizes = np.zeros((len(dataset), 2), np.int32)
         for index in range(len(dataset)):
-            part, position = dataset.locate(index)
-            while isinstance(part, Wrapper):
-                part, position = part.locate(position)
+            part, position = locate(dataset, index)
             if id(part) not in inner:
                 inner[id(part)] = _indexed_sizes(part)
             sizes[index] = inner[id(part)][position]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sized
 
 from torch.utils.data import Sampler
 
+from uniloader.structures.traits import LoaderTraits
 from uniloader.utils.errors import ConfigError
 
 
@@ -28,9 +29,13 @@ class IterationBasedBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         if not len(self):
             return
-        iteration = self._start_of_current_pass()
+        traits = LoaderTraits.of(self.batch_sampler)
+        set_epoch = traits.set_epoch or LoaderTraits.of(traits.sampler).set_epoch
+        iteration = self._start_of_current_pass(traits.sampler)
         while True:
-            self._set_epoch(first := iteration)
+            first = iteration
+            if set_epoch:
+                set_epoch(iteration)
             for batch in self.batch_sampler:
                 if iteration >= self.start_iter:
                     yield batch
@@ -42,15 +47,9 @@ class IterationBasedBatchSampler(Sampler[list[int]]):
                     "the batch sampler yields no batch. Give it more data, or a smaller batch size."
                 )
 
-    def _start_of_current_pass(self) -> int:
+    def _start_of_current_pass(self, sampler: object) -> int:
         """With no length to go by, the earlier passes are replayed."""
-        inner = getattr(self.batch_sampler, "sampler", self.batch_sampler)
+        inner = self.batch_sampler if sampler is None else sampler
         if isinstance(self.batch_sampler, Sized) and isinstance(inner, Sized) and len(self.batch_sampler):
             return self.start_iter - self.start_iter % len(self.batch_sampler)
         return 0
-
-    def _set_epoch(self, iteration: int) -> None:
-        for sampler in (self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
-            if set_epoch := getattr(sampler, "set_epoch", None):
-                set_epoch(iteration)
-                return

@@ -10,6 +10,7 @@ from numpy.random import Generator
 from uniloader.config import SAMPLERS
 from uniloader.samplers.orders import ComputedOrder, Indices, Shards, by_value
 from uniloader.structures import Dataset
+from uniloader.structures.traits import DatasetTraits
 from uniloader.structures.wrappers import members_of
 from uniloader.utils.apportion import Apportionment
 from uniloader.utils.errors import ConfigError
@@ -42,7 +43,7 @@ class MixtureSampler:
         starts = [0, *itertools.accumulate(map(len, parts))]
         self._spans = [range(starts[number], starts[number + 1]) for number in used]
         self._shards = [
-            Shards(parts[n]) if getattr(parts[n], "default_sampler", None) else None for n in used
+            Shards(parts[n]) if DatasetTraits.of(parts[n]).default_sampler else None for n in used
         ]
         self._shares = Apportionment([weights[number] for number in used])
         self._batch_size, self.stream_key = batch_size, stream_key

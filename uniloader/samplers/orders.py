@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sized
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.traits import DatasetTraits
 from uniloader.utils.keyed import LazyOrder, Permutation, hash_key
 
 Indices = NDArray[np.int64]
@@ -37,8 +37,9 @@ class Shards:
 
     def __init__(self, dataset: Sized) -> None:
         self._members = None  # the indices shard by shard, where shards are not runs already
-        sizes = shard_sizes_of(dataset)
-        if sizes is None and (ids := shard_ids_of(dataset)) is not None:
+        traits = DatasetTraits.of(dataset)
+        sizes = traits.sizes_of_shards()
+        if sizes is None and (ids := traits.shard_of_each()) is not None:
             self._members = np.argsort(ids, kind="stable")
             sizes = np.unique(ids, return_counts=True)[1]
         self._sizes = np.array([len(dataset)]) if sizes is None else sizes[sizes > 0]

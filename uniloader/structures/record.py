@@ -1,7 +1,7 @@
 """What a dataset yields, and what it says about itself."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, runtime_checkable
 
 
@@ -13,7 +13,8 @@ class MediaRef(Protocol):
     def location(self) -> str:
         """A stable name for the bytes, such as `shard.tar@/7.jpg`."""
 
-    def read(self) -> bytes: ...
+    def read(self) -> bytes:
+        """Return the encoded bytes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,9 @@ class Record:
     """A path, URL, bytes, PIL image, RGB array or `MediaRef`."""
     video: Any = None
     """A video file, or a list of frames."""
+    images: Sequence[Any] | None = None
+    videos: Sequence[Any] | None = None
+    """Lists of what `image` and `video` may hold, in their place, for a record with several or none."""
     start: float | None = None
     end: float | None = None
     """The clip's bounds, in seconds."""
@@ -56,6 +60,28 @@ class Record:
         object.__setattr__(self, "key", str(self.key))
         if self.captions is None or isinstance(self.captions, str):
             object.__setattr__(self, "captions", [] if self.captions is None else [self.captions])
+        if self.has_lists:
+            self._check_lists()
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether it gives its media as `images` or `videos`."""
+        return self.images is not None or self.videos is not None
+
+    def _check_lists(self) -> None:
+        for name, single, listed in (("image", self.image, self.images), ("video", self.video, self.videos)):
+            if listed is not None and (single is not None or not isinstance(listed, list | tuple)):
+                raise TypeError(f"Record {self.key}: give either one `{name}`, or a list as `{name}s`.")
+
+
+def split_media(record: Record) -> list[Record]:
+    """A record for each image and then each video of `record`, which holds it as its `image` or `video`."""
+    if not record.has_lists:
+        return [] if record.image is None and record.video is None else [record]
+    bare = replace(record, image=None, video=None, images=None, videos=None)
+    images = record.images or ([] if record.image is None else [record.image])
+    videos = record.videos or ([] if record.video is None else [record.video])
+    return [replace(bare, image=image) for image in images] + [replace(bare, video=video) for video in videos]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,9 @@ class Sample:
     record: Record
     image: Any = None
     """An (H, W, 3) `uint8` RGB array, or (T, H, W, 3); None for text-only data."""
+    images: list[Any] = field(default_factory=list)
+    videos: list[Any] = field(default_factory=list)
+    """For the task: all the record's images and clips, transformed. `image` is then the first of them."""
     text: str | None = None
     """The caption drawn for this visit; in evaluation, the first."""
     texts: list[str] = field(default_factory=list)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from uniloader.config import TOKENIZERS, CfgNode, configurable, plain_arguments
-from uniloader.config.pretrained import hub_name_or_path
+from uniloader.config.components import hub_name_or_path
 from uniloader.utils.errors import ConfigError, DataError
 
 _SPECIAL_TOKENS = ("<|startoftext|>", "<|endoftext|>", "<|mask|>", "<|gen|>", "<|spe|>")

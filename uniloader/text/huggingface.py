@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from uniloader.config import TOKENIZERS, CfgNode, configurable, plain_arguments
-from uniloader.config.pretrained import hub_name_or_path
+from uniloader.config.components import hub_name_or_path
 from uniloader.text.encoding import word_id
 from uniloader.utils.errors import ConfigError
 

@@ -8,20 +8,23 @@ from numpy.random import Generator
 from uniloader.io.images.pixels import Decoded, Pixels, PixelSource
 from uniloader.io.video.clip import Clip
 from uniloader.structures import Sample, Transform
+from uniloader.structures.traits import TransformTraits
 from uniloader.transforms.labels import check_rows, move_labels
 from uniloader.transforms.view import View, locate_window
 from uniloader.utils import activity
 
 
 class Canvas:
-    """A source of pixels, or None for text-only data, and the views that it still has to go through.
+    """One image or clip of a sample, not decoded yet, with the views that it still has to go through.
 
-    An `exact` canvas decodes in full and applies the views one by one, as Pillow would.
+    Args:
+        source: The pixels, or None for a sample that has only text.
+        exact: Decode in full and apply the views one by one, as Pillow would.
+        is_first: Whether no other image or clip of the sample comes before it.
     """
 
-    def __init__(self, source: PixelSource | None, exact: bool = False) -> None:
-        self.source = source
-        self.exact = exact
+    def __init__(self, source: PixelSource | None, exact: bool = False, is_first: bool = True) -> None:
+        self.source, self.exact, self.is_first = source, exact, is_first
         self.history: list[View] = []
         self._pending: list[View] = []
 
@@ -69,10 +72,15 @@ class Canvas:
 
 
 class Deferred:
-    """A transform that can act on a canvas, with no pixels at hand."""
+    """The base of the transforms that can be planned on a `Canvas`, before anything is decoded."""
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        """Make the transform's random choices, note them on `canvas`, and return the sample."""
         raise NotImplementedError
+
+    def _members(self) -> Sequence[Transform]:
+        """The transforms that it may run in turn."""
+        return ()
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         canvas = Canvas(None, exact=True)
@@ -86,6 +94,7 @@ class Geometric(Deferred):
     """A transform that is one view of the image. It leaves text-only samples alone."""
 
     def view(self, size: tuple[int, int], sample: Sample, rng: Generator) -> View:
+        """Return the part of an image of `size` (height, width) to show, and at which size."""
         raise NotImplementedError
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
@@ -107,10 +116,15 @@ def run_chain(transforms: Sequence[Transform], canvas: Canvas, sample: Sample, r
     return sample
 
 
-def twins_for_test(transforms: Sequence[Transform]) -> list[Transform]:
-    """Each transform's deterministic twin. One without `for_test` is its own."""
-    twins = (t.for_test() if hasattr(t, "for_test") else t for t in transforms)
-    return [twin for twin in twins if twin is not None]
+def evaluation_forms(transforms: Sequence[Transform]) -> list[Transform]:
+    """The chain for evaluation: what each transform's `for_test` returns, or else the transform itself."""
+    forms = (t.for_test() if t.for_test else t.component for t in map(TransformTraits.of, transforms))
+    return [form for form in forms if form is not None]
+
+
+def needs_pixels(transform: Transform) -> bool:
+    """Whether the image has to be decoded for `transform` to run."""
+    return not isinstance(transform, Deferred) or any(map(needs_pixels, transform._members()))
 
 
 def own_pixels(canvas: Canvas) -> Pixels | None:

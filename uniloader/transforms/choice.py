@@ -6,9 +6,9 @@ from typing import Any
 from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS, CfgNode, configurable
-from uniloader.config.components import build_component
+from uniloader.config.components import build_component, context_of
 from uniloader.structures import Sample, Transform
-from uniloader.transforms.canvas import Canvas, Deferred, run_chain, twins_for_test
+from uniloader.transforms.canvas import Canvas, Deferred, evaluation_forms, run_chain
 from uniloader.transforms.compose import Compose, flattened
 from uniloader.transforms.crop import CenterCrop
 from uniloader.transforms.normalize import Normalize
@@ -19,7 +19,7 @@ from uniloader.utils.errors import ConfigError
 class RandomChoice(Deferred):
     """Applies one of `choices`, each a transform or a list of them, drawn uniformly per sample or clip.
 
-    Evaluation takes the first choice whose deterministic twin has a centre crop, or else the first of all.
+    Evaluation takes the first choice that it would run with a centre crop, or else the first of all.
     """
 
     @configurable
@@ -27,15 +27,16 @@ class RandomChoice(Deferred):
         self.chains = [flattened(choice if isinstance(choice, Sequence) else [choice]) for choice in choices]
         if not self.chains:
             raise ConfigError("CHOICES is empty. List at least one transform, or one list of them.")
-        if any(isinstance(transform, Normalize) for chain in self.chains for transform in chain):
+        if any(isinstance(transform, Normalize) for transform in self._members()):
             raise ConfigError("Normalize acts on whole batches, so it cannot be a choice. Put it afterwards.")
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Build the transforms that `CHOICES` lists."""
         if not isinstance(cfg["CHOICES"], list | tuple):
             raise ConfigError(f"{cfg.place('CHOICES')}: expected a list of transforms, or of lists of them.")
         numbered = {str(number): choice for number, choice in enumerate(cfg["CHOICES"])}
-        choices, context = CfgNode(numbered, [cfg.place("CHOICES")], True), getattr(cfg, "context", {})
+        choices, context = CfgNode(numbered, [cfg.place("CHOICES")], True), context_of(cfg)
         return {
             "choices": [
                 [build_component(TRANSFORMS, spec, context) for spec in choices.components(number)]
@@ -46,7 +47,11 @@ class RandomChoice(Deferred):
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         return run_chain(self.chains[rng.integers(len(self.chains))], canvas, sample, rng)
 
+    def _members(self) -> Sequence[Transform]:
+        return [transform for chain in self.chains for transform in chain]
+
     def for_test(self) -> Compose:
-        twins = [flattened(twins_for_test(chain)) for chain in self.chains]
-        cropping = (twin for twin in twins if any(isinstance(transform, CenterCrop) for transform in twin))
-        return Compose(next(cropping, twins[0]))
+        """Return the one chain that evaluation uses."""
+        forms = [flattened(evaluation_forms(chain)) for chain in self.chains]
+        cropping = (form for form in forms if any(isinstance(transform, CenterCrop) for transform in form))
+        return Compose(next(cropping, forms[0]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numpy.random import Generator
 
 from uniloader.structures import Sample, Transform
-from uniloader.transforms.canvas import Canvas, Deferred, run_chain, twins_for_test
+from uniloader.transforms.canvas import Canvas, Deferred, evaluation_forms, run_chain
 
 
 class Compose(Deferred):
@@ -17,8 +17,12 @@ class Compose(Deferred):
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         return run_chain(self.transforms, canvas, sample, rng)
 
+    def _members(self) -> Sequence[Transform]:
+        return self.transforms
+
     def for_test(self) -> "Compose":
-        return Compose(twins_for_test(self.transforms))
+        """Return the chain of its members' forms for evaluation."""
+        return Compose(evaluation_forms(self.transforms))
 
 
 def flattened(transforms: Sequence[Transform]) -> list[Transform]:

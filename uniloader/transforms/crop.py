@@ -46,6 +46,7 @@ class RandomCrop(Geometric):
         return View(_random_window(size, self.size, sample, rng), self.size)
 
     def for_test(self) -> CenterCrop:
+        """Return the centre crop of the same size."""
         return CenterCrop(self.size)
 
 
@@ -74,6 +75,7 @@ class RandomResizedCrop(Geometric):
         return View(window, self.size, interpolation=self.interpolation)
 
     def for_test(self) -> Compose:
+        """Return a resize that just covers `size`, and a centre crop."""
         return Compose([_ResizeToCover(self.size, self.interpolation), CenterCrop(self.size)])
 
     def _part_size(self, height: int, width: int, rng: Generator) -> tuple[int, int]:

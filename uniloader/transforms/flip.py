@@ -33,7 +33,8 @@ class RandomFlip(Geometric):
         return View(View.whole(size).window, size, flipped)
 
     def for_test(self) -> None:
-        return None
+        """Return None, as evaluation never flips."""
+        return
 
 
 def _names_a_direction(sample: Sample) -> bool:

@@ -55,6 +55,7 @@ class ImageNetRecipe(Compose):
         super().__init__([*chain, self.normalize, *([_Erase(erase_prob)] if erase_prob else [])])
 
     def for_test(self) -> Compose:
+        """Return ImageNet's usual resize, centre crop and `Normalize`."""
         resize = ResizeShortestEdge(self.size * 256 // 224, interpolation=self.interpolation)
         return Compose([resize, CenterCrop(self.size), self.normalize])
 

@@ -25,6 +25,7 @@ _RESIZES = (Resize, ResizeShortestEdge, PadResize, RandomResizedCrop)
 
 
 def sizing_for(transforms: Sequence[Transform], exact: bool = False) -> Sizing:
+    """Work out how far a cache may shrink the images that go through `transforms`."""
     ways = list(_ways(flattened(transforms), []))
     if not all(ways):
         ways = [[]]

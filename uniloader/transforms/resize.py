@@ -62,4 +62,5 @@ class ResizeShortestEdge(Geometric):
         return View(View.whole(size).window, new_size, interpolation=self.interpolation)
 
     def for_test(self) -> "ResizeShortestEdge":
+        """Return the resize to the largest of the sizes."""
         return ResizeShortestEdge(max(self.sizes), self.max_size, self.interpolation)

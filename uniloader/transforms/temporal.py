@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal
 
@@ -12,7 +11,7 @@ from numpy.random import Generator
 from uniloader.config import TRANSFORMS
 from uniloader.io.images.pixels import Decoded, PixelSource
 from uniloader.io.video.clip import BLANK, TIME_SLACK, Clip
-from uniloader.structures import Sample, Transform
+from uniloader.structures import Sample
 from uniloader.transforms.canvas import Canvas, Deferred
 from uniloader.utils.errors import ConfigError
 
@@ -59,9 +58,10 @@ class SampleFrames(Deferred):
         self._training = True
 
     def for_test(self) -> "SampleFrames":
-        twin = copy.copy(self)
-        twin._training = False
-        return twin
+        """Return a copy that takes evenly spread frames, with no random start."""
+        evaluating = copy.copy(self)
+        evaluating._training = False
+        return evaluating
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         if canvas.source is None:
@@ -112,13 +112,6 @@ class SampleFrames(Deferred):
         if self._training:
             return [int(rng.integers(choices))]
         return spread(0, choices - 1, all_clips if self.test_clips == "all" else self.test_clips)
-
-
-def frames_first(transforms: Sequence[Transform]) -> list[Transform]:
-    """The chain with its `SampleFrames` in front, so that no transform before it decodes a whole video."""
-    if sum(isinstance(transform, SampleFrames) for transform in transforms) > 1:
-        raise ConfigError("SampleFrames is listed twice. Keep one.")
-    return sorted(transforms, key=lambda transform: not isinstance(transform, SampleFrames))
 
 
 def _as_clip(source: PixelSource) -> Clip:

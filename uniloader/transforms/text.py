@@ -4,6 +4,7 @@ from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS
 from uniloader.structures import Sample, Tokenizer
+from uniloader.structures.traits import TokenizerTraits
 from uniloader.transforms.canvas import Canvas, Deferred
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -11,14 +12,16 @@ _APPLIED = "text_transforms"
 
 
 class TextTransform(Deferred):
-    """A subclass's `rewrite` sets `sample.text` and `sample.texts`, without looking at the image."""
+    """The base of the transforms that change only the text. They run once per sample, and decode nothing."""
 
     def rewrite(self, sample: Sample, rng: Generator) -> None:
+        """Set `sample.text` and `sample.texts`, without looking at the image."""
         raise NotImplementedError
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
-        self.rewrite(sample, rng)
-        sample.extra.setdefault(_APPLIED, []).append(self)
+        if canvas.is_first:  # a sample has one text, however many images
+            self.rewrite(sample, rng)
+            sample.extra.setdefault(_APPLIED, []).append(self)
         return sample
 
 
@@ -40,7 +43,7 @@ class JoinText(TextTransform):
         self, field: str = "tag", separator: str | None = None, tokenizer: Tokenizer | None = None
     ) -> None:
         self.field = field
-        self.separator = getattr(tokenizer, "sep_token", None) if separator is None else separator
+        self.separator = TokenizerTraits.of(tokenizer).sep_token if separator is None else separator
         if self.separator is None:
             raise ConfigError("the tokenizer has no separator token. Set SEPARATOR.")
 
@@ -69,7 +72,8 @@ class RandomSwapText(TextTransform):
             sample.text, sample.texts = second, [second]
 
     def for_test(self) -> None:
-        return None
+        """Return None, as evaluation never swaps."""
+        return
 
 
 @TRANSFORMS.register(built_in=True)
@@ -93,6 +97,7 @@ class Paragraph(TextTransform):
         sample.texts = [sample.text]
 
     def for_test(self) -> "Paragraph":
+        """Return the form that joins all sentences."""
         return Paragraph(sample=False)
 
 

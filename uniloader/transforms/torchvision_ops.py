@@ -13,7 +13,12 @@ from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
 from uniloader.utils.errors import ConfigError, suggest
 
 _DETERMINISTIC = {"CenterCrop", "Grayscale", "Identity", "Normalize", "Pad", "Resize", "RGB"}
-_MODULES_THAT_MOVE_PIXELS = ("_geometry", "_auto_augment")
+_MOVING_PIXELS = {
+    *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide", "ElasticTransform", "Pad", "Resize"),
+    *("CenterCrop", "FiveCrop", "TenCrop", "RandomCrop", "RandomIoUCrop", "RandomResizedCrop", "ScaleJitter"),
+    *("RandomAffine", "RandomPerspective", "RandomRotation", "RandomHorizontalFlip", "RandomVerticalFlip"),
+    *("RandomResize", "RandomShortestSize", "RandomZoomOut"),
+}
 
 
 class TorchvisionTransform:
@@ -26,7 +31,7 @@ class TorchvisionTransform:
         if sample.image is None:
             return sample
         kind = type(self.operation)
-        if sample.boxes is not None and kind.__module__.endswith(_MODULES_THAT_MOVE_PIXELS):
+        if sample.boxes is not None and kind.__name__ in _MOVING_PIXELS:
             raise ConfigError(
                 f"torchvision.{kind.__name__} would move the image away from its boxes. "
                 "Use the built-in resizes, crops and flip for this task."
@@ -39,8 +44,9 @@ class TorchvisionTransform:
         return sample
 
     def for_test(self) -> Transform | None:
+        """Return itself if it draws nothing, a centre crop for a random one, and otherwise None."""
         name = type(self.operation).__name__
-        # Without a twin for these two, the model would be evaluated at another size than it is trained at.
+        # Were these two dropped, the model would be evaluated at another size than it is trained at.
         if name == "RandomCrop":
             return CenterCrop(tuple(self.operation.size))
         if name == "RandomResizedCrop":

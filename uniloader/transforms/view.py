@@ -18,6 +18,7 @@ class View(NamedTuple):
 
     @classmethod
     def whole(cls, size: tuple[int, int]) -> "View":
+        """The view that leaves an image of `size` as it is."""
         return cls((0, 0, size[1], size[0]), size)
 
     @property
@@ -44,6 +45,7 @@ class View(NamedTuple):
         return View((min(x1, x2), y1, max(x1, x2), y2), later.size, x1 > x2, interpolation)
 
     def of_scaled_input(self, scale_x: float, scale_y: float) -> "View":
+        """The same view of an input that has been scaled by these factors."""
         x1, y1, x2, y2 = self.window
         window = (x1 * scale_x, y1 * scale_y, x2 * scale_x, y2 * scale_y)
         return View(window, self.size, self.flipped, self.interpolation)

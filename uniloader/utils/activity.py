@@ -9,12 +9,13 @@ _KEY_BYTES = 512
 
 
 class Board(ctypes.Structure):
-    """Plain memory, so that it can be shared."""
+    """A process's current sample and stage, in plain memory so that they can be shared."""
 
     _fields_ = (
         ("index", ctypes.c_int64),
         ("key", ctypes.c_char * _KEY_BYTES),
         ("stage", ctypes.c_char * 16),
+        ("is_timed", ctypes.c_bool),
         ("last_progress", ctypes.c_double),
     )
 
@@ -49,10 +50,10 @@ def turn_to(index: int, key: str = "") -> None:
     _board.index, _board.key = index, key.encode(errors="replace")[:_KEY_BYTES]
 
 
-def enter(stage: str) -> None:
-    """Begin a stage of the work, such as read or decode. The empty stage is idle."""
+def enter(stage: str, timed: bool = True) -> None:
+    """Begin a stage of the work, such as read or decode. Only a `timed` one can hang; "" is idle."""
     still_alive()
-    _board.stage = stage.encode()
+    _board.stage, _board.is_timed = stage.encode(), timed and stage != ""
     if _laps is not None:
         _end_lap(_laps, stage)
 
@@ -65,6 +66,7 @@ def take_laps() -> dict[str, float]:
 
 
 def stop_laps() -> None:
+    """Stop the clock that `take_laps` started."""
     global _laps, _lap
     _laps, _lap = None, ("", 0.0)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """The commands print its message without a traceback, and exit with status 2."""
+    """A mistake that the user can fix. The commands print it without a traceback, and exit with status 2."""
 
 
 class ConfigError(UserError, ValueError):
@@ -24,13 +24,19 @@ class ResourceError(UserError):
     """A store is down, or a disk is full. No sample is to blame, so none is substituted."""
 
 
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The `known` name that `name` is most likely a misspelling of, if any."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the `known` names, or else lists them."""
-    by_lower_case = {candidate.lower(): candidate for candidate in sorted(known)}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    if nearest:
-        return f"Did you mean {by_lower_case[nearest[0]]}?"
-    return f"Choose from: {', '.join(by_lower_case.values())}." if by_lower_case else "There are none."
+    names = sorted(set(known))
+    if match := nearest(name, names):
+        return f"Did you mean {match}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ from uniloader.config import get_cfg
 from uniloader.datasets.regions.flip_map import build_flip_map, mirrored
 from uniloader.datasets.regions.gqa import GqaSceneGraphs
 from uniloader.datasets.regions.visual_genome_json import VisualGenomeJson
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 from uniloader.utils.errors import ConfigError, DataError
 
 FORMATS = pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_test_set_shares_the_training_vocabulary(tmp_path, caplog, reader, wri
     }
     document = {"DATASETS": {"train": specs[0], "val": specs[1]}, "TASKS": {"graphs": task}}
     cfg.merge_from_file(write_json(tmp_path / "config.yaml", document))
-    dataset = TaskSetup(cfg, "graphs", "val").dataset
+    dataset = RunSetup(cfg).task("graphs", "val").dataset
     assert dataset.metadata == names
     assert dataset[0].labels.tolist() == [3, 0, 2]
     assert dataset[0].relations.tolist() == [[0, 2, 3], [0, 1, 0]]

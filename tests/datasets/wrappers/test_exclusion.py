@@ -1,8 +1,9 @@
 import pytest
 
 from uniloader import ConfigError, Record
-from uniloader.datasets.base import fingerprint_of, locate
+from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Excluding, Exclusion, read_exclusions, without_excluded
+from uniloader.structures.wrappers import locate
 
 
 class Numbers:

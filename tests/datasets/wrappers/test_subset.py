@@ -5,9 +5,9 @@ import pytest
 from tests.datasets.caption_files import build
 from tests.samplers.sharded import Plain, Runs, Scattered
 from uniloader import ConfigError
-from uniloader.datasets.base import locate
 from uniloader.datasets.wrappers.concat import ConcatDataset
 from uniloader.datasets.wrappers.subset import Subset
+from uniloader.structures.wrappers import locate
 
 
 def kept(dataset):

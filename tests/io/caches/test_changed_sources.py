@@ -17,7 +17,7 @@ from tests.io.containers import write_tar, write_tsv, write_zip
 from tests.io.s3_server import KEY, SECRET, S3Server, find_weed
 from uniloader import build_train_loader
 from uniloader.io.images.media import ByteRange
-from uniloader.io.storage import remote, settings
+from uniloader.io.storage import remote
 
 COUNT = 4
 
@@ -135,7 +135,6 @@ def test_a_remote_hit_costs_one_question_per_loader_and_no_download(tmp_path, we
 @pytest.mark.skipif(not find_weed(), reason="needs SeaweedFS's `weed`; .ci/run installs it")
 def test_changed_objects_and_containers_in_s3(tmp_path, monkeypatch):
     s3fs = pytest.importorskip("s3fs", reason="needs the s3 extra")
-    monkeypatch.setattr(settings, "_storage", settings._storage)
     for name in ("weed", "data"):
         (tmp_path / name).mkdir()
     server, folder = S3Server(tmp_path / "weed"), tmp_path / "data"

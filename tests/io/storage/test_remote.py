@@ -30,10 +30,9 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 
 def configure(monkeypatch, *overrides):
-    monkeypatch.setattr(settings, "_storage", settings._storage)
     cfg = get_cfg()
     cfg.merge_from_list(overrides)
-    settings.apply_settings(cfg)
+    settings.StorageSettings.from_config(cfg).make_default()
     return cfg
 
 

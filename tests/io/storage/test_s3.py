@@ -85,7 +85,6 @@ def server(tmp_path_factory, folder):
 @pytest.fixture
 def config(server, folder, tmp_path, monkeypatch):
     """The standard variables lead to the server, and so does the profile `lab`."""
-    monkeypatch.setattr(settings, "_storage", settings._storage)
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
@@ -113,7 +112,7 @@ def config(server, folder, tmp_path, monkeypatch):
             }
         )
         cfg.merge_from_list(overrides)
-        settings.apply_settings(cfg)
+        settings.StorageSettings.from_config(cfg).make_default()
         return cfg
 
     return make

@@ -14,7 +14,7 @@ from tests.io.video.painted import numbers_in, painted_frame, write_audio, write
 from tests.loader.video.setups import captioned, config, evaluation_batches, frame_cells, training_batches
 from uniloader import ConfigError, DataError, build_train_loader
 from uniloader.io.video.frames import VideoFrames
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling.image_features import ImageFeatures
 from uniloader.modeling.masked_clips import encode_clips
 
@@ -134,7 +134,10 @@ def test_the_batch_grows_where_samples_have_fewer_frames(tmp_path, frames, cap, 
     data = captioned(tmp_path, [5]) if frames == "video" else captioned(tmp_path, [], ["a.png"])
     chain = [sampling(NUM_FRAMES=frames)] if isinstance(frames, int) else []
     cfg = config(tmp_path, data, BATCH_SIZE=192, BATCH_FRAMES=4, MAX_BATCH_SIZE=cap, TRANSFORMS=chain)
-    assert (TaskSetup(cfg, "t").batch_size, TaskSetup(cfg, "t", "val").batch_size) == (training, evaluation)
+    assert (RunSetup(cfg).task("t").batch_size, RunSetup(cfg).task("t", "val").batch_size) == (
+        training,
+        evaluation,
+    )
 
 
 class RangeHandler(http.server.SimpleHTTPRequestHandler):

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from uniloader.config import CfgNode, plain_arguments
+from uniloader.config.components import context_of
 from uniloader.config.tasks import task_config
-from uniloader.datasets.base import metadata_of
 from uniloader.datasets.build import build_dataset
 from uniloader.datasets.regions.base import BACKGROUND
 from uniloader.datasets.regions.flip_map import mirrored
@@ -21,6 +21,7 @@ from uniloader.io.index import Index
 from uniloader.io.parsing.json_files import field, read_json
 from uniloader.io.parsing.json_stream import first_key
 from uniloader.structures import Metadata
+from uniloader.structures.traits import DatasetTraits
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, DataError, printable
 from uniloader.utils.keyed import hash_key
@@ -109,12 +110,15 @@ class Vocabulary:
 def arguments_with_training_names(factory: Callable[..., Any], cfg: CfgNode) -> dict[str, Any]:
     """A `from_config` that gives a test set with no VOCABULARY the `metadata` of its task's training data."""
     arguments = plain_arguments(factory, cfg, skip=["metadata"])
-    context = cfg.__dict__.get("context", {})
+    context = context_of(cfg)
     if context.get("stage") != "test" or "root_cfg" not in context or arguments.get("vocabulary"):
         return arguments
     training = {**context, "stage": "train", "inside_datasets": ()}
     try:
-        found = [metadata_of(build_dataset(task, "TRAIN", training)) for task in _tasks_testing(cfg, context)]
+        found = [
+            DatasetTraits.of(build_dataset(task, "TRAIN", training)).metadata
+            for task in _tasks_testing(cfg, context)
+        ]
     except DataError as error:
         raise DataError(f"{error} To evaluate without the training data, set VOCABULARY.") from error
     found = [names for names in found if names.class_names]

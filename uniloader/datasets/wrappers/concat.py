@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.datasets.base import fingerprint_of, metadata_of
+from uniloader.datasets.base import fingerprint_of
 from uniloader.structures import Dataset, Metadata, Record
-from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.traits import DatasetTraits
 from uniloader.structures.wrappers import Joined
 from uniloader.utils.errors import ConfigError
 
@@ -24,9 +24,10 @@ class ConcatDataset(Joined):
     def __init__(self, parts: Sequence[Dataset]) -> None:
         self.parts = list(parts)
         self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
-        self.metadata = _common_metadata([metadata_of(part) for part in parts])
+        self._traits = [DatasetTraits.of(part) for part in parts]
+        self.metadata = _common_metadata([part.metadata for part in self._traits])
         # A part that is slow to read at random stays so among others.
-        self.default_sampler = next(filter(None, (getattr(p, "default_sampler", None) for p in parts)), None)
+        self.default_sampler = next(filter(None, (part.default_sampler for part in self._traits)), None)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -44,14 +45,14 @@ class ConcatDataset(Joined):
         return "+".join(fingerprint_of(part) for part in self.parts)
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
-        known = [shard_sizes_of(part) for part in self.parts]
-        others = (part for part, sizes in zip(self.parts, known, strict=True) if sizes is None)
-        if all(sizes is None for sizes in known) or any(shard_ids_of(part) is not None for part in others):
+        known = [part.sizes_of_shards() for part in self._traits]
+        others = (part for part, sizes in zip(self._traits, known, strict=True) if sizes is None)
+        if all(sizes is None for sizes in known) or any(part.shard_of_each() is not None for part in others):
             return None
         return np.concatenate(self._with_the_unsharded_cut_up(known))
 
     def shard_ids(self) -> NDArray[np.int64] | None:
-        known = [shard_ids_of(part) for part in self.parts]
+        known = [part.shard_of_each() for part in self._traits]
         if all(ids is None for ids in known):
             return None
         counts = [None if ids is None else np.unique(ids, return_counts=True)[1] for ids in known]

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from uniloader.config import CfgNode
 from uniloader.config.conversion import convert
-from uniloader.datasets.base import fingerprint_of, metadata_of, spread_indices
+from uniloader.datasets.base import fingerprint_of, spread_indices
 from uniloader.io import storage
 from uniloader.structures import Dataset, Record
-from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.traits import DatasetTraits
 from uniloader.structures.wrappers import Wrapper
 from uniloader.utils import atomic, paths
 from uniloader.utils.errors import ConfigError, DataError, printable
@@ -45,8 +45,8 @@ class Excluding(Wrapper):
 
     def __init__(self, dataset: Dataset, records: dict[int, str]) -> None:
         self.dataset, self.records = dataset, records
-        self.metadata = metadata_of(dataset)
-        self.default_sampler = getattr(dataset, "default_sampler", None)
+        self._traits = DatasetTraits.of(dataset)
+        self.metadata, self.default_sampler = self._traits.metadata, self._traits.default_sampler
         self._gone = np.array(sorted(records), np.int64)
         self._kept_before = self._gone - np.arange(len(records))
 
@@ -64,13 +64,13 @@ class Excluding(Wrapper):
         return f"{fingerprint_of(self.dataset)}/-{len(self._gone)}-{int(mix(self._gone, 0).sum()):016x}"
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
-        sizes = shard_sizes_of(self.dataset)
+        sizes = self._traits.sizes_of_shards()
         if sizes is None:
             return None
         return sizes - np.diff(np.searchsorted(self._gone, np.cumsum(sizes)), prepend=0)
 
     def shard_ids(self) -> NDArray[np.int64] | None:
-        ids = shard_ids_of(self.dataset)
+        ids = self._traits.shard_of_each()
         return None if ids is None else np.delete(ids, self._gone)
 
 

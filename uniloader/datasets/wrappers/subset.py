@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.config import DATASETS, CfgNode, configurable, plain_arguments
-from uniloader.datasets.base import fingerprint_of, metadata_of
+from uniloader.config.components import context_of
+from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.build import build_dataset
 from uniloader.io.images.media import media_identity
 from uniloader.structures import Dataset, Record
-from uniloader.structures.shards import shard_ids_of, shard_sizes_of
+from uniloader.structures.traits import DatasetTraits
 from uniloader.structures.wrappers import Wrapper
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key, mix
@@ -50,8 +51,8 @@ class Subset(Wrapper):
         if count is not None and count < 1:
             raise ConfigError(f"COUNT is {count}. Give at least 1.")
         self.dataset = dataset
-        self.metadata = metadata_of(dataset)
-        self.default_sampler = getattr(dataset, "default_sampler", None)
+        self._traits = DatasetTraits.of(dataset)
+        self.metadata, self.default_sampler = self._traits.metadata, self._traits.default_sampler
 
         images = _image_numbers(dataset) if by == "picture" else None
         total = len(dataset) if images is None else int(images.max(initial=-1)) + 1
@@ -67,7 +68,7 @@ class Subset(Wrapper):
         return {
             "seed": 0 if root_cfg is None else root_cfg.SEED,
             **plain_arguments(cls, cfg, skip=["dataset"]),
-            "dataset": build_dataset(cfg, "DATASET", getattr(cfg, "context", {})),
+            "dataset": build_dataset(cfg, "DATASET", context_of(cfg)),
         }
 
     def __len__(self) -> int:
@@ -83,11 +84,11 @@ class Subset(Wrapper):
         return f"{fingerprint_of(self.dataset)}/{len(self)}-{int(mix(self.indices, 0).sum()):016x}"
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
-        sizes = shard_sizes_of(self.dataset)
+        sizes = self._traits.sizes_of_shards()
         return None if sizes is None else np.diff(np.searchsorted(self.indices, np.cumsum(sizes)), prepend=0)
 
     def shard_ids(self) -> NDArray[np.int64] | None:
-        ids = shard_ids_of(self.dataset)
+        ids = self._traits.shard_of_each()
         return None if ids is None else ids[self.indices]
 
 

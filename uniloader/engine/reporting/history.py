@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from uniloader.engine.train_loop import HookBase
-from uniloader.loader.pipeline.collate import Job
+from uniloader.loader.sources.base import BatchRequest
 from uniloader.structures import Batch
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
@@ -128,8 +128,10 @@ class HistoryWriter(HookBase):
         self.trainer.data_loader.on_batch = self._file = None
         self._rows = []
 
-    def _note(self, job: Job, batch: Batch) -> None:
-        self._rows.append((job.step, self._tasks.index(job.task), job.number, *Checksums.of(batch)))
+    def _note(self, request: BatchRequest, batch: Batch) -> None:
+        self._rows.append(
+            (request.step, self._tasks.index(request.name), request.number, *Checksums.of(batch))
+        )
 
     def _flush(self, file: IO[bytes]) -> None:
         rows, self._rows = self._rows, []

@@ -7,7 +7,7 @@ import numpy as np
 
 from uniloader.datasets.regions.base import outside
 from uniloader.io.images.orientation import upright_size
-from uniloader.loader.pipeline.plan import make_sample
+from uniloader.loader.pipeline.plan import BadRelationError, make_sample
 from uniloader.structures import Metadata, Record, Sample
 from uniloader.utils.errors import DataError
 
@@ -73,7 +73,7 @@ def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None)
     try:
         sample = make_sample(record, metadata, None, None)
     except DataError as error:
-        yield "bad_relation" if "refers to box" in str(error) else "bad_box", str(error)
+        yield "bad_relation" if isinstance(error, BadRelationError) else "bad_box", str(error)
         return
     if not any(kind == "bad_box" for kind, _ in noted):  # clipping leaves empty boxes, which are no news
         # Against the annotated size where there is one, so that a wrong size is reported only as that.

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from uniloader.config import CfgNode
-from uniloader.config.tasks import task_config
 from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.solver import with_run_length
@@ -20,17 +19,20 @@ from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check import plan
 from uniloader.inspection.check.report import Finding
 from uniloader.loader import MetaLoader, build_test_loader
-from uniloader.loader.build import build_train_parts
-from uniloader.loader.pipeline.collate import Fault, Job
+from uniloader.loader.build import build_train_parts, training_tasks
+from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.schedule.tasks import Schedule
-from uniloader.loader.sources.pooled import PooledSource
+from uniloader.loader.sources.base import BatchRequest
+from uniloader.loader.sources.tasks import TaskSource
+from uniloader.loader.workers.request import Fault
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
+from uniloader.utils.topology import Topology
 
 logger = logging.getLogger(__name__)
 
 
 class DryRun:
-    """As the first rank of the run. `cfg` must have a scratch OUTPUT_DIR, and skip bad test samples."""
+    """Tries a config as its run's first rank. `cfg` must have a scratch OUTPUT_DIR, and skip bad samples."""
 
     def __init__(self, cfg: CfgNode, with_model: bool, ranks_per_machine: int, machines: int) -> None:
         self.findings: list[Finding] = []
@@ -40,11 +42,9 @@ class DryRun:
         self._model: Any = None
 
     def run(self) -> None:
+        """Fill in `findings` and `plan`."""
         cfg = self._cfg
-        tasks = [task_config(cfg, name) for name in cfg.TASKS]
-        # Another mixer may bring in a task whose own WEIGHT is 0.
-        is_weighted = cfg.DATALOADER.component("MIXER").NAME == "WeightedMixer"
-        if any(task.TRAIN and (task.WEIGHT or not is_weighted) for task in tasks):
+        if training_tasks(RunSetup(cfg, Topology(0, self._ranks)))[0]:
             self._train()
         elif self._with_model:
             self._model = DefaultTrainer.build_parallel_model(cfg)
@@ -65,20 +65,23 @@ class DryRun:
                 self._model = _model_of_a_trainer(cfg, loader)
             sizes = [self._train_on_one_batch(source, task) for task in source.tasks]
             steps = with_run_length(cfg, loader).SOLVER.MAX_ITER
-            self.plan = plan.shares(steps, Schedule(mixer, cfg.SEED, loader.accum_steps), source.streams)
+            rows = {name: stream.schedule for name, stream in source.streams.items()}
+            self.plan = plan.shares(steps, Schedule(mixer, cfg.SEED, loader.accum_steps), rows)
             self.plan["ranks"] = self._ranks
-            self.plan["memory"] = plan.memory(cfg, max(sizes), self._ranks_per_machine, self._model)
+            self.plan["memory"] = plan.memory(
+                source.pool.options, max(sizes), self._ranks_per_machine, self._model
+            )
 
-    def _train_on_one_batch(self, source: PooledSource, task: str) -> int:
+    def _train_on_one_batch(self, source: TaskSource, task: str) -> int:
         """Returns the bytes that the batch takes on its way from a worker."""
         try:
-            parcel = source.pool.fetch(Job(task, 0, self._cfg.SEED))
+            host = source.pool.fetch(BatchRequest(task, 0, self._cfg.SEED))
         except DataError as error:
             self.findings.append(Finding(kind="no_batch", message=str(error), tasks=[task]))
             return 0
-        self._note_faults(task, parcel.faults)
-        size = len(pickle.dumps(parcel.batch)) + (0 if parcel.stacked is None else parcel.stacked.nbytes)
-        batch, device = source.finishers[task](parcel), current_device()
+        self._note_faults(task, host.faults)
+        size = len(pickle.dumps(host.batch)) + sum(math.prod(s.pixels.shape) for s in host.stacks.values())
+        batch, device = source.device_stages[task](host), current_device()
         if self._model is not None:
             with self._model_errors(task, "a training batch"):
                 scaler = torch.amp.GradScaler(device.type, enabled=False)

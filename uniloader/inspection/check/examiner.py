@@ -1,27 +1,28 @@
 """Reading records as training would, and noting what is wrong with each. It runs in the workers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from uniloader.datasets.base import locate, metadata_of, spread_indices
+from uniloader.datasets.base import spread_indices
 from uniloader.inspection.check import annotations
 from uniloader.inspection.check.annotations import Geometry
 from uniloader.inspection.check.report import Finding
 from uniloader.inspection.check.similarity import DECODE_SIDE, Signature, signature_of
 from uniloader.inspection.check.sources import Source
-from uniloader.io.images.media import location_of, read_ahead
+from uniloader.io.images.media import first_location, location_of, read_ahead
 from uniloader.io.storage.errors import MissingFileError
 from uniloader.io.video.clip import Clip
-from uniloader.loader.pipeline.collate import Fault, Job, Parcel
-from uniloader.loader.pipeline.plan import group_id, media_of, missing_fields, open_pixels
-from uniloader.loader.pipeline.stages import Pipeline, SampleError
-from uniloader.structures import Record
+from uniloader.loader.pipeline.collate import media_group
+from uniloader.loader.pipeline.plan import open_pixels
+from uniloader.loader.pipeline.read import Read, missing_fields, surplus_media
+from uniloader.loader.pipeline.stage import Item, Stage
+from uniloader.loader.workers.request import Fault, Request, Skip
+from uniloader.structures.record import Record, split_media
+from uniloader.structures.traits import DatasetTraits, TaskTraits
 from uniloader.text.encoding import TextEncoder
 from uniloader.utils import activity
-from uniloader.utils.errors import DataError, ResourceError, UserError
-
-RECORDS_PER_JOB = 64
+from uniloader.utils.errors import DataError, ResourceError
 
 _FRAMES_DECODED = 8
 
@@ -49,71 +50,65 @@ class _Look(NamedTuple):
 
 
 def text_encoders(source: Source) -> dict[str, TextEncoder]:
-    encoders = {name: getattr(task, "text", None) for name, task in source.tasks.items()}
-    return {name: encoder for name, encoder in encoders.items() if isinstance(encoder, TextEncoder)}
+    """The encoder of each of the source's tasks that has one."""
+    return {name: task.text for name, task in source.tasks.items() if isinstance(task.text, TextEncoder)}
+
+
+@dataclass(frozen=True)
+class ExamineRequest(Request[list[Seen]]):
+    """Asks an `Examine` stage about the records at `indices`."""
+
+    indices: Sequence[int]
+
+    def run(self, handler: "Examine", skip: Skip) -> list[Seen]:
+        items = handler(handler.read.at(self.indices, skip))
+        return [item.encoded if item.fault is None else handler.unread(item.fault) for item in items]
 
 
 @dataclass
-class Examiner:
-    """A producer for the worker pool. With `signatures` it reads images that no task needs, too."""
+class Examine(Stage):
+    """Follows `Read`, in place of the other stages, and leaves a `Seen` in each item's `encoded`.
+
+    With `signatures` it decodes the images that no task needs, too.
+    """
 
     source: Source
-    indices: Sequence[int]
     signatures: bool
 
-    def produce(self, job: Job, blamed: Mapping[int, Fault]) -> Parcel:
-        source = self.source
-        indices = self.indices[job.number * RECORDS_PER_JOB :][:RECORDS_PER_JOB]
-        name, task = next(iter(source.tasks.items()))
-        pipeline = Pipeline(name, source.dataset, task, [], training=False, exact=False)
-        records = [blamed.get(index) or pipeline.record(index, 0) for index in indices]
-        activity.turn_to(activity.NO_SAMPLE)
-        looks: dict[Any, _Look] = {}  # neighbours often share an image
-        with read_ahead([r.image for r in records if isinstance(r, Record) and self._decodes]):
-            seen = [
-                self._guarded(index, record, looks) for index, record in zip(indices, records, strict=True)
-            ]
-        return Parcel({"seen": seen})
+    def __post_init__(self) -> None:
+        self.read = Read(self.task_name, DatasetTraits.of(self.source.dataset), TaskTraits(None))
+        self._needs_pixels = any(task.uses_pixels for task in self.source.tasks.values())
+        self._decodes = self.signatures or self._needs_pixels
+        self._looks: dict[Any, _Look] = {}
 
-    @property
-    def _needs_pixels(self) -> bool:
-        return any(getattr(task, "uses_pixels", True) for task in self.source.tasks.values())
+    def __call__(self, items: list[Item]) -> list[Item]:
+        self._looks.clear()  # kept for one list, as neighbours often share an image
+        records = [item.record for item in items if item.fault is None and self._decodes]
+        with read_ahead([single.image for record in records for single in split_media(record)]):
+            return super().__call__(items)
 
-    @property
-    def _decodes(self) -> bool:
-        return self.signatures or self._needs_pixels
+    def unread(self, fault: Fault) -> Seen:
+        """What is known of a record that failed."""
+        finding = self.source.finding(
+            "crash" if fault.blamed else "unreadable_record", fault.error, key=fault.key
+        )
+        return Seen(fault.dataset_index, fault.key, findings=[finding])
 
-    def _guarded(self, index: int, record: Record | Fault, looks: dict[Any, _Look]) -> Seen:
-        if isinstance(record, Fault):
-            kind = "crash" if record.blamed else "unreadable_record"
-            return Seen(index, record.key, findings=[self.source.finding(kind, record.error, key=record.key)])
-        activity.turn_to(index, record.key)
-        try:
-            return self._examine(index, record, looks)
-        except UserError:
-            raise
-        except Exception as error:
-            raise SampleError(f"dataset {self.source.name}, sample {record.key}: {error!r}") from error
-
-    def _examine(self, index: int, record: Record, looks: dict[Any, _Look]) -> Seen:
-        media = media_of(record)
-        file = location_of(media[0] if isinstance(media, list | tuple) and media else media)
-        seen = Seen(index, record.key, file, None if record.source is None else str(record.source))
-        seen.has_media = media is not None
-        if record.media_id is not None or file is not None:
-            seen.identity = group_id(record, f"{self.source.stage} {self.source.name}")
-        look = _Look()
-        if media is not None and self._decodes:
-            same = (file, seen.identity) if file and record.image is not None else index
-            look = looks[same] = looks.get(same) or self._look_at(record)
+    def apply(self, item: Item) -> None:
+        record, singles = item.record, split_media(item.record)
+        file = first_location(singles[0]) if singles else None
+        source = None if record.source is None else str(record.source)
+        seen = item.encoded = Seen(item.index, record.key, file, source, has_media=bool(singles))
+        seen.identity = media_group(record)
+        look, *more_looks = [self._look_at(single) for single in singles if self._decodes] or [_Look()]
         seen.signature = look.signature
 
         def note(kind: str, message: str, **fields: Any) -> None:
             where = {"key": record.key, "file": file, "source": seen.source}
             seen.findings.append(self.source.finding(kind, message, **where, **fields))
 
-        metadata = metadata_of(locate(self.source.dataset, index)[0])
-        faults = [look.fault] if look.fault and self._needs_pixels else []
+        metadata = self.read.metadata(item.index)
+        faults = [one.fault for one in (look, *more_looks) if one.fault and self._needs_pixels]
         faults += annotations.geometry_faults(record, metadata, look.geometry) if look.geometry else ()
         faults += annotations.region_faults(record, metadata, look.geometry)
         for kind, message in (*faults, *annotations.caption_faults(record)):
@@ -125,6 +120,9 @@ class Examiner:
                 f"it has no {absent}. Complete or remove the record.",
                 tasks=[name for name, names in lacking.items() if absent in names],
             )
+        for name, task in self.source.tasks.items():
+            if problem := surplus_media(record, task):
+                note("unreadable_record", problem, tasks=[name])
         texts = [caption for caption in record.captions if isinstance(caption, str)]
         lengths: dict[int, list[int]] = {}
         for name, encoder in text_encoders(self.source).items():
@@ -132,13 +130,19 @@ class Examiner:
             if id(tokenizer) not in lengths:
                 lengths[id(tokenizer)] = [len(tokenizer.tokenize(text)[0]) for text in texts]
             seen.texts[name] = len(texts), sum(length > encoder.room for length in lengths[id(tokenizer)])
-        return seen
 
     def _look_at(self, record: Record) -> _Look:
+        if record.image is None or (file := location_of(record.image)) is None:
+            return self._try_to_decode(record)
+        if (same := (file, record.media_id)) not in self._looks:
+            self._looks[same] = self._try_to_decode(record)
+        return self._looks[same]
+
+    def _try_to_decode(self, record: Record) -> _Look:
         try:
             return self._decode(record)
         except (ConnectionError, TimeoutError) as error:
-            raise ResourceError(f"the storage of sample {record.key} cannot be reached ({error}).") from error
+            raise ResourceError(f"its storage cannot be reached ({error}).") from error
         except (MissingFileError, FileNotFoundError) as error:
             return _Look(fault=("missing_file", str(error)))
         except (DataError, OSError) as error:

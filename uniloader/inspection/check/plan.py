@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from uniloader.config import CfgNode
-from uniloader.loader.schedule.rows import TaskStream
+from uniloader.loader.schedule.rows import RowSchedule
 from uniloader.loader.schedule.tasks import Schedule
-from uniloader.loader.workers.pool import SLOTS_PER_WORKER
+from uniloader.loader.workers.pool import REQUESTS_PER_WORKER, PoolOptions
 from uniloader.loader.workers.shared_memory import shared_folder, with_headroom
 
 
-def shares(steps: int, schedule: Schedule, streams: Mapping[str, TaskStream]) -> dict[str, Any]:
+def shares(steps: int, schedule: Schedule, rows: Mapping[str, RowSchedule]) -> dict[str, Any]:
     """Each task's part in a run of so many steps. A mixer that follows the losses gives its first shares."""
     batches: dict[str, int] = {}
     if steps > 0:
@@ -26,24 +25,24 @@ def shares(steps: int, schedule: Schedule, streams: Mapping[str, TaskStream]) ->
         name: {
             "share": batches.get(name, 0) / (sum(batches.values()) or 1),
             "steps": batches.get(name, 0) // schedule.accum_steps,
-            "batch_size": stream.batch_size,
-            "samples": batches.get(name, 0) * stream.batch_size,
-            "passes": batches.get(name, 0) / stream.batches_per_pass,
+            "batch_size": own.batch_size,
+            "samples": batches.get(name, 0) * own.batch_size,
+            "passes": batches.get(name, 0) / own.batches_per_pass,
         }
-        for name, stream in streams.items()
+        for name, own in rows.items()
     }
-    return {"steps": steps, "follows_losses": hasattr(schedule.mixer, "observe"), "tasks": tasks}
+    return {"steps": steps, "follows_losses": bool(schedule.mixer.observe), "tasks": tasks}
 
 
-def memory(cfg: CfgNode, batch_bytes: int, ranks_per_machine: int, model: Any) -> dict[str, Any]:
-    """In bytes. Call it while the loader's workers are alive."""
-    workers = cfg.DATALOADER.NUM_WORKERS
+def memory(options: PoolOptions, batch_bytes: int, ranks_per_machine: int, model: Any) -> dict[str, Any]:
+    """Estimate the bytes that a rank needs, by kind. Call it while the loader's workers are alive."""
+    workers = options.workers
     slot = with_headroom(batch_bytes)
-    affordable = max(1, cfg.DATALOADER.PREFETCH_MB * 2**20 // max(slot, 1))
+    affordable = max(1, options.max_bytes // max(slot, 1))
     return {
         "ranks_per_machine": ranks_per_machine,
         "batch": batch_bytes,
-        "shared": slot * min(workers * SLOTS_PER_WORKER, affordable),
+        "shared": slot * min(workers * REQUESTS_PER_WORKER, affordable),
         "shared_folder": shared_folder(),
         "shared_free": shutil.disk_usage(shared_folder()).free,
         "workers": workers * max(map(_private_memory, multiprocessing.active_children()), default=0),
@@ -52,6 +51,7 @@ def memory(cfg: CfgNode, batch_bytes: int, ranks_per_machine: int, model: Any) -
 
 
 def peak_memory() -> int:
+    """The most bytes that this process has had in memory."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

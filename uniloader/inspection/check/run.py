@@ -11,6 +11,8 @@ from uniloader.inspection.check.leaks import LeakSearch
 from uniloader.inspection.check.report import Report
 from uniloader.inspection.check.scan import Tally, sample_of, scan
 from uniloader.inspection.check.sources import Source, open_sources
+from uniloader.loader.run_setup import RunSetup
+from uniloader.loader.workers.pool import PoolOptions
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError
 
@@ -40,13 +42,14 @@ def check(
         own.defrost()
         own.OUTPUT_DIR, own.TEST.SKIP_BAD_SAMPLES = scratch, True
         own.freeze()
-        sources, unopened = open_sources(own)
+        run = RunSetup(own)
+        sources, unopened = open_sources(run)
         dry_run = DryRun(own, with_model, ranks_per_machine, machines)
         if not unopened:
             dry_run.run()
         report = Report([*unopened], dry_run.plan)
         search = LeakSearch() if leaks else None
-        _read_records(own, sources, read_all or leaks, search, report)
+        _read_records(run.pool_options, cfg.SEED, sources, read_all or leaks, search, report)
     explained = {(task, finding.key) for finding in report.findings for task in finding.tasks}
     report.findings += [
         finding
@@ -67,21 +70,26 @@ def check(
 
 
 def _read_records(
-    cfg: CfgNode, sources: list[Source], read_all: bool, search: LeakSearch | None, report: Report
+    options: PoolOptions,
+    seed: int,
+    sources: list[Source],
+    read_all: bool,
+    search: LeakSearch | None,
+    report: Report,
 ) -> None:
     wanted: dict[Source, Sequence[int]] = {
-        source: range(len(source.dataset)) if read_all else sample_of(source, cfg.SEED) for source in sources
+        source: range(len(source.dataset)) if read_all else sample_of(source, seed) for source in sources
     }
     tallies = {source: Tally(source) for source in sources}
-    for source, chunk in scan(cfg, wanted, signatures=search is not None):
+    for source, chunk in scan(options, wanted, signatures=search is not None):
         for seen in chunk:
             tallies[source].add(seen)
         if search is not None:
             search.add(source, chunk)
     if search is not None:
-        search.conclude(lambda wanted: scan(cfg, wanted))
+        search.conclude(lambda wanted: scan(options, wanted))
     for source in sorted(sources, key=lambda source: source.stage != "train"):
-        tallies[source].conclude(cfg, report)
+        tallies[source].conclude(options, report)
         report.datasets.append(_summary(source, len(wanted[source]), report.plan.get("tasks", {})))
 
 

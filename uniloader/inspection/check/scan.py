@@ -7,14 +7,12 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from uniloader.config import CfgNode
 from uniloader.datasets.regions.base import RegionDataset
 from uniloader.inspection.check.annotations import noted_fault
-from uniloader.inspection.check.examiner import RECORDS_PER_JOB, Examiner, Seen, text_encoders
+from uniloader.inspection.check.examiner import Examine, ExamineRequest, Seen, text_encoders
 from uniloader.inspection.check.report import Finding, Report, Truncation
 from uniloader.inspection.check.sources import Source
-from uniloader.loader.pipeline.collate import Job
-from uniloader.loader.workers.pool import WorkerPool
+from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.utils.errors import printable
 from uniloader.utils.keyed import Permutation, hash_key
 
@@ -22,9 +20,11 @@ SAMPLE_SIZE = 512
 
 _MOST_TRUNCATED = 0.5
 _EXAMPLES = 5
+_RECORDS_AT_ONCE = 64
 
 
 def sample_of(source: Source, seed: int) -> list[int]:
+    """The indices of up to `SAMPLE_SIZE` random records, in order."""
     size = len(source.dataset)
     if size <= SAMPLE_SIZE:
         return list(range(size))
@@ -32,15 +32,16 @@ def sample_of(source: Source, seed: int) -> list[int]:
 
 
 def scan(
-    cfg: CfgNode, wanted: Mapping[Source, Sequence[int]], signatures: bool = False
+    options: PoolOptions, wanted: Mapping[Source, Sequence[int]], signatures: bool = False
 ) -> Iterator[tuple[Source, list[Seen]]]:
     """The wanted records, a few at a time and in order. A terminal shows the progress."""
     examiners = {
-        f"{number} ({source.name})": Examiner(source, indices, signatures)
+        f"{number} ({source.name})": (Examine(source.name, source, signatures), indices)
         for number, (source, indices) in enumerate(wanted.items())
         if len(indices)
     }
-    pool, console = WorkerPool(cfg, examiners, rank=0), Console(stderr=True)
+    pool = WorkerPool(options, {name: stage for name, (stage, _) in examiners.items()})
+    console = Console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -51,18 +52,13 @@ def scan(
     progress = Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     )
-    try:
-        with progress:
-            for name, examiner in examiners.items():
-                bar = progress.add_task(printable(examiner.source.name), total=len(examiner.indices))
-                jobs = -(-len(examiner.indices) // RECORDS_PER_JOB)
-                for number in range(jobs):
-                    upcoming = (Job(name, later) for later in range(number + 1, jobs))
-                    seen = pool.fetch(Job(name, number), upcoming).batch["seen"]
-                    progress.update(bar, advance=len(seen), refresh=True)
-                    yield examiner.source, seen
-    finally:
-        pool.close()
+    with pool, progress:
+        for name, (stage, indices) in examiners.items():
+            bar = progress.add_task(printable(stage.source.name), total=len(indices))
+            starts = range(0, len(indices), _RECORDS_AT_ONCE)
+            for seen in pool.map([ExamineRequest(name, indices[i : i + _RECORDS_AT_ONCE]) for i in starts]):
+                progress.update(bar, advance=len(seen), refresh=True)
+                yield stage.source, seen
 
 
 class Tally:
@@ -79,6 +75,7 @@ class Tally:
         }
 
     def add(self, seen: Seen) -> None:
+        """Count one record."""
         self.findings += seen.findings
         if seen.key is None:
             return
@@ -92,8 +89,9 @@ class Tally:
             if truncated and len(figure.keys) < _EXAMPLES:
                 figure.keys.append(seen.key)
 
-    def conclude(self, cfg: CfgNode, report: Report) -> None:
-        report.findings += [*self.findings, *self._noted_elsewhere(), *self._duplicates(cfg)]
+    def conclude(self, options: PoolOptions, report: Report) -> None:
+        """Add all that was found to `report`. Records with equal keys are read again, to name them."""
+        report.findings += [*self.findings, *self._noted_elsewhere(), *self._duplicates(options)]
         for figure in self._truncation.values():
             report.truncation += [figure] if figure.texts else []
             # Cutting the paragraphs of a corpus is usual. Cutting most captions is not.
@@ -113,11 +111,11 @@ class Tally:
         problems = dataset.problems() if isinstance(dataset, RegionDataset) else ()
         return [self.source.finding(*noted_fault(problem)) for problem in problems if problem not in reported]
 
-    def _duplicates(self, cfg: CfgNode) -> Iterator[Finding]:
+    def _duplicates(self, options: PoolOptions) -> Iterator[Finding]:
         _, groups, counts = np.unique(self._key_hashes, return_inverse=True, return_counts=True)
         suspects = np.asarray(self._indices)[counts[groups] > 1].tolist()
         firsts: dict[str | None, Seen] = {}
-        for _, chunk in scan(cfg, {self.source: suspects}):
+        for _, chunk in scan(options, {self.source: suspects}):
             for seen in chunk:
                 if (first := firsts.setdefault(seen.key, seen)) is not seen:
                     other = ", ".join(filter(None, (f"record {first.index}", first.source, first.file)))

@@ -5,35 +5,40 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.config import CfgNode
 from uniloader.config.tasks import task_config
 from uniloader.inspection.check.report import Finding
-from uniloader.loader.run_setup import TaskSetup
+from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.samplers.mixture import MixtureSampler
-from uniloader.structures import Dataset, Task
+from uniloader.structures import Dataset
+from uniloader.structures.traits import TaskTraits
 from uniloader.structures.wrappers import members_of
 from uniloader.utils.errors import ConfigError, DataError, WrongPathError
 
 
 @dataclass(eq=False)
 class Source:
+    """A dataset of the config at one stage, with the names that it goes by and the tasks that read it."""
+
     dataset: Dataset
     stage: str
     names: list[str] = field(default_factory=list)
-    tasks: dict[str, Task] = field(default_factory=dict)
+    tasks: dict[str, TaskTraits] = field(default_factory=dict)
     readers: list[tuple[str, float]] = field(default_factory=list)
     """Each task that lists the dataset, as often as it does, with the dataset's share of its samples."""
 
     @property
     def name(self) -> str:
+        """The first of its names."""
         return self.names[0]
 
     def finding(self, kind: str, message: str, **fields: Any) -> Finding:
+        """A finding about this dataset, by default for all its tasks."""
         return Finding(kind=kind, message=message, dataset=self.name, **{"tasks": list(self.tasks), **fields})
 
 
-def open_sources(cfg: CfgNode) -> tuple[list[Source], list[Finding]]:
+def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
     """The test sets and then the training data, and a finding for each that is too malformed to open."""
+    cfg = run.cfg
     if not cfg.TASKS:
         raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
     tasks = {name: task_config(cfg, name) for name in cfg.TASKS}
@@ -41,13 +46,12 @@ def open_sources(cfg: CfgNode) -> tuple[list[Source], list[Finding]]:
         (name, split) for name, task in tasks.items() for split in task.TEST
     ]
     uses += [(name, None) for name, task in tasks.items() if task.TRAIN]
-    shared: dict[Any, Any] = {}
     sources: dict[Any, Source] = {}
     findings = []
     for name, split in uses:
-        setup = TaskSetup(cfg, name, split, shared=shared)
+        setup = run.task(name, split)
         try:
-            parts, task = setup.parts, setup.task
+            parts, task = setup.parts, setup.traits
         except WrongPathError:  # a mistake in the config, not a finding
             raise
         except DataError as error:

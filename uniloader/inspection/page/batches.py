@@ -10,12 +10,21 @@ import torch
 from uniloader.inspection.page.images import Regions, figure, stored_frames, tensor_frames
 from uniloader.inspection.page.markup import Html, colour, notices, tag
 from uniloader.inspection.rebuild import Rebuilt
-from uniloader.io.video.decoding import Decoding
+from uniloader.loader.pipeline.stage import Media
 from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import DataError
 
-_LOADERS_KEYS = {"keys", "group_ids", "image_sizes", "original_sizes"}
+_LOADERS_KEYS = {
+    "keys",
+    "group_ids",
+    "image_sizes",
+    "original_sizes",
+    "video_sizes",
+    "image_counts",
+    "video_counts",
+}
+_COUNTED_BY = {"images": "image_counts", "videos": "video_counts", "frame_mask": "video_counts"}
 _TEXT_KEYS = {"input_ids", "attention_mask", "labels"}
 _REGION_KEYS = {"boxes", "labels", "relations", "predicate_matrix"}
 _SPELT_OUT = 12
@@ -26,7 +35,7 @@ _short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
 
 def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html:
     """Return a batch's keys, its faults, and a card for each of its first `limit` samples."""
-    batch, count = rebuilt.batch, len(rebuilt.loaded)
+    batch, count = rebuilt.batch, len(rebuilt.items)
     cards = [_Card(rebuilt, row).html() for row in range(min(count, limit or count))]
     keys = [tag("span", tag("b", name), " ", _shape(value)) for name, value in batch.items()]
     is_wide = "targets" in batch or any(getattr(value, "ndim", 0) > 4 for value in batch.values())
@@ -42,8 +51,8 @@ def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html
 class _Card:
     def __init__(self, rebuilt: Rebuilt, row: int) -> None:
         self._rebuilt, self._row, self._setup = rebuilt, row, rebuilt.setup
-        self._sample = rebuilt.loaded[row].sample
-        batch, count = rebuilt.batch, len(rebuilt.loaded)
+        self._sample = rebuilt.items[row].sample
+        batch, count = rebuilt.batch, len(rebuilt.items)
         # Where a sample has several texts or questions, such a key gives each one's sample.
         index_key = next((name for name in batch if str(name).endswith("_to_image")), None)
         owners = batch[index_key] if index_key else range(count)
@@ -55,7 +64,12 @@ class _Card:
             is_text = self._has_tokens and name in _TEXT_KEYS and getattr(value, "shape", None) == ids.shape
             if name in _LOADERS_KEYS or name == index_key or is_text:
                 continue
-            if _length(value) == count:
+            if (counts := batch.get(_COUNTED_BY.get(name, ""))) is not None and _length(
+                value
+            ) == counts.sum():
+                own = value.split(counts.tolist())[row] if isinstance(value, torch.Tensor) else ()
+                self._values.update({f"{name} {number}": one for number, one in enumerate(own)})
+            elif _length(value) == count:
                 self._values[name] = value[row]
             elif _length(value) == len(owners):
                 self._values[name] = [value[number] for number in self._text_rows]
@@ -64,7 +78,7 @@ class _Card:
         """Each view takes the values that it shows, and the rest are listed."""
         sample, batch = self._sample, self._rebuilt.batch
         regions = self._take_regions()
-        images = [self._original(), *self._take_images(regions)]
+        images = [*map(self._original, self._rebuilt.items[self._row].media), *self._take_images(regions)]
         return tag(
             "article",
             tag("div", images, class_="images") if any(images) else None,
@@ -88,29 +102,30 @@ class _Card:
         is_as_sampled = sample.box_ids is not None and _length(target["boxes"]) == len(sample.box_ids)
         return _regions(target, sample.metadata, sample.referent, sample.box_ids if is_as_sampled else None)
 
-    def _original(self) -> Html | None:
-        sample = self._sample
+    def _original(self, media: Media) -> Html | None:
+        sample = media.sample
         if sample.original_size is None:
             return None
         try:
-            frames = stored_frames(sample, Decoding.of(self._setup.root_cfg, 0))
+            with self._setup.run.storage.in_use():
+                frames = stored_frames(media, self._setup.run.decoding)
         except (DataError, OSError) as error:
             return notices([f"The original cannot be read again: {error}"])
         target = {"boxes": sample.original_boxes, "labels": sample.record.labels}
         regions = _regions(target, sample.metadata, sample.record.referent)
         height, width = sample.original_size
         window = None if sample.window == (0, 0, width, height) else sample.window
-        return None if frames is None else figure("original", frames, (height, width), regions, window)
+        return figure("original", frames, (height, width), regions, window)
 
     def _take_images(self, regions: Regions) -> Iterator[Html]:
         normalize = next((t for t in self._setup.transforms if isinstance(t, Normalize)), None)
         for name, value in list(self._values.items()):
             if not isinstance(value, torch.Tensor):
                 continue
-            is_main = name == "images"
-            if (frames := tensor_frames(value, normalize if is_main else None)) is not None:
+            is_normalized = str(name).partition(" ")[0] in ("images", "videos")
+            if (frames := tensor_frames(value, normalize if is_normalized else None)) is not None:
                 del self._values[name]
-                yield figure(name, frames, regions=regions if is_main else None)
+                yield figure(name, frames, regions=regions if name in ("images", "images 0") else None)
 
     def _origin(self) -> Html:
         facts = self._rebuilt.provenance(self._row)

@@ -16,7 +16,7 @@ from uniloader.io.images.pixels import Pixels, Window
 from uniloader.io.video.clip import Clip
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.plan import open_pixels
-from uniloader.structures import Sample
+from uniloader.loader.pipeline.stage import Media
 from uniloader.transforms.normalize import Normalize
 
 _IMAGE_SIDE, _FRAME_SIDE = 448, 192
@@ -34,14 +34,12 @@ class Regions(NamedTuple):
     colours: Sequence[int] = ()
 
 
-def stored_frames(sample: Sample, decoding: Decoding) -> Pixels | None:
+def stored_frames(media: Media, decoding: Decoding) -> Pixels:
     """The record's image, or its clip's chosen frames, as (T, H, W, 3) and perhaps smaller."""
-    source = open_pixels(sample.record, decoding)
-    if source is None:
-        return None
+    source = open_pixels(media.record, decoding)
     side = _IMAGE_SIDE
     if isinstance(source, Clip):
-        chosen = sample.extra.get("frames", source.chosen)
+        chosen = media.notes.get("frames", source.chosen)
         source, side = dataclasses.replace(source, chosen=[chosen[i] for i in _shown(chosen)]), _FRAME_SIDE
     pixels = source.decode(min(1.0, side / max(source.size)))[0]
     return pixels.reshape(-1, *pixels.shape[-3:])

@@ -12,7 +12,7 @@ from typing import Any
 from uniloader.io import storage
 from uniloader.io.storage.concurrency import thread_pool
 from uniloader.io.storage.errors import bad_file
-from uniloader.structures import Record
+from uniloader.structures.record import Record, split_media
 from uniloader.utils import paths
 
 _reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]] | None] = ContextVar(
@@ -50,8 +50,16 @@ def location_of(media: Any) -> str | None:
 
 
 def media_of(record: Record) -> Any:
-    """The record's image or else its video, if it has either."""
+    """The record's image or else its video, or a list of all that it has as lists, or None."""
+    if record.has_lists:
+        return [media_of(single) for single in split_media(record)] or None
     return record.image if record.image is not None else record.video
+
+
+def first_location(record: Record) -> str | None:
+    """Where the record's image or video lies, or the first of its frames."""
+    media = media_of(record)
+    return location_of(media[0] if isinstance(media, list | tuple) and media else media)
 
 
 def media_identity(record: Record, whole_video: bool = False) -> str | None:

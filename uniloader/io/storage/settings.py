@@ -1,56 +1,69 @@
-"""The settings that all reading in a process shares. A loader applies them, also in its workers."""
+"""A run's settings for reading. They hold inside `in_use`, so that two loaders never affect each other."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from uniloader.config import CfgNode, get_cfg
 from uniloader.config.defaults import default_cache_dir
+from uniloader.config.tasks import require_at_least
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StorageSettings:
-    """A config's `STORAGE` section."""
+    """A config's `CACHE_DIR` and its `STORAGE` section."""
 
+    cache_dir: str | None
     patience: float
     concurrency: int
     profiles: Mapping[str, Mapping[str, Any]] = field(repr=False)
 
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> Self:
+        """Read and check the settings in `cfg`."""
+        section = cfg.STORAGE
+        profiles = section.PROFILES.without_nulls().to_dict()
+        for name, options in profiles.items():
+            if not isinstance(options, Mapping):
+                raise ConfigError(
+                    f"{section.PROFILES.place(name)}: a profile is a mapping, such as {{ENDPOINT_URL: ...}}."
+                )
+        limits = require_at_least(section, "PATIENCE", 0), require_at_least(section, "CONCURRENCY", 1)
+        return cls(paths.absolute(cfg.CACHE_DIR), *limits, profiles)
 
-def _storage_settings(section: CfgNode) -> StorageSettings:
-    if section.PATIENCE < 0:
-        raise ConfigError(f"{section.place('PATIENCE')}: give a number of seconds, 0 or more.")
-    if section.CONCURRENCY < 1:
-        raise ConfigError(f"{section.place('CONCURRENCY')}: give 1 or more.")
-    profiles = section.PROFILES.without_nulls().to_dict()
-    for name, options in profiles.items():
-        if not isinstance(options, Mapping):
-            raise ConfigError(
-                f"{section.PROFILES.place(name)}: a profile is a mapping, such as {{ENDPOINT_URL: ...}}."
-            )
-    return StorageSettings(section.PATIENCE, section.CONCURRENCY, profiles)
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Read with these settings inside the block, in this thread."""
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+    def make_default(self) -> None:
+        """Read with these settings wherever no others are in use. For a process that serves one run."""
+        global _default
+        _default = replace(self, profiles={**_default.profiles, **self.profiles})
+
+    def share_profiles(self) -> None:
+        """Let code outside any loader, such as a loop over `loader.datasets`, use these profiles too."""
+        replace(_default, profiles=self.profiles).make_default()
 
 
-_cache_dir: str | None = None
-_storage = _storage_settings(get_cfg().STORAGE)
-
-
-def apply_settings(cfg: CfgNode) -> None:
-    global _cache_dir, _storage
-    _cache_dir = paths.absolute(cfg.CACHE_DIR)
-    applied = _storage_settings(cfg.STORAGE)
-    # Loaders of an earlier config may still be reading through its profiles.
-    profiles = {**_storage.profiles, **applied.profiles}
-    _storage = StorageSettings(applied.patience, applied.concurrency, profiles)
-
-
-def cache_dir() -> Path:
-    return Path(_cache_dir or paths.absolute(default_cache_dir()))
+_in_use: ContextVar[StorageSettings] = ContextVar("storage_settings")
+_default = replace(StorageSettings.from_config(get_cfg()), cache_dir=None)
 
 
 def storage_settings() -> StorageSettings:
-    """A new object after each `apply_settings`, so that what was remembered of stores can be dropped."""
-    return _storage
+    """The settings that are in use, or else the process's default."""
+    return _in_use.get(_default)
+
+
+def cache_dir() -> Path:
+    """The folder for indexes and caches."""
+    return Path(storage_settings().cache_dir or paths.absolute(default_cache_dir()))

@@ -1,28 +1,25 @@
-"""From a parcel to the caller's batch: the part of its way that runs in the consuming process."""
+"""From a `HostBatch` to the caller's batch: the one stage that runs in the consuming process."""
 
+import copy
+import dataclasses
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from uniloader.loader.device import move_to_device
-from uniloader.loader.pipeline.collate import Parcel
-from uniloader.structures import Batch, Record, Sample, Task, Transform
+from uniloader.loader.pipeline.collate import HostBatch, Stack
+from uniloader.structures import Batch, Record, Sample
+from uniloader.structures.traits import TaskTraits
+from uniloader.transforms.canvas import Deferred
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals, seed_globals
 from uniloader.utils.keyed import hash_key, keyed_rng
 
 _MAX_SPARE_BUFFERS = 2
-
-
-def split_at_normalize(transforms: Sequence[Transform]) -> tuple[list[Transform], list[Transform]]:
-    """The transforms for the workers, and those for the consuming process."""
-    cut = next((i for i, t in enumerate(transforms) if isinstance(t, Normalize)), len(transforms))
-    return list(transforms[:cut]), list(transforms[cut:])
 
 
 class Buffers:
@@ -32,6 +29,7 @@ class Buffers:
         self._spare: list[Any] = []
 
     def take(self, shape: tuple[int, ...], dtype: type) -> Any:
+        """An uninitialised array, in recycled memory where some fits."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         fitting = [number for number, spare in enumerate(self._spare) if size <= len(spare) <= 2 * size]
         memory = self._spare.pop(fitting[-1]) if fitting else np.empty(size, dtype=np.uint8)
@@ -46,62 +44,101 @@ class Buffers:
             self._spare.append(memory)
 
 
-class Finisher:
-    """Moves a task's parcels to the device, and applies `Normalize` and what follows it."""
+class DeviceStage:
+    """Moves a task's batches to the device, and applies `Normalize`, what follows it, and `finish`.
 
-    def __init__(self, task: Task, transforms: Sequence[Any], device: torch.device, buffers: Buffers) -> None:
+    Args:
+        transforms: The end of the chain, from `Normalize` on; empty if there is none.
+        buffers: For the images on the CPU. The tasks of one stream share them.
+    """
+
+    def __init__(
+        self, task: TaskTraits, transforms: Sequence[Any], device: torch.device, buffers: Buffers
+    ) -> None:
         self._normalize: Normalize | None = transforms[0] if transforms else None
         self._after = transforms[1:]
-        self._task, self._device = task, device
-        self._buffers = buffers
-        if any(hasattr(transform, "draw") or isinstance(transform, Normalize) for transform in self._after):
+        self._task, self._device, self._buffers = task, device, buffers
+        if any(isinstance(transform, Deferred | Normalize) for transform in self._after):
             raise ConfigError("only pixel transforms may follow Normalize. Move it to the end of the list.")
 
-    def __call__(self, parcel: Parcel) -> Batch:
-        batch = parcel.batch if self._device.type == "cpu" else move_to_device(parcel.batch, self._device)
+    def __call__(self, host: HostBatch) -> Batch:
+        batch = host.batch if self._device.type == "cpu" else move_to_device(host.batch, self._device)
         own = batch.get("images")
-        if parcel.stacked is not None:
-            batch["images"] = self._copied_out(parcel.stacked)
-            self._finish_each(batch["images"], parcel)
-        elif self._normalize and isinstance(own, torch.Tensor) and own.dtype == torch.uint8:
-            batch["images"] = self._normalize.on_device(own)
-            self._finish_each(batch["images"], parcel)
-        return self._task.finish(batch) if hasattr(self._task, "finish") else batch
+        if self._normalize and isinstance(own, torch.Tensor) and own.dtype == torch.uint8:
+            images = batch["images"] = self._normalize.on_device(own)
+            # Their layout is the task's own. Unless it has a row per sample, all count as the first one's.
+            is_per_sample = len(images) == len(host.keys)
+            self._transform_each(
+                images, [(n,) if is_per_sample else (0, n) for n in range(len(images))], host
+            )
+        for name, stack in host.stacks.items():
+            batch[name] = self._unpacked(stack, host)
+        return self._task.finish(batch) if self._task.finish else batch
 
-    def _copied_out(self, stacked: Any) -> torch.Tensor:
-        if self._device.type != "cpu":
-            images = torch.from_numpy(stacked).to(self._device)  # blocking, as the slot is about to be reused
-            return self._normalize.on_device(images) if self._normalize else images
-        out = self._buffers.take(stacked.shape, np.float32 if self._normalize else np.uint8)
-        if self._normalize:
-            self._normalize.into(stacked, out)
-        else:
-            np.copyto(out, stacked)
-        return torch.from_numpy(out)
-
-    def _finish_each(self, images: torch.Tensor, parcel: Parcel) -> None:
+    def _unpacked(self, stack: Stack, host: HostBatch) -> torch.Tensor:
+        pixels = np.asarray(stack.pixels)
         if self._normalize is None:
-            return
-        sizes = parcel.batch["image_sizes"].tolist()
-        for row, (height, width) in enumerate(sizes):
-            if (height, width) != images.shape[-2:]:  # padding is zero after normalising, too
+            return torch.from_numpy(pixels).to(self._device)
+        if self._device.type == "cpu":
+            self._normalize.into(pixels, out := self._buffers.take(pixels.shape, np.float32))
+            images = torch.from_numpy(out)
+        else:  # the copy blocks, as the slot is released on return
+            images = self._normalize.on_device(torch.from_numpy(pixels).to(self._device))
+        for row, (height, width) in enumerate(stack.sizes):
+            if (height, width) != pixels.shape[-2:]:  # padding is zero after normalising, too
                 images[row, ..., height:, :] = 0
                 images[row, ..., width:] = 0
+        unpadded = (images[row, ..., :height, :width] for row, (height, width) in enumerate(stack.sizes))
+        self._transform_each(unpadded, stack.owners, host)
+        return images
+
+    def _transform_each(self, images: Any, owners: Sequence[tuple[int, ...]], host: HostBatch) -> None:
+        """Apply the transforms after `Normalize`, in place."""
         if not self._after:
             return
         with preserved_globals():
-            for row, (height, width) in enumerate(sizes):
-                image = images[row, ..., :height, :width]
-                image.copy_(self._transformed(image, parcel.batch["keys"][row], parcel.sample_keys[row]))
+            for image, (number, *place) in zip(images, owners, strict=True):
+                record_key, sample_key = host.keys[number]
+                seed_globals(key := hash_key("after Normalize", sample_key, *place))
+                sample, rng = Sample(record=Record(key=record_key), image=image), keyed_rng(key)
+                for transform in self._after:
+                    sample = transform(sample, rng)
+                if sample.image.shape != image.shape:
+                    raise ConfigError(
+                        "a transform after Normalize changed the image's size. Move it before Normalize."
+                    )
+                image.copy_(sample.image)
 
-    def _transformed(self, image: torch.Tensor, record_key: str, sample_key: int) -> torch.Tensor:
-        key = hash_key("after Normalize", sample_key)
-        seed_globals(key)
-        sample, rng = Sample(record=Record(key=record_key), image=image), keyed_rng(key)
-        for transform in self._after:
-            sample = transform(sample, rng)
-        if sample.image.shape != image.shape:
-            raise ConfigError(
-                "a transform after Normalize changed the image's size. Move it before Normalize."
-            )
-        return sample.image
+
+def move_to_device(data: Any, device: torch.device | str) -> Any:
+    """Move a batch to a device.
+
+    Args:
+        data: A tensor, an object with a method `to`, or any nesting of these in mappings, lists, tuples and
+            dataclasses. Other values are left as they are.
+        device: Where to move them.
+
+    Returns:
+        A copy of `data` on `device`, whose containers have kept their types.
+    """
+    if isinstance(data, torch.Tensor):
+        # A copy to the CPU that does not block could be read before it has arrived.
+        return data.to(device, non_blocking=torch.device(device).type != "cpu")
+    if callable(getattr(data, "to", None)):
+        return data.to(device)
+    if isinstance(data, dict):
+        moved = copy.copy(data)
+        for key, value in data.items():
+            moved[key] = move_to_device(value, device)
+        return moved
+    if isinstance(data, Mapping):
+        return type(data)({key: move_to_device(value, device) for key, value in data.items()})  # type: ignore[call-arg]
+    if isinstance(data, list | tuple):
+        items = [move_to_device(item, device) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        instance = copy.copy(data)  # not built anew, which would run __post_init__ a second time
+        for field in dataclasses.fields(data):
+            object.__setattr__(instance, field.name, move_to_device(getattr(data, field.name), device))
+        return instance
+    return data

@@ -7,15 +7,16 @@ before the fork, and a record that crashes would take the run down.
 import itertools
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from uniloader.datasets.base import guarded_fingerprint, key_of, spread_indices
 from uniloader.io import storage
 from uniloader.io.images.media import media_of
-from uniloader.loader.pipeline.collate import Fault
-from uniloader.loader.pipeline.plan import missing_fields
-from uniloader.loader.pipeline.stages import Pipeline
-from uniloader.structures import Dataset, Record
+from uniloader.loader.pipeline.read import missing_fields
+from uniloader.loader.workers.request import Request, Skip
+from uniloader.structures import Dataset
+from uniloader.structures.record import split_media
 from uniloader.utils import activity, paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
@@ -24,37 +25,47 @@ from uniloader.utils.keyed import hash_key
 _RECORDS = 8
 
 
-def survey(pipeline: Pipeline, blamed: Mapping[int, Fault]) -> dict[str, Any]:
-    """The dataset's fingerprint, as JSON data. Raises if no record looked at has a field of the task."""
-    dataset = pipeline.dataset
-    records = [
-        blamed.get(index) or pipeline.record(index, 0) for index in spread_indices(len(dataset), _RECORDS)
-    ]
-    activity.turn_to(activity.NO_SAMPLE)
-    sound = [record for record in records if isinstance(record, Record)]
-    if not sound and len(records) == _RECORDS and isinstance(records[0], Fault):
-        raise DataError(f"none of the first records tried can be read; {records[0].error}")
-    lacking = [field for field in pipeline.task.requires if all(missing_fields(r, [field]) for r in sound)]
-    if sound and lacking:
-        hint = " (is its IMAGE_ROOT set?)" if "image" in lacking else ""
-        raise ConfigError(
-            f"{type(pipeline.task).__name__} needs records with {' and '.join(lacking)}, which "
-            f"{type(dataset).__name__} does not give{hint}. Choose another dataset, or another TYPE."
-        )
-    if getattr(pipeline.task, "uses_pixels", True):
-        _require_some_file([media_of(record) for record in sound])
-    if hasattr(dataset, "fingerprint"):
-        return {"length": len(dataset), "content": [_own_fingerprint(dataset, blamed)]}
-    keys = [f"{hash_key(record.key):016x}" if isinstance(record, Record) else None for record in records]
-    return {"length": len(dataset), "content": keys}
+@dataclass(frozen=True)
+class FingerprintRequest(Request[dict[str, Any]]):
+    """Asks for the fingerprint of a task's dataset, as JSON data, of a handler that has a `pipeline`.
+
+    It raises if none of a few records can be read, has a field that the task requires, or names a real file.
+    """
+
+    def run(self, handler: Any, skip: Skip) -> dict[str, Any]:
+        read = handler.pipeline.read
+        dataset, task = read.dataset.component, read.task
+        items = read.at(spread_indices(len(dataset), _RECORDS), skip)
+        records = [item.record for item in items if item.fault is None]
+        if not records and len(items) == _RECORDS:
+            raise DataError(f"none of the first records tried can be read; {items[0].fault.error}")
+        lacking = [field for field in task.requires if all(missing_fields(r, [field]) for r in records)]
+        if records and lacking:
+            hint = " (is its IMAGE_ROOT set?)" if "image" in lacking else ""
+            raise ConfigError(
+                f"{type(task.component).__name__} needs records with {' and '.join(lacking)}, which "
+                f"{type(dataset).__name__} does not give{hint}. Choose another dataset, or another TYPE."
+            )
+        if task.uses_pixels:
+            singles = (
+                one for record in records for one in (split_media(record) if record.has_lists else [record])
+            )
+            _require_some_file([media_of(single) for single in singles])
+        if read.dataset.fingerprint:
+            return {"length": len(dataset), "content": [_own_fingerprint(dataset, skip)]}
+        keys = [None if item.fault else f"{hash_key(item.record.key):016x}" for item in items]
+        return {"length": len(dataset), "content": keys}
+
+    def __str__(self) -> str:
+        return f"task {self.name}"
 
 
-def _own_fingerprint(dataset: Dataset, blamed: Mapping[int, Fault]) -> str:
+def _own_fingerprint(dataset: Dataset, skip: Skip) -> str:
     """A wrapper reads records that may have no index in the task's data, so these reads get negative ones."""
     numbers = itertools.count(activity.NO_SAMPLE - 1, -1)
 
     def read_key(part: Dataset, index: int) -> str:
-        if (number := next(numbers)) in blamed:
+        if (number := next(numbers)) in skip:
             return ""
         activity.turn_to(number, f"{index} of {type(part).__name__}")
         activity.enter("read")

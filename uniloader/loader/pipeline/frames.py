@@ -1,20 +1,19 @@
-"""What the pipeline does for clips: frames where no transform chooses any, and their shape in a batch."""
+"""The frames that a clip gives in a task that has no `SampleFrames`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-import torch
 from numpy.random import Generator
 
 from uniloader.datasets.base import spread_indices
 from uniloader.io.video.clip import Clip, window_of
-from uniloader.structures import Batch, Dataset, Record, Sample, Task, Transform
+from uniloader.loader.pipeline.read import Read
+from uniloader.loader.workers.request import Skip
+from uniloader.structures import Dataset, Sample
 from uniloader.structures.wrappers import members_of
-from uniloader.transforms.canvas import Canvas
+from uniloader.transforms.canvas import Canvas, Deferred
 from uniloader.transforms.temporal import DEFAULT_FRAMES, SampleFrames
-from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.errors import ConfigError
 
 MAX_WHOLE_CLIP = 128
 
@@ -22,29 +21,23 @@ _RECORDS_PER_PART = 8
 
 
 @dataclass
-class DefaultFrames:
+class DefaultFrames(Deferred):
     """Stands in for `SampleFrames` in a task that has none.
 
-    A window keeps its frames, as does any clip of a task with `keeps_frames`. Other videos give four, and so
-    do the images of a dataset that also has videos.
+    A window keeps its frames, as does any clip of a task with `keeps_frames`. Other videos give four. In a
+    dataset that also has videos, an image is repeated `video_frames` times, which the pipeline fills in.
     """
 
-    dataset: Dataset
-    task: Task
+    keeps_frames: bool
     training: bool
-    _video_frames: int | None = field(default=None, init=False)
+    video_frames: int | None = None
 
-    def look_for_videos(self, read: Callable[[int], Any]) -> None:
-        """Call before choosing for an image. `read` gives a record, or anything else if it cannot."""
-        if self._video_frames is None:
-            self._video_frames = _frames_of_videos(self.dataset, self.task, read)
-
-    def choose(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         if canvas.source is None:
             return sample
         if not isinstance(canvas.source, Clip):
-            count = self._video_frames
-        elif window_of(sample.record) or getattr(self.task, "keeps_frames", False):
+            count = self.video_frames
+        elif window_of(sample.record) or self.keeps_frames:
             count = 0
             if not window_of(sample.record) and len(canvas.source.span) > MAX_WHOLE_CLIP:
                 raise ConfigError(
@@ -60,61 +53,22 @@ class DefaultFrames:
         return (sampler if self.training else sampler.for_test()).draw(canvas, sample, rng)
 
 
-def frames_per_sample(dataset: Dataset, task: Task, transforms: Sequence[Transform]) -> int:
-    """The T of a task's batches, and 1 for images."""
-    for transform in transforms:
-        if isinstance(transform, SampleFrames):
-            return transform.num_frames
-
-    def read(index: int) -> Record | None:
-        try:
-            return dataset[index]
-        except (DataError, OSError):  # a bad sample is reported when the stream reaches it
-            return None
-
-    return _frames_of_videos(dataset, task, read) or 1
-
-
-def with_frame_masks(samples: Sequence[Sample], batch: Batch) -> list[Any]:
-    """The samples' images. Where they have masks those join the batch, and several clips get an axis."""
-    masks = [sample.extra.get("frame_mask") for sample in samples]
-    if any(mask is None for mask in masks):
-        return [sample.image for sample in samples]
-    rows, images, padded = max(len(np.asarray(mask)) for mask in masks), [], []
-    for sample, mask in zip(samples, map(np.asarray, masks), strict=True):
-        padded.append(_padded(mask, rows))
-        image = sample.image
-        if image is not None and mask.ndim == 2:
-            image = _padded(image.reshape(*mask.shape, *image.shape[1:]), rows)
-        images.append(image)
-    batch["frame_mask"] = torch.from_numpy(np.stack(padded))
-    return images
-
-
-def _padded(array: Any, rows: int) -> Any:
-    return (
-        array if len(array) == rows else np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
-    )
-
-
-def _frames_of_videos(dataset: Dataset, task: Task, read: Callable[[int], Any]) -> int:
+def frames_of_videos(read: Read, skip: Skip) -> int:
     """How many frames the dataset's videos give by default, or 0 if it seems to have none.
 
     The same few records are looked at everywhere, so that all ranks agree.
     """
-    for record in map(read, _telling_indices(dataset)):
-        if isinstance(record, Record) and record.image is None and record.video is not None:
+    for index in _probed_indices(read.dataset.component):
+        record = read.at([index], skip)[0].record
+        if record is not None and record.image is None and record.video is not None:
             if window := window_of(record):
                 return window.length
-            is_whole = getattr(task, "keeps_frames", False) and isinstance(record.video, list | tuple)
+            is_whole = read.task.keeps_frames and isinstance(record.video, list | tuple)
             return len(record.video) if is_whole else DEFAULT_FRAMES
     return 0
 
 
-def _telling_indices(dataset: Dataset) -> Iterator[int]:
-    # Reading a user's own dataset may cost anything, so alone it is taken to hold one kind.
-    if not type(dataset).__module__.startswith("uniloader."):
-        return
+def _probed_indices(dataset: Dataset) -> Iterator[int]:
     first = 0
     for part in members_of(dataset):
         yield from (first + index for index in spread_indices(len(part), _RECORDS_PER_PART))

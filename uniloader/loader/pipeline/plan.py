@@ -1,6 +1,7 @@
-"""Checking a record, and turning it into a sample on a canvas."""
+"""The second stage: from a record to a sample, with the views that each of its images will go through."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,43 +9,97 @@ from numpy.random import Generator
 
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.images.decoding import open_image
-from uniloader.io.images.media import media_identity, media_of
 from uniloader.io.images.orientation import upright_boxes
 from uniloader.io.images.pixels import PixelSource
-from uniloader.io.video.clip import open_clip
+from uniloader.io.video.clip import open_clip, worth_reading_ahead
 from uniloader.io.video.decoding import Decoding
-from uniloader.structures import Metadata, Record, Sample
+from uniloader.loader.pipeline.frames import DefaultFrames
+from uniloader.loader.pipeline.read import Read, missing_fields, reading, surplus_media
+from uniloader.loader.pipeline.stage import Item, Media, Stage
+from uniloader.structures import Metadata, Record, Sample, Transform
+from uniloader.structures.record import split_media
+from uniloader.structures.traits import TransformTraits
+from uniloader.transforms.canvas import Canvas, Deferred, Geometric
+from uniloader.utils import activity
 from uniloader.utils.errors import DataError
-from uniloader.utils.keyed import hash_key
+from uniloader.utils.global_rng import global_rng_state, seed_globals
+from uniloader.utils.keyed import keyed_rng
 
 
-def missing_fields(record: Record, required: Iterable[str]) -> list[str]:
-    """Those of the `required` fields that the record lacks. A video counts as an image."""
+class BadRelationError(DataError):
+    """A record's relation or referent names a box that it does not have."""
 
-    def has(field: str) -> bool:
-        if field == "image":
-            return media_of(record) is not None
-        if field == "captions":
-            return len(record.captions) > 0
-        return getattr(record, field, record.extra.get(field)) is not None
 
-    return [field for field in required if not has(field)]
+@dataclass
+class Plan(Stage):
+    """Fills in `rng` and `media`. It opens the files and reads their headers, but decodes nothing.
+
+    Args:
+        read: The stage before, which knows the dataset and the task.
+        frames: Chooses the frames of a clip.
+        transforms: The start of the chain, up to the first transform that needs pixels.
+        chain_goes_on: Whether there is such a transform, which `Render` will run.
+        training: Draw a caption, rather than take the first.
+        exact: As for `Canvas`.
+    """
+
+    read: Read
+    frames: Deferred
+    transforms: Sequence[Transform]
+    chain_goes_on: bool
+    training: bool
+    exact: bool
+    decoding: Decoding
+    cache: MediaCache | None
+
+    def __post_init__(self) -> None:
+        self._chain = [self.frames, *self.transforms]
+        # Others' code may use the global generators. Where none can run, seeding them would be wasted time.
+        are_ours = all(
+            isinstance(t, Geometric) and TransformTraits.of(t).is_built_in for t in self.transforms
+        )
+        self._may_draw = self.read.may_draw or not are_ours or not isinstance(self.frames, DefaultFrames)
+
+    def apply(self, item: Item) -> None:
+        record, task = item.record, self.read.task
+        if missing := missing_fields(record, task.requires):
+            raise DataError(f"it has no {' and no '.join(missing)}. Complete or remove the record.")
+        if problem := surplus_media(record, task):
+            raise DataError(problem)
+        if self._may_draw:
+            seed_globals(item.key)
+        singles = split_media(record) if task.uses_pixels else []
+        sources = [reading(open_pixels, single, self.decoding, self.cache) for single in singles] or [None]
+        activity.enter("transform")
+        item.rng = keyed_rng(item.key)
+        sample = make_sample(
+            record, self.read.metadata(item.index), sources[0], item.rng if self.training else None
+        )
+        media: list[Media] = []
+        item.media = media
+        for single, source in zip(singles or [record], sources, strict=True):
+            if media:
+                sample = _for_another_image(item.sample, source)
+            media.append(Media(single, Canvas(source, self.exact, is_first=not media), sample))
+            is_still = record.has_lists and single.video is None  # beside videos, it stays an image
+            media[-1].transform(self.transforms if is_still else self._chain, item.rng)
+        if self._may_draw and self.chain_goes_on:
+            item.global_rng_state = global_rng_state()
+
+    def to_read_ahead(self, records: Iterable[Record]) -> list[Any]:
+        """The files that opening these records' media will read whole."""
+        singles = (single for record in records for single in split_media(record))
+        files = [worth_reading_ahead(one.video) if one.image is None else one.image for one in singles]
+        return files if self.cache is None else self.cache.lacking(files)
 
 
 def open_pixels(
     record: Record, decoding: Decoding | None = None, cache: MediaCache | None = None
-) -> PixelSource | None:
+) -> PixelSource:
+    """Open the record's `image`, or else its `video`, through the cache if there is one."""
     if record.image is not None:
         return open_image(record.image) if cache is None else cache.open_picture(record.image)
-    if record.video is not None:
-        return open_clip(record, decoding) if cache is None else cache.open_clip(record, decoding)
-    return None
-
-
-def group_id(record: Record, dataset_name: str) -> int:
-    """A 63-bit number that is equal for records of one image or clip."""
-    identity = media_identity(record)
-    return hash_key(*((dataset_name, record.key) if identity is None else (identity,))) >> 1
+    return open_clip(record, decoding) if cache is None else cache.open_clip(record, decoding)
 
 
 def make_sample(
@@ -66,6 +121,15 @@ def make_sample(
                 sample.boxes = upright_boxes(sample.boxes, source.orientation, source.size)
             sample.boxes = sample.boxes.clip(0, np.array([width, height] * 2, dtype=np.float32))
     sample.original_boxes = None if sample.boxes is None else sample.boxes.copy()
+    return sample
+
+
+def _for_another_image(first: Sample, source: Any) -> Sample:
+    """It shares `extra` with the first image's sample, but has no boxes, and its text is only a copy."""
+    sample = Sample(record=first.record, metadata=first.metadata, extra=first.extra)
+    sample.text, sample.texts = first.text, list(first.texts)
+    height, width = sample.original_size = source.size
+    sample.window = (0, 0, width, height)
     return sample
 
 
@@ -94,7 +158,7 @@ def _add_regions(sample: Sample) -> None:
     named = [] if sample.relations is None else sample.relations[:, :2].ravel().tolist()
     for box in named if record.referent is None else [*named, record.referent]:
         if not 0 <= box < count:
-            raise DataError(f"it refers to box {box}, but has only {count} boxes. Fix the annotation.")
+            raise BadRelationError(f"it refers to box {box}, but has only {count} boxes. Fix the annotation.")
 
 
 def _padded_ids(rows: Any) -> Any:

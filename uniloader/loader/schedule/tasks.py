@@ -8,7 +8,7 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
-from uniloader.structures import Mixer
+from uniloader.structures.traits import MixerTraits
 from uniloader.utils.apportion import Apportionment
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key
@@ -28,6 +28,7 @@ class Block:
 
     @property
     def end(self) -> int:
+        """The first step after the block."""
         return self.start + len(self.tasks)
 
 
@@ -47,6 +48,7 @@ class Segment:
     """The fraction of a step that each task was behind its share at `start`."""
 
     def block_start(self, step: int) -> int:
+        """The first step of the block that holds `step`."""
         return step - (step - self.start) % BLOCK_STEPS
 
     def order(self, start: int, seed: int) -> list[str]:
@@ -74,6 +76,7 @@ class Segment:
         }
 
     def owed_at(self, step: int, seed: int) -> dict[str, float]:
+        """The fraction of a step that each task is behind its share at `step`."""
         steps = self.steps_before(step, seed)
         return self.owed | {
             task: self.owed.get(task, 0.0) + (step - self.start) * self.share(t) - steps[task]
@@ -81,6 +84,7 @@ class Segment:
         }
 
     def share(self, task: int) -> float:
+        """The share of the steps that goes to the task with this number in `tasks`."""
         return self._shares.shares[task]
 
     @cached_property
@@ -89,9 +93,12 @@ class Segment:
 
 
 class Schedule:
-    """The segments so far, which hold for all steps below `decided`. The mixer is asked about later ones."""
+    """Turns a mixer's weights into the task of each step.
 
-    def __init__(self, mixer: Mixer, seed: int, accum_steps: int) -> None:
+    The `segments` so far hold for all steps below `decided`. The mixer is asked about later ones.
+    """
+
+    def __init__(self, mixer: MixerTraits, seed: int, accum_steps: int) -> None:
         self.mixer, self.seed, self.accum_steps = mixer, seed, accum_steps
         self.segments: list[Segment] = []
         self.decided: float = 0
@@ -111,6 +118,7 @@ class Schedule:
         return Block(step, tasks, first_batches, segment.accum_steps)
 
     def segment_at(self, step: int) -> Segment:
+        """The segment that holds `step`, which must be decided."""
         return self.segments[self._segment_number(step)]
 
     def steps_for_batches(self, task: str, batches: float) -> int:
@@ -134,7 +142,7 @@ class Schedule:
             if not self._last_segment_holds_at(step):
                 self.segments.append(self._next_segment(step))
             last = self.segments[-1]
-            if hasattr(self.mixer, "next_change"):
+            if self.mixer.next_change:
                 self.decided = last.until or math.inf
             else:
                 self.decided = last.block_start(step) + BLOCK_STEPS
@@ -146,6 +154,7 @@ class Schedule:
         return {"seed": self.seed, "decided": decided, "segments": segments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on the decisions in a result of `state_dict`."""
         self.segments = [Segment(**segment) for segment in state["segments"]]
         self.seed, self.decided = state["seed"], state["decided"]
 
@@ -168,17 +177,17 @@ class Schedule:
         )
 
     def _ask(self, step: int) -> tuple[dict[str, float], int | None, bool]:
-        name = type(self.mixer).__name__
-        weights = self.mixer.weights(step)
+        name = type(self.mixer.component).__name__
+        weights = self.mixer.component.weights(step)
         is_valid = all(isinstance(w, Real) and math.isfinite(w) and float(w) >= 0 for w in weights.values())
         if not is_valid or not any(weights.values()):
             raise ConfigError(
                 f"{name} gives the weights {dict(weights)} at step {step}. "
                 "None may be negative, and at least one task needs a weight above 0."
             )
-        until = self.mixer.next_change(step) if hasattr(self.mixer, "next_change") else None
+        until = self.mixer.next_change(step) if self.mixer.next_change else None
         until = None if until is None or math.isinf(until) else int(until)
         if until is not None and until <= step:
             raise ConfigError(f"{name}.next_change({step}) is {until}. Return a later step, or None.")
         positive = {task: float(weight) for task, weight in weights.items() if weight > 0}
-        return positive, until, getattr(self.mixer, "shuffled", True)
+        return positive, until, self.mixer.shuffled

@@ -1,4 +1,4 @@
-"""The record of bad samples, and the limit on their rate."""
+"""The log of bad samples, and the limit on their rate."""
 
 import json
 import logging
@@ -8,20 +8,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from uniloader.loader.pipeline.collate import Fault, Job
+from uniloader.loader.sources.base import BatchRequest
+from uniloader.loader.workers.request import Fault
 from uniloader.utils.errors import DataError, ResourceError
 from uniloader.utils.keyed import hash_key
 
 logger = logging.getLogger(__name__)
 
-LEDGER_NAME = "bad_samples.jsonl"
-_LEDGER_VERSION = 1
+BAD_SAMPLES_NAME = "bad_samples.jsonl"
+_VERSION = 1
 _ENOUGH_SAMPLES = 100
 _WARNINGS_PER_TASK = 10
 
 
-class Ledger:
-    """All ranks append to one file: a line for each bad record, from each rank that finds it unlisted."""
+class BadSampleLog:
+    """Lists the records that failed in a file of JSON lines, and stops a run in which too many do.
+
+    All ranks append to the one file: a line for each bad record, from each rank that finds it unlisted.
+    """
 
     def __init__(self, path: Path, max_failure_rate: float, rank: int) -> None:
         self.path, self._limit, self._rank = path, max_failure_rate, rank
@@ -30,24 +34,26 @@ class Ledger:
         self._listed: set[tuple[str, int, bool]] = set()
         self._warned: defaultdict[str, set[int]] = defaultdict(set)
 
-    def note(self, job: Job, delivered: int, faults: Sequence[Fault], fingerprint: Mapping[str, Any]) -> None:
+    def note(
+        self, request: BatchRequest, delivered: int, faults: Sequence[Fault], fingerprint: Mapping[str, Any]
+    ) -> None:
         """Account for a consumed batch. Raises once the task's failure rate is past the limit."""
-        self._tried[job.task] += delivered + len(faults)
-        self._failed[job.task] += len(faults)
-        warned = self._warned[job.task]
+        self._tried[request.name] += delivered + len(faults)
+        self._failed[request.name] += len(faults)
+        warned = self._warned[request.name]
         for fault in faults:
-            if (entry := (job.task, fault.dataset_index, fault.blamed)) not in self._listed:
-                self._append(job, fault, fingerprint)
+            if (entry := (request.name, fault.dataset_index, fault.blamed)) not in self._listed:
+                self._append(request, fault, fingerprint)
                 self._listed.add(entry)
             if fault.dataset_index not in warned and len(warned) < _WARNINGS_PER_TASK:
                 warned.add(fault.dataset_index)
-                logger.warning("Task %s, %s It is substituted; see %s.", job.task, fault.error, self.path)
-        tried, failed = self._tried[job.task], self._failed[job.task]
+                logger.warning("Task %s, %s It is substituted; see %s.", request.name, fault.error, self.path)
+        tried, failed = self._tried[request.name], self._failed[request.name]
         # Three standard deviations of slack, so that bad luck early on does not stop a sound run.
         allowed = tried * self._limit + 3 * math.sqrt(tried * self._limit * max(0.0, 1 - self._limit))
         if faults and failed > allowed and (tried >= _ENOUGH_SAMPLES or self._limit == 0):
             raise DataError(
-                f"task {job.task}: {failed} of {tried} samples failed, which is past the limit of "
+                f"task {request.name}: {failed} of {tried} samples failed, which is past the limit of "
                 f"{self._limit:.1%}. The last was {faults[-1].error} All are in {self.path}. Fix them, or "
                 "raise DATALOADER.MAX_FAILURE_RATE."
             )
@@ -70,11 +76,11 @@ class Ledger:
                 )
         return entries
 
-    def _append(self, job: Job, fault: Fault, fingerprint: Mapping[str, Any]) -> None:
+    def _append(self, request: BatchRequest, fault: Fault, fingerprint: Mapping[str, Any]) -> None:
         entry = {
-            "version": _LEDGER_VERSION,
-            "task": job.task,
-            "step": job.step,
+            "version": _VERSION,
+            "task": request.name,
+            "step": request.step,
             "rank": self._rank,
             "key": fault.key,
             "index": fault.dataset_index,

@@ -1,14 +1,31 @@
-"""What stands behind a `MetaLoader`."""
+"""What a `MetaLoader` asks for, and the interface of what answers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from uniloader.loader.pipeline.collate import Job
+from uniloader.loader.pipeline.collate import HostBatch
+from uniloader.loader.workers.request import Request, Skip
 from uniloader.structures import Dataset
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class BatchRequest(Request[HostBatch]):
+    """Asks for this rank's part of the batch `number` of the task `name`. `step` is for messages and logs."""
+
+    number: int
+    seed: int = 0
+    step: int | None = None
+
+    def run(self, handler: Any, skip: Skip) -> HostBatch:
+        return handler.batch(self, skip)
+
+    def __str__(self) -> str:
+        return f"task {self.name}" + ("" if self.step is None else f", step {self.step}")
 
 
 class BatchSource(ABC):
@@ -18,27 +35,28 @@ class BatchSource(ABC):
     datasets: Mapping[str, Dataset] = MappingProxyType({})
 
     @abstractmethod
-    def batch(self, job: Job, upcoming: Iterable[Job]) -> Any:
-        """The job's batch. `upcoming` are the jobs that will follow, unless there is a seek."""
+    def batch(self, request: BatchRequest, upcoming: Iterable[BatchRequest]) -> Any:
+        """Return the requested batch. The `upcoming` requests will follow, unless there is a seek."""
 
     @abstractmethod
     def batches_per_pass(self, task: str) -> int | None:
-        """None where it is not known."""
+        """Return the length of a pass over the task's data, or None where it is not known."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """An entry for each task."""
+        """Return an entry for each task."""
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Check, and take on, the entries of the tasks that are in both."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End any workers."""
 
 
 def refuse_late_process_group() -> None:
-    """For a loader that took itself for the only rank, since nothing said otherwise when it was built."""
+    """Raise if there are several ranks now. For a loader that assumed it was alone when it was built."""
     if comm.get_world_size() > 1:
         raise ConfigError(
             "This loader was built before the process group existed, so every rank would get the same "

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from uniloader.loader.pipeline.collate import Job
-from uniloader.loader.sources.base import BatchSource
+from uniloader.loader.sources.base import BatchRequest, BatchSource
+from uniloader.structures.traits import LoaderTraits
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals, seed_globals
@@ -27,7 +27,8 @@ class _Endless:
             self.length = None
         if self.length == 0:
             raise ConfigError(f"The loader {name} is empty. Give it data, or a smaller batch.")
-        self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        traits = LoaderTraits.of(loader)
+        self.is_stateful = bool(traits.state_dict and traits.load_state_dict)
         self._first_state: Any = None
         self._iterator: Iterator[Any] | None = None
         self._restored: Any = None
@@ -95,11 +96,12 @@ class _Endless:
         # Not taken sooner, since asking a loader for its state may start it, and so draw its shuffle.
         if self.is_stateful and self._first_state is None:
             self._first_state = copy.deepcopy(self.loader.state_dict())
-        batch_sampler = getattr(self.loader, "batch_sampler", None)
-        samplers = [getattr(holder, "sampler", None) for holder in (self.loader, batch_sampler)]
-        parts: list[Any] = [self.loader, batch_sampler, *samplers, getattr(self.loader, "dataset", None)]
-        for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
-            part.set_epoch(self._epoch)
+        own = LoaderTraits.of(self.loader)  # anew, as a loader may replace its parts between passes
+        inner_sampler = LoaderTraits.of(own.batch_sampler).sampler
+        parts = [self.loader, own.batch_sampler, own.sampler, inner_sampler, own.dataset]
+        for part in map(LoaderTraits.of, {id(part): part for part in parts}.values()):
+            if part.set_epoch:
+                part.set_epoch(self._epoch)
         if self._restored is not None:
             self.loader.load_state_dict(self._restored)
             self._restored = None
@@ -111,14 +113,17 @@ class _Endless:
 
 
 class OwnLoaders(BatchSource):
-    """Loaders with `state_dict` resume from it. Others read their pass again up to their place."""
+    """Serves the batches of a user's loaders, each restarted whenever it runs out.
+
+    A loader with `state_dict` resumes from that. Any other reads its pass again, up to its position.
+    """
 
     def __init__(self, loaders: Mapping[str, Any]) -> None:
         self._loaders = {name: _Endless(name, loader) for name, loader in loaders.items()}
         self.tasks = list(loaders)
 
-    def batch(self, job: Job, upcoming: Iterable[Job]) -> Any:
-        return self._loaders[job.task].batch(job.number, job.seed)
+    def batch(self, request: BatchRequest, upcoming: Iterable[BatchRequest]) -> Any:
+        return self._loaders[request.name].batch(request.number, request.seed)
 
     def batches_per_pass(self, task: str) -> int | None:
         return self._loaders[task].length

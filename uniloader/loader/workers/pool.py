@@ -1,142 +1,175 @@
-"""One pool of workers for all tasks. As the stream is computed, a lost worker is simply replaced."""
+"""The pool of workers. As every request is a pure function, a lost worker is simply replaced."""
 
 import logging
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
+from typing import Any, Self
 
-import numpy as np
 import torch.multiprocessing
 
-from uniloader.config import CfgNode
-from uniloader.config.tasks import require_at_least, require_choice
-from uniloader.loader.pipeline.collate import SURVEY, Fault, Job, Parcel, Producer
-from uniloader.loader.workers.shared_memory import Contents, SharedSlot, with_headroom
-from uniloader.loader.workers.worker import Answer, Order, Worker
+from uniloader.io.storage.settings import StorageSettings
+from uniloader.loader.workers.request import Fault, Request, T
+from uniloader.loader.workers.shared_memory import Contents, Slot, with_headroom
+from uniloader.loader.workers.worker import Answer, Inheritance, Message, Worker
 from uniloader.utils.activity import NO_SAMPLE, Board
 from uniloader.utils.errors import DataError
 from uniloader.utils.global_rng import preserved_globals
 
 logger = logging.getLogger(__name__)
 
-SLOTS_PER_WORKER = 3
+REQUESTS_PER_WORKER = 3
+_MAX_HELD_SLOTS = 4
 _POLL_SECONDS = 0.2
-_MAX_BLAMELESS_LOSSES = 5
-_MAX_HUNG_SAMPLES = 6  # of one batch; above the five records that one image often has
+_MAX_UNEXPLAINED_LOSSES = 5
+_MAX_HUNG_SAMPLES = 6  # of one request; above the five records that often share one file
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    """How a pool runs, and what its workers need in order to unpickle and call the handlers."""
+
+    workers: int
+    start_method: str
+    timeout: float
+    """Seconds without progress after which a worker counts as hung."""
+    max_bytes: int
+    """Of shared memory. One result is always allowed."""
+    rank: int
+    imports: Sequence[tuple[str, str]]
+    storage: StorageSettings
 
 
 @dataclass
 class _Pending:
-    job: Job
+    request: Request[Any]
     slot: int
     worker: int
     answered: bool = False
     answer: Answer = None
     suspects: set[int] = field(default_factory=set)
-    """The samples at which a worker was lost while making this parcel."""
+    """The samples at which a worker was lost during this request."""
     hung_samples: int = 0
 
 
 class WorkerPool:
-    """Makes parcels ahead of need, in a ring of shared slots; with no workers, on demand and in process."""
+    """Runs requests ahead of need in worker processes or, with no workers, on demand in this one.
 
-    def __init__(self, cfg: CfgNode, producers: Mapping[str, Producer], rank: int) -> None:
-        options = cfg.DATALOADER
-        self._size = require_at_least(options, "NUM_WORKERS", 0)
-        self._timeout = require_at_least(options, "SAMPLE_TIMEOUT", 0.01)
-        self._budget = require_at_least(options, "PREFETCH_MB", 0) * 2**20
-        method = require_choice(options, "START_METHOD", ("", "fork", "spawn", "forkserver"))
+    Args:
+        options: The number of workers, and their limits.
+        handlers: The objects that requests run on, by name.
+
+    Attributes:
+        skip: For each handler, the records that crashed or hung a worker twice. Requests are told of them.
+    """
+
+    def __init__(self, options: PoolOptions, handlers: Mapping[str, Any]) -> None:
+        self.options, self._handlers = options, handlers
         self._context = torch.multiprocessing.get_context(
-            method or ("fork" if sys.platform == "linux" else "spawn")
+            options.start_method or ("fork" if sys.platform == "linux" else "spawn")
         )
-        self._cfg, self._producers, self._rank = cfg, producers, rank
-        self.blamed: defaultdict[str, dict[int, Fault]] = defaultdict(dict)
-        self._blameless_losses = 0
-        self._slot_bytes: dict[str, int] = {}
-        self._seconds: dict[str, float] = {}
+        self.skip: defaultdict[str, dict[int, Fault]] = defaultdict(dict)
+        self._unexplained_losses = 0
+        self._slot_bytes: dict[tuple[type, str], int] = {}
+        self._seconds: dict[tuple[type, str], float] = {}
         self._generation = self._context.RawValue("q", 0)
         self._workers: dict[int, Worker] = {}
-        self._slots: list[SharedSlot] = []
+        self._slots: list[Slot] = []
         self._pending: deque[_Pending] = deque()
         # With a priority this runs before multiprocessing's exit handler, whose SIGTERM workers ignore.
         Finalize(self, _release, (self._workers, self._slots), exitpriority=10)
 
-    def fetch(self, job: Job, upcoming: Iterable[Job] = ()) -> Parcel:
-        """The job's parcel, whose stacked images are valid until the next call."""
-        if self._size == 0:
-            return self._produce_here(job)
-        if self._pending and self._pending[0].job != job:
+    def fetch(self, request: Request[T], upcoming: Iterable[Request[Any]] = ()) -> T:
+        """Return the result of `request`, and start on the `upcoming` ones.
+
+        The result's large arrays and tensors lie in a slot of shared memory, which is released when the last
+        reference to them is dropped. A caller that holds too many slots gets copies instead.
+        """
+        if self.options.workers == 0:
+            with preserved_globals(), self.options.storage.in_use():
+                return request.run(self._handlers[request.name], self.skip[request.name])
+        if self._pending and self._pending[0].request != request:
             self._abandon_pending()
-        self._empty_slots(first=self._depth() if job.task in self._slot_bytes else 1)
+        # The memory of idle slots is given back, as far as it may be needed for a larger result.
+        spare = self._affordable_slots() - self._held_slots() - len(self._pending)
+        for number in self._idle_slots()[max(0, spare) if _kind(request) in self._slot_bytes else 1 :]:
+            self._slots[number].empty()
         if not self._pending:
-            self._dispatch(job)
+            self._dispatch(request)
         self._prefetch(upcoming)
         self._wait_for(self._pending[0])
         done = self._pending.popleft()
         if not isinstance(done.answer, Contents):
-            raise done.answer or RuntimeError(f"{job} was not carried out")
-        return self._slots[done.slot].read(done.answer)
+            raise done.answer or RuntimeError(f"{request} was not carried out")
+        may_hold = self._held_slots() < min(_MAX_HELD_SLOTS, self._affordable_slots() - 1)
+        return self._slots[done.slot].read(done.answer, copy=not may_hold)
+
+    def map(self, requests: Sequence[Request[T]]) -> Iterator[T]:
+        """Yield the result of each request, in order."""
+        for number, request in enumerate(requests):
+            yield self.fetch(request, (requests[later] for later in range(number + 1, len(requests))))
 
     def close(self) -> None:
         """End the workers and free the shared memory. A later `fetch` starts anew."""
         self._pending.clear()
         _release(self._workers, self._slots)
 
-    def _produce_here(self, job: Job) -> Parcel:
-        with preserved_globals():
-            parcel = self._producers[job.task].produce(job, self.blamed[job.task])
-        if parcel.pictures:
-            parcel.stacked = np.empty(parcel.stacked_shape, dtype=np.uint8)
-            parcel.stack_into(parcel.stacked)
-        return parcel
+    def __enter__(self) -> Self:
+        return self
 
-    def _prefetch(self, upcoming: Iterable[Job]) -> None:
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prefetch(self, upcoming: Iterable[Request[Any]]) -> None:
         self._collect_answers()
-        for ahead, job in enumerate(upcoming, start=1):
+        depth = min(self.options.workers * REQUESTS_PER_WORKER, self._affordable_slots() - self._held_slots())
+        for ahead, request in enumerate(upcoming, start=1):
             if ahead < len(self._pending):
                 continue
-            # A task's first batch is made alone, as it may take up the whole budget.
-            is_measured = {self._pending[0].job.task, job.task} <= self._slot_bytes.keys()
-            if not is_measured or len(self._pending) >= self._depth():
+            # The first result of a kind is made alone, as it may take up the whole budget.
+            is_measured = {_kind(self._pending[0].request), _kind(request)} <= self._slot_bytes.keys()
+            if not is_measured or len(self._pending) >= depth:
                 return
-            self._dispatch(job)
+            self._dispatch(request)
 
-    def _depth(self) -> int:
-        """How many parcels may be under way. Any slot may come to hold the largest batch seen so far."""
-        return max(1, min(len(self._slots), self._budget // max(self._slot_bytes.values(), default=1)))
+    def _affordable_slots(self) -> int:
+        """Any slot may come to hold the largest result seen so far."""
+        return self.options.max_bytes // max(self._slot_bytes.values(), default=1)
 
-    def _empty_slots(self, first: int) -> None:
-        """Give back the memory of the idle slots from `first` on, to make room for a larger batch."""
+    def _held_slots(self) -> int:
+        return sum(slot.is_held for slot in self._slots)
+
+    def _idle_slots(self) -> list[int]:
         taken = {pending.slot for pending in self._pending}
-        for number in set(range(first, len(self._slots))) - taken:
-            self._slots[number].empty()
+        return [number for number, slot in enumerate(self._slots) if number not in taken and not slot.is_held]
 
-    def _dispatch(self, job: Job) -> None:
+    def _dispatch(self, request: Request[Any]) -> None:
         if not self._slots:
-            self._slots += [SharedSlot() for _ in range(self._size * SLOTS_PER_WORKER)]
-        taken = {pending.slot for pending in self._pending}
-        slot = min(set(range(len(self._slots))) - taken)
-        self._pending.append(_Pending(job, slot, self._least_busy_worker()))
+            count = self.options.workers * REQUESTS_PER_WORKER + _MAX_HELD_SLOTS
+            self._slots += [Slot() for _ in range(count)]
+        self._pending.append(_Pending(request, self._idle_slots()[0], self._least_busy_worker()))
         self._send(self._pending[-1])
 
     def _least_busy_worker(self) -> int:
-        """By the time that its orders will take, as one task's batch may cost many times another's."""
-        backlog = [0.0] * self._size
+        """By the time that its requests will take, as one kind may cost many times another."""
+        backlog = [0.0] * self.options.workers
         for pending in self._pending:
             if not pending.answered:
-                backlog[pending.worker] += self._seconds.get(pending.job.task, 1.0)
+                backlog[pending.worker] += self._seconds.get(_kind(pending.request), 1.0)
         return backlog.index(min(backlog))
 
     def _send(self, pending: _Pending) -> None:
         if pending.worker not in self._workers:
-            self._workers[pending.worker] = Worker(
-                self._context, self._cfg, self._producers, self._slots, self._generation
-            )
-        order = Order(pending.job, pending.slot, self.blamed[pending.job.task], self._generation.value)
-        self._workers[pending.worker].send(order)
+            descriptors = [slot.descriptor for slot in self._slots]
+            inheritance = Inheritance(self.options.imports, self.options.storage, self._handlers, descriptors)
+            self._workers[pending.worker] = Worker(self._context, inheritance, self._generation)
+        skip = self.skip[pending.request.name]
+        self._workers[pending.worker].send(
+            Message(pending.request, pending.slot, skip, self._generation.value)
+        )
 
     def _abandon_pending(self) -> None:
         self._generation.value += 1
@@ -160,15 +193,15 @@ class WorkerPool:
                     owed.popleft()
             except (EOFError, OSError):
                 is_alive = False
-            if not is_alive or (owed and worker.is_hung(self._timeout)):
+            if not is_alive or (owed and worker.is_hung(self.options.timeout)):
                 self._replace(number, list(owed), hung=is_alive)
 
     def _note_answer(self, pending: _Pending, answer: Answer, seconds: float) -> None:
-        pending.answered, pending.answer, self._blameless_losses = True, answer, 0
-        if isinstance(answer, Contents) and pending.job.number != SURVEY:
-            task = pending.job.task
-            self._slot_bytes[task] = max(self._slot_bytes.get(task, 0), with_headroom(answer.total_bytes))
-            self._seconds[task] = (self._seconds.get(task, seconds) + seconds) / 2
+        pending.answered, pending.answer, self._unexplained_losses = True, answer, 0
+        if isinstance(answer, Contents):
+            kind = _kind(pending.request)
+            self._slot_bytes[kind] = max(self._slot_bytes.get(kind, 0), with_headroom(answer.total_bytes))
+            self._seconds[kind] = (self._seconds.get(kind, seconds) + seconds) / 2
 
     def _replace(self, number: int, owed: list[_Pending], hung: bool) -> None:
         worker = self._workers.pop(number)
@@ -177,27 +210,26 @@ class WorkerPool:
             worker.print_stack()
         worker.kill()
         if owed:
-            event = f"hung for {self._timeout:g} s" if hung else f"died with status {worker.process.exitcode}"
+            status, timeout = worker.process.exitcode, self.options.timeout
+            event = f"hung for {timeout:g} s" if hung else f"died with status {status}"
             self._account_for_loss(board, owed[0], event, hung)
         for pending in owed:
             if not pending.answered:
                 self._send(pending)
 
     def _account_for_loss(self, board: Board, pending: _Pending, event: str, hung: bool) -> None:
-        """A sample is blamed only if the retry ends at it too, so that kills from outside change nothing."""
-        job = pending.job
+        """A sample is skipped only if the retry ends at it too, so that kills from outside change nothing."""
         stage, key = board.stage.decode(), board.key.decode(errors="replace")
         index = board.index if stage else NO_SAMPLE
         sample = "no sample" if index == NO_SAMPLE else f"sample {key}" if key else f"record {index}"
         what = f"{sample}: a worker {event} in the stage {stage or 'idle'}"
-        step = "" if job.step is None else f", step {job.step}"
-        report = f"Rank {self._rank}, task {job.task}{step}, {what}"
+        report = f"Rank {self.options.rank}, {pending.request}, {what}"
         if index == NO_SAMPLE:
-            self._blameless_losses += 1
-            if self._blameless_losses >= _MAX_BLAMELESS_LOSSES:
+            self._unexplained_losses += 1
+            if self._unexplained_losses >= _MAX_UNEXPLAINED_LOSSES:
                 raise RuntimeError(f"{report}, and so did those before it. See their output above.")
         if index != NO_SAMPLE and index in pending.suspects:
-            self.blamed[job.task][index] = Fault(index, key or None, f"{what}, twice.", blamed=True)
+            self.skip[pending.request.name][index] = Fault(index, key or None, f"{what}, twice.", blamed=True)
             logger.warning("%s, for the second time. The sample is left out from now on.", report)
             pending.hung_samples += hung
             if pending.hung_samples >= _MAX_HUNG_SAMPLES:  # the limit on the failure rate is hours away
@@ -211,7 +243,12 @@ class WorkerPool:
             logger.warning("%s. A new worker tries again.", report)
 
 
-def _release(workers: dict[int, Worker], slots: list[SharedSlot]) -> None:
+def _kind(request: Request[Any]) -> tuple[type, str]:
+    """Requests of one kind are expected to take a similar time and space."""
+    return type(request), request.name
+
+
+def _release(workers: dict[int, Worker], slots: list[Slot]) -> None:
     while workers:
         workers.popitem()[1].kill()
     while slots:

@@ -1,86 +1,114 @@
-"""A piece of shared memory through which one parcel at a time passes from a worker to its parent."""
+"""Passing any result from a worker to its parent, with its large arrays and tensors in shared memory."""
 
-import dataclasses
 import errno
 import io
+import itertools
 import math
 import mmap
 import os
 import pickle
 import shutil
 import tempfile
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from uniloader.loader.pipeline.collate import Parcel
 from uniloader.utils.errors import ResourceError
 
 _SHARED_FOLDER = "/dev/shm"
+_LEAST_SHARED_BYTES = 1 << 18  # a smaller array is copied, rather than keep a whole slot in use
+_ALIGNMENT = 64
+
+
+class LazyArray:
+    """An array that is not made until its place is known. It leaves a worker as an ordinary array."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def write_into(self, out: Any) -> None:
+        """Fill `out`, which has this shape and type."""
+        raise NotImplementedError
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        self.write_into(out := np.empty(self.shape, self.dtype))
+        return out
 
 
 class Contents(NamedTuple):
-    """A slot holds the stacked images, if any, and then the pickle of the rest."""
+    """A slot holds the large arrays, and then the pickle of the rest."""
 
-    images_shape: tuple[int, ...] | None
-    images_bytes: int
+    array_bytes: int
     total_bytes: int
 
 
 def shared_folder() -> str:
+    """The folder whose file system backs the slots."""
     return _SHARED_FOLDER if os.access(_SHARED_FOLDER, os.W_OK) else tempfile.gettempdir()
 
 
 def with_headroom(size: int) -> int:
-    """What a slot reserves for a parcel of `size` bytes, so that the next, a little larger, fits too."""
+    """What a slot reserves for a result of `size` bytes, so that the next, a little larger, fits too."""
     return size + size // 16
 
 
-class SharedSlot:
-    """A file with no name, so that jobs cannot collide on it and a killed one leaves nothing behind."""
+class Slot:
+    """Shared memory for one result at a time.
+
+    It is a file with no name, so that jobs cannot collide on it and a killed one leaves nothing behind.
+    """
 
     def __init__(self, descriptor: int | None = None) -> None:
         if descriptor is None:
             with tempfile.TemporaryFile(dir=shared_folder()) as file:
                 descriptor = os.dup(file.fileno())
         self.descriptor = descriptor
-        self._memory: Any = np.empty(0, dtype=np.uint8)
+        self._mapping: Any = b""
+        self._lent: Callable[[], Any] = lambda: None
 
-    def write(self, parcel: Parcel) -> Contents:
-        shape = parcel.stacked_shape if parcel.pictures else None
-        images_bytes = math.prod(shape) if shape else 0
+    @property
+    def is_held(self) -> bool:
+        """Whether any array of the result that was last read still lives in this memory."""
+        return self._lent() is not None
+
+    def write(self, result: Any) -> Contents:
+        """Store `result`, and return what `read` needs to find it."""
         stream = io.BytesIO()
-        _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(dataclasses.replace(parcel, pictures=()))
-        total = images_bytes + stream.tell()
-        if total > os.fstat(self.descriptor).st_size:
-            self._grow(with_headroom(total))
-        memory = self._mapped(total)
-        if shape:
-            parcel.stack_into(memory[:images_bytes].reshape(shape))
-        memory[images_bytes:total] = np.frombuffer(stream.getbuffer(), dtype=np.uint8)
-        return Contents(shape, images_bytes, total)
-
-    def read(self, contents: Contents) -> Parcel:
-        """The parcel, whose `stacked` images are valid only until the slot is written again."""
+        (pickler := _Pickler(stream)).dump(result)
+        contents = Contents(pickler.array_bytes, pickler.array_bytes + stream.tell())
+        if contents.total_bytes > os.fstat(self.descriptor).st_size:
+            self._grow(with_headroom(contents.total_bytes))
         memory = self._mapped(contents.total_bytes)
-        parcel = pickle.loads(memory[contents.images_bytes : contents.total_bytes])
-        if contents.images_shape:
-            parcel.stacked = memory[: contents.images_bytes].reshape(contents.images_shape)
-        return parcel
+        for array, *place in pickler.arrays:
+            _copy(array, _view(memory, *place))
+        memory[contents.array_bytes :] = np.frombuffer(stream.getbuffer(), np.uint8)
+        return contents
+
+    def read(self, contents: Contents, copy: bool) -> Any:
+        """The stored result. Unless they are copied, its large arrays hold the slot until all are dropped."""
+        memory = self._mapped(contents.total_bytes)
+        self._lent = weakref.ref(memory)  # every view and tensor of it keeps this very array alive
+        arrays = memory[: contents.array_bytes]
+        return pickle.loads(
+            memory[contents.array_bytes :], buffers=itertools.repeat(arrays.copy() if copy else arrays)
+        )
 
     def empty(self) -> None:
         """Free the memory. Mappings stay usable, since a write grows the file before it touches them."""
         os.ftruncate(self.descriptor, 0)
 
     def close(self) -> None:
-        self._memory = None
+        """Give the slot up. Arrays that hold it stay valid."""
+        self._mapping = b""
         os.close(self.descriptor)
 
     def _mapped(self, size: int) -> Any:
-        if len(self._memory) < size:
-            self._memory = np.frombuffer(mmap.mmap(self.descriptor, 0), dtype=np.uint8)
-        return self._memory
+        if len(self._mapping) < size:
+            self._mapping = mmap.mmap(self.descriptor, 0)
+        return np.frombuffer(self._mapping, np.uint8, size)
 
     def _grow(self, size: int) -> None:
         # Reserving the pages turns a full file system into an error here, and not a bus error later.
@@ -100,8 +128,49 @@ class SharedSlot:
 
 
 class _Pickler(pickle.Pickler):
+    """Leaves the large arrays out of the pickle, and lists them with the places that it gives them."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        # The one out-of-band buffer stands for the slot's memory, which the reader passes in.
+        self._memory = memory = pickle.PickleBuffer(bytearray())
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=lambda buffer: buffer is not memory)
+        self.arrays: list[tuple[Any, ...]] = []
+        self.array_bytes = 0
+
     def reducer_override(self, obj: Any) -> Any:
+        is_tensor = type(obj) is torch.Tensor and obj.layout == torch.strided and obj.is_cpu
+        is_tensor = is_tensor and not (obj.is_quantized or obj.is_nested)
+        is_array = type(obj) is np.ndarray and not obj.dtype.hasobject
+        if not (is_tensor or is_array or isinstance(obj, LazyArray)):
+            return NotImplemented
+        shape = tuple(obj.shape)
+        size = math.prod(shape) * obj.dtype.itemsize
+        if size >= _LEAST_SHARED_BYTES:
+            place = self.array_bytes, size, shape, obj.dtype
+            self.arrays.append((obj, *place))
+            self.array_bytes += size + -size % _ALIGNMENT
+            return _view, (self._memory, *place)
+        if is_array:
+            return NotImplemented
+        if not size:
+            return _empty_tensor, (shape, obj.dtype)
         # torch's own pickling runs torch.save on every tensor, which is slow for many small ones.
-        if type(obj) is torch.Tensor and obj.dtype != torch.bfloat16 and obj.layout == torch.strided:
-            return torch.from_numpy, (obj.detach().numpy(),)
-        return NotImplemented
+        own = bytearray(size)
+        _copy(obj, _view(own, 0, size, shape, obj.dtype))
+        return _view, (own, 0, size, shape, obj.dtype)
+
+
+def _view(memory: Any, offset: int, size: int, shape: tuple[int, ...], dtype: Any) -> Any:
+    part = np.asarray(memory)[offset : offset + size]
+    return (torch.from_numpy(part) if isinstance(dtype, torch.dtype) else part).view(dtype).reshape(shape)
+
+
+def _empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype)
+
+
+def _copy(array: Any, out: Any) -> None:
+    if isinstance(array, LazyArray):
+        array.write_into(out)
+    else:
+        out[...] = array.detach() if isinstance(array, torch.Tensor) else array

@@ -10,17 +10,17 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 import torch
 
-from uniloader.config import CfgNode
-from uniloader.loader.pipeline.collate import Fault, Job, Producer
-from uniloader.loader.pipeline.stages import SampleError
-from uniloader.loader.run_setup import prepare_process
-from uniloader.loader.workers.shared_memory import Contents, SharedSlot
+from uniloader.config.imports import import_all
+from uniloader.io.storage.settings import StorageSettings
+from uniloader.loader.workers.request import Request, Skip, WorkerError
+from uniloader.loader.workers.shared_memory import Contents, Slot
 from uniloader.utils import activity
 from uniloader.utils.errors import UserError
 from uniloader.utils.processes import die_with_parent, keep_freed_memory
@@ -30,79 +30,79 @@ _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STACK_SIGNAL = signal.SIGUSR2
 
 
-class Order(NamedTuple):
-    """A job, with the slot for its parcel. One from an earlier `generation` is no longer wanted."""
+class Message(NamedTuple):
+    """A request, with the slot for its result. One from an earlier `generation` is no longer wanted."""
 
-    job: Job
+    request: Request[Any]
     slot: int
-    blamed: Mapping[int, Fault]
+    skip: Skip
     generation: int
 
 
 Answer = Contents | Exception | None
 
 
-class _Inherited:
+@dataclass
+class Inheritance:
     """What a worker starts with: shared as it is by a fork, and pickled with care for a spawn."""
 
-    def __init__(self, cfg: CfgNode, producers: Any, descriptors: Sequence[Any]) -> None:
-        self.cfg, self.producers, self.descriptors = cfg, producers, descriptors
+    imports: Sequence[tuple[str, str]]
+    storage: StorageSettings
+    handlers: Any
+    descriptors: Sequence[Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The producers stay bytes until IMPORTS have defined their classes.
-        return _Inherited, (self.cfg, pickle.dumps(self.producers), [DupFd(fd) for fd in self.descriptors])
+        # The handlers stay bytes until the imports have defined their classes.
+        descriptors = [DupFd(fd) for fd in self.descriptors]
+        return Inheritance, (self.imports, self.storage, pickle.dumps(self.handlers), descriptors)
 
-    def unpack(self) -> tuple[Mapping[str, Producer], list[SharedSlot]]:
-        prepare_process(self.cfg)
-        producers = pickle.loads(self.producers) if isinstance(self.producers, bytes) else self.producers
-        return producers, [SharedSlot(fd if isinstance(fd, int) else fd.detach()) for fd in self.descriptors]
+    def unpack(self) -> tuple[Mapping[str, Any], list[Slot]]:
+        """Make this process ready to work, and return its handlers and slots."""
+        self.storage.make_default()  # for the threads that users' code starts
+        import_all(self.imports)
+        handlers = pickle.loads(self.handlers) if isinstance(self.handlers, bytes) else self.handlers
+        return handlers, [Slot(fd if isinstance(fd, int) else fd.detach()) for fd in self.descriptors]
 
 
 class Worker:
-    """The parent's handle on a worker, which answers orders in turn, each with the seconds that it took."""
+    """The parent's handle on a worker, which answers messages in turn, each with the seconds that it took."""
 
-    def __init__(
-        self,
-        context: Any,
-        cfg: CfgNode,
-        producers: Mapping[str, Producer],
-        slots: Sequence[SharedSlot],
-        generation: Any,
-    ) -> None:
+    def __init__(self, context: Any, inheritance: Inheritance, generation: Any) -> None:
         self.board = context.RawValue(activity.Board)
         self.pipe, far_end = context.Pipe()
-        inherited = _Inherited(cfg, producers, [slot.descriptor for slot in slots])
         # The kernel's notion of a parent is the thread that forked, and only the main one is sure to last.
         tied = threading.current_thread() is threading.main_thread()
         self.process = context.Process(
-            target=_serve, args=(far_end, inherited, self.board, generation, tied), daemon=True
+            target=_serve, args=(far_end, inheritance, self.board, generation, tied), daemon=True
         )
         self.process.start()
         far_end.close()
 
-    def send(self, order: Order) -> None:
+    def send(self, message: Message) -> None:
+        """Add a message to the worker's queue."""
         try:
-            self.pipe.send(order)
+            self.pipe.send(message)
         except ConnectionError:  # it has died, which the wait for its answer will find and deal with
             self.process.kill()
 
     def is_hung(self, timeout: float) -> bool:
-        # Ordering a whole pass may rightly take long, and no sample would be to blame.
-        is_timed = self.board.stage not in (b"", b"sample")
-        return is_timed and time.monotonic() - self.board.last_progress > timeout
+        """Whether it has made no progress for `timeout` seconds, in a stage that is timed."""
+        return self.board.is_timed and time.monotonic() - self.board.last_progress > timeout
 
     def print_stack(self) -> None:
+        """Have it write its threads' stacks to standard error."""
         os.kill(self.process.pid, _STACK_SIGNAL)
         self.process.join(0.1)
 
     def kill(self) -> None:
+        """End the process, and close its pipe."""
         self.process.kill()
         self.process.join(5)  # one stuck in the kernel, as on a dead mount, must not hold up the run
         self.pipe.close()
 
 
 def _serve(
-    pipe: Connection, inherited: _Inherited, board: activity.Board, generation: Any, tied: bool
+    pipe: Connection, inheritance: Inheritance, board: activity.Board, generation: Any, tied: bool
 ) -> None:
     gc.freeze()  # the parent's garbage may hold CUDA objects, which abort when a fork frees them
     for number in _IGNORED_SIGNALS:
@@ -113,26 +113,28 @@ def _serve(
     torch.set_num_threads(1)
     keep_freed_memory()
     activity.post_to(board)
-    producers, slots = inherited.unpack()
     parent: Any = multiprocessing.parent_process()
-    while parent.sentinel not in wait([pipe, parent.sentinel]):
-        try:
-            order = pipe.recv()
-            started = time.monotonic()
-            answer = _answer(order, producers, slots) if order.generation == generation.value else None
-            pipe.send((answer, time.monotonic() - started))
-        except (EOFError, ConnectionError):  # the parent has gone
-            return
+    with inheritance.storage.in_use():
+        handlers, slots = inheritance.unpack()
+        while parent.sentinel not in wait([pipe, parent.sentinel]):
+            try:
+                message = pipe.recv()
+                started = time.monotonic()
+                answer = _answer(message, handlers, slots) if message.generation == generation.value else None
+                pipe.send((answer, time.monotonic() - started))
+            except (EOFError, ConnectionError):  # the parent has gone
+                return
 
 
-def _answer(order: Order, producers: Mapping[str, Producer], slots: Sequence[SharedSlot]) -> Answer:
+def _answer(message: Message, handlers: Mapping[str, Any], slots: Sequence[Slot]) -> Answer:
+    request = message.request
     try:
-        return slots[order.slot].write(producers[order.job.task].produce(order.job, order.blamed))
+        return slots[message.slot].write(request.run(handlers[request.name], message.skip))
     except UserError as error:
         return error
     except Exception as error:  # sent as text, since not every exception can be pickled
-        summary = error if isinstance(error, SampleError) else f"task {order.job.task}: {error!r}"
-        return SampleError(f"{summary}\n\nIn the worker:\n{traceback.format_exc()}")
+        summary = error if isinstance(error, WorkerError) else f"{request}: {error!r}"
+        return WorkerError(f"{summary}\n\nIn the worker:\n{traceback.format_exc()}")
     finally:
         activity.turn_to(activity.NO_SAMPLE)
         activity.enter("")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uniloader.config import MIXERS, CfgNode, configurable, plain_arguments
-from uniloader.config.components import Options
+from uniloader.config.components import build_options
 from uniloader.loader.schedule.tasks import BLOCK_STEPS
 from uniloader.utils.errors import ConfigError
 
@@ -55,12 +55,11 @@ class ScheduleMixer:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        stages = []
-        for entry in plain_arguments(cls, cfg)["stages"]:
-            options = Options.of(CfgNode({**entry, "NAME": "a stage"}, [cfg.place("STAGES")], True), {})
-            stages.append(plain_arguments(_Stage, options))
-            options.refuse_unread()
-        return {"stages": stages}
+        """Check each entry of `STAGES`."""
+        entries = [
+            CfgNode(entry, [cfg.place("STAGES")], True) for entry in plain_arguments(cls, cfg)["stages"]
+        ]
+        return {"stages": [vars(build_options(_Stage, entry, "a stage")) for entry in entries]}
 
     def weights(self, step: int) -> Mapping[str, float]:
         number = self._stage_number(step)

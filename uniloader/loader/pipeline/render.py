@@ -1,0 +1,48 @@
+"""The third stage: the only one that decodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from uniloader.loader.pipeline.stage import CLIP_NOTES, Item, Stage
+from uniloader.structures import Transform
+from uniloader.structures.traits import TaskTraits
+from uniloader.transforms.canvas import own_pixels
+from uniloader.utils.global_rng import seed_globals, set_global_rng_state
+
+
+@dataclass
+class Render(Stage):
+    """Makes the pixels of each planned canvas, and fills in the sample's `image`, `images` and `videos`.
+
+    `transforms` are the rest of the chain, from the first transform that needs pixels.
+    """
+
+    task: TaskTraits
+    transforms: Sequence[Transform]
+
+    def __post_init__(self) -> None:
+        self._shares_pixels = self.task.is_built_in
+
+    def apply(self, item: Item) -> None:
+        if self.transforms and item.global_rng_state is None:
+            seed_globals(item.key)
+        elif self.transforms:  # go on where the plan stopped, as if the chain had not been cut
+            set_global_rng_state(item.global_rng_state)
+        for media in item.media:
+            if self.transforms:
+                media.transform(self.transforms, item.rng)
+            media.sample.image = media.canvas.pixels() if self._shares_pixels else own_pixels(media.canvas)
+        gather_media(item)
+
+
+def gather_media(item: Item) -> None:
+    """Hand the rendered images and clips, and the notes on the clips, to the sample that the task encodes."""
+    sample, clips = item.sample, []
+    for media in item.media:
+        if (pixels := media.sample.image) is not None:
+            (sample.images if pixels.ndim == 3 else sample.videos).append(pixels)
+            clips += [media] if pixels.ndim > 3 else []
+    if not item.record.has_lists:
+        sample.extra.update(item.media[0].notes)
+    elif clips:
+        sample.extra.update({name: [clip.notes.get(name) for clip in clips] for name in CLIP_NOTES})

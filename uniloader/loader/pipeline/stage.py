@@ -1,0 +1,94 @@
+"""What passes through the stages, and what all stages share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.random import Generator
+
+from uniloader.loader.workers.request import Fault, WorkerError
+from uniloader.structures import Record, Sample, Transform
+from uniloader.transforms.canvas import Canvas, run_chain
+from uniloader.utils import activity
+from uniloader.utils.credentials import redact
+from uniloader.utils.errors import ConfigError, DataError, ResourceError
+
+CLIP_NOTES = ("frames", "frame_mask")
+"""The keys of `Sample.extra` that describe one clip."""
+
+
+@dataclass(slots=True)
+class Media:
+    """One image or clip of an item. An item that has only text has one of these too, with an empty canvas."""
+
+    record: Record
+    """The item's record, with just this image or video."""
+    canvas: Canvas
+    sample: Sample
+    """As the transforms see it while they work on this canvas."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Its own `CLIP_NOTES`, which are in the sample's `extra` only during its turn."""
+
+    def transform(self, transforms: Sequence[Transform], rng: Generator) -> None:
+        """Run `transforms` on this image or clip."""
+        self.sample.extra.update(self.notes)
+        self.sample = run_chain(transforms, self.canvas, self.sample, rng)
+        self.notes = {name: self.sample.extra.pop(name) for name in CLIP_NOTES if name in self.sample.extra}
+
+
+@dataclass(slots=True)
+class Item:
+    """One visit to a record. Each stage fills in its own fields, or else the `fault`."""
+
+    index: int
+    key: int
+    """Of its random numbers."""
+    fault: Fault | None = None
+    record: Any = None
+    """From the stage `Read`."""
+    rng: Any = None
+    media: Sequence[Media] = ()
+    global_rng_state: Any = None
+    """These three are from `Plan`. The last is None if nothing has drawn from the global generators yet."""
+    encoded: Any = None
+    """From `Encode`."""
+
+    @property
+    def sample(self) -> Sample:
+        """What the task encodes. It is the first image's, which alone has the boxes."""
+        return self.media[0].sample
+
+
+@dataclass
+class Stage:
+    """A step from a list of items to the same list. A subclass gives `apply`, or works on the whole list."""
+
+    task_name: str
+
+    def __call__(self, items: list[Item]) -> list[Item]:
+        """Apply the stage to each item that has no fault. A `DataError` becomes the item's fault."""
+        for item in items:
+            if item.fault is not None:
+                continue
+            activity.turn_to(item.index, item.record.key if item.record else "")
+            try:
+                self.apply(item)
+            except DataError as error:
+                key = item.record.key if item.record else None
+                item.fault = Fault(item.index, key, redact(f"{_describe(item)}: {error}"))
+            except (ConfigError, ResourceError) as error:
+                raise type(error)(f"task {self.task_name}, {_describe(item)}: {error}") from error
+            except Exception as error:
+                raise WorkerError(f"task {self.task_name}, {_describe(item)}: {error!r}") from error
+        activity.turn_to(activity.NO_SAMPLE)
+        return items
+
+    def apply(self, item: Item) -> None:
+        """Fill in this stage's fields of `item`."""
+        raise NotImplementedError
+
+
+def _describe(item: Item) -> str:
+    if (record := item.record) is None:
+        return f"record {item.index}"
+    return f"sample {record.key}" + (f" ({redact(str(record.source))})" if record.source else "")

@@ -1,0 +1,144 @@
+"""The batches of a config's tasks, made by one pool of workers."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from uniloader.config.components import located
+from uniloader.loader.pipeline.collate import HostBatch
+from uniloader.loader.pipeline.device import DeviceStage
+from uniloader.loader.pipeline.fingerprint import FingerprintRequest, same_data
+from uniloader.loader.pipeline.pipeline import Pipeline
+from uniloader.loader.pipeline.stage import Item
+from uniloader.loader.schedule.rows import RowSchedule, Visit
+from uniloader.loader.sources.bad_samples import BadSampleLog
+from uniloader.loader.sources.base import BatchRequest, BatchSource, refuse_late_process_group
+from uniloader.loader.workers.pool import PoolOptions, WorkerPool
+from uniloader.loader.workers.request import Fault, Skip
+from uniloader.structures import Batch
+from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+_MAX_SUBSTITUTES = 100
+
+
+@dataclass
+class TaskStream:
+    """Makes one rank's slice of any training batch of a task, whose data the config names at `data_place`."""
+
+    pipeline: Pipeline
+    data_place: str
+    schedule: RowSchedule
+
+    def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
+        """The requested batch, with a substitute for each bad sample."""
+        rows, faults = self.load(request, skip)
+        host = self.pipeline.collate(rows)
+        host.faults = faults
+        return host
+
+    def load(self, request: BatchRequest, skip: Skip) -> tuple[list[list[Item]], list[Fault]]:
+        """The batch's rows before they are collated, and the faults of the records that were replaced."""
+        rows, faults = self.schedule.rows(request.seed, request.number), list[Fault]()
+        items = iter(self.pipeline.load([(v.dataset_index, v.key) for row in rows for v in row], skip))
+        return [
+            [self._usable(next(items), v, request.seed, skip, faults) for v in row] for row in rows
+        ], faults
+
+    def _usable(self, item: Item, visit: Visit, seed: int, skip: Skip, faults: list[Fault]) -> Item:
+        first = len(faults)
+        while item.fault is not None:
+            if (attempt := len(faults) - first) == _MAX_SUBSTITUTES:
+                name, error = self.schedule.task_name, faults[first].error
+                raise DataError(f"task {name}: {attempt} samples in a row failed. First, {error}")
+            faults.append(item.fault)
+            (item,) = self.pipeline.load([(self.schedule.substitute(seed, visit, attempt), visit.key)], skip)
+        return item
+
+
+class TaskSource(BatchSource):
+    """Serves the batches of a config's tasks from one shared pool of workers.
+
+    Args:
+        streams: For each task, the part of its work that a worker does.
+        device_stages: For each task, the part that this process does.
+        pool_options: Of the workers.
+        bad_samples: Where failed records are listed and counted.
+        accept_changes: Resume from a state although the order cannot be the same.
+        assumed_alone: No launcher or process group said how many ranks there are, so one was assumed.
+    """
+
+    def __init__(
+        self,
+        streams: Mapping[str, TaskStream],
+        device_stages: Mapping[str, DeviceStage],
+        pool_options: PoolOptions,
+        bad_samples: BadSampleLog,
+        accept_changes: bool,
+        assumed_alone: bool,
+    ) -> None:
+        self.tasks, self.streams, self.device_stages = list(streams), streams, device_stages
+        self.datasets = {name: stream.pipeline.collate.dataset for name, stream in streams.items()}
+        self._bad_samples, self._accept_changes, self._assumed_alone = (
+            bad_samples,
+            accept_changes,
+            assumed_alone,
+        )
+        self.pool = WorkerPool(pool_options, streams)
+        self._fingerprints = {}
+        with ExitStack() as on_failure:
+            on_failure.callback(self.pool.close)
+            for name, stream in streams.items():
+                with located(stream.data_place):
+                    self._fingerprints[name] = self.pool.fetch(FingerprintRequest(name))
+                self.pool.skip[name].update(bad_samples.recall(name, self._fingerprints[name]))
+            on_failure.pop_all()
+
+    def batch(self, request: BatchRequest, upcoming: Iterable[BatchRequest]) -> Batch:
+        if self._assumed_alone:
+            refuse_late_process_group()
+        host = self.pool.fetch(request, upcoming)
+        self._bad_samples.note(request, len(host.keys), host.faults, self._fingerprints[request.name])
+        return self.device_stages[request.name](host)
+
+    def batches_per_pass(self, task: str) -> int:
+        return self.streams[task].schedule.batches_per_pass
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {}
+        for name, stream in self.streams.items():
+            schedule, sampler = stream.schedule, stream.schedule.sampler
+            options = f" ({sampler.fingerprint()})" if sampler.fingerprint else ""
+            state[name] = {
+                "data": self._fingerprints[name],
+                "batch_size": schedule.batch_size,
+                "batches_per_pass": schedule.batches_per_pass,
+                "sampler": type(sampler.component).__name__ + options,
+            }
+            if sampler.depends_on_topology:
+                state[name]["topology"] = [schedule.topology.world_size, schedule.topology.local_size]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, current in self.state_dict().items():
+            saved = state.get(name, current)
+            changes = [
+                f"its {key.replace('_', ' ')} was {saved.get(key)} and is now {current[key]}"
+                for key in ("batch_size", "sampler", "batches_per_pass", "topology")
+                if saved.get(key) != current.get(key) and key in current
+            ]
+            if "data" not in saved or not same_data(saved["data"], current["data"]):
+                changes.insert(0, "its data has changed")
+            if changes and not self._accept_changes:
+                raise DataError(
+                    f"task {name} cannot go on exactly where the state was saved: {changes[0]}. "
+                    "Undo that, or set DATALOADER.ACCEPT_CHANGED_DATA true to go on in another order."
+                )
+            if changes:
+                logger.warning("Task %s goes on in another order: %s.", name, changes[0])
+
+    def close(self) -> None:
+        self.pool.close()

@@ -1,0 +1,49 @@
+"""What can be asked of a worker, and how a record that failed is described."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Fault(NamedTuple):
+    """A record that could not be loaded. `blamed` says that it crashed or hung its worker."""
+
+    dataset_index: int
+    key: str | None
+    error: str
+    blamed: bool = False
+
+
+Skip = Mapping[int, Fault]
+"""The records that must not be touched, by their index."""
+
+
+class WorkerError(RuntimeError):
+    """A bug in code that ran in a worker. The message says what it was working on."""
+
+
+@dataclass(frozen=True)
+class Request(Generic[T]):
+    """A piece of work with a result of type `T`. A subclass adds its arguments as fields, and gives `run`.
+
+    `name` chooses one of the pool's handlers, the large objects that a worker gets once, when it starts.
+    """
+
+    name: str
+
+    def run(self, handler: Any, skip: Skip) -> T:
+        """Do the work, without touching the records in `skip`, and return its result."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Call(Request[T]):
+    """Asks for the result of a handler that is a function of no arguments."""
+
+    def run(self, handler: Callable[[], T], skip: Skip) -> T:
+        return handler()

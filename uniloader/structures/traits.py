@@ -1,0 +1,145 @@
+"""The optional abilities of each kind of component.
+
+A component declares one by having an attribute of that name. `Traits.of` looks for them once, and all other
+code reads the result. To add an ability, add a field here.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from uniloader.config.registry import BUILT_IN
+from uniloader.structures.contracts import Batch, Transform
+from uniloader.structures.record import Metadata
+
+
+@dataclass(frozen=True, eq=False)
+class Traits:
+    """A component, and its optional attributes. A field's default stands for one that it lacks."""
+
+    component: Any
+
+    @classmethod
+    def of(cls, component: Any) -> Self:
+        """Read the traits of `component`."""
+        return cls(component, *(getattr(component, f.name, f.default) for f in dataclasses.fields(cls)[1:]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.of, (self.component,)  # not every method can be pickled alone
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is a built-in component, and no subclass of one.
+
+        These never draw from the global generators or write to an image, so the loader can save the time of
+        seeding and copying for them. No result depends on it.
+        """
+        return type(self.component) in BUILT_IN
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetTraits(Traits):
+    """What a dataset may have beside its records."""
+
+    metadata: Metadata = Metadata()  # noqa: RUF009 (it is frozen)
+    default_sampler: str | None = None
+    fingerprint: Callable[[], Any] | None = None
+    shard_sizes: Callable[[], ArrayLike | None] | None = None
+    """Gives the lengths of the runs of consecutive records that are stored together."""
+    shard_ids: Callable[[], ArrayLike | None] | None = None
+    """Gives each record's shard, where shards are not such runs."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metadata, Metadata):  # a user's class may mean something else by the name
+            object.__setattr__(self, "metadata", DatasetTraits.metadata)
+
+    def sizes_of_shards(self) -> NDArray[np.int64] | None:
+        """The lengths of the shards, or None unless they are known to be consecutive runs."""
+        return _as_array(self.shard_sizes)
+
+    def shard_of_each(self) -> NDArray[np.int64] | None:
+        """The shard of each record, or None for a dataset without shards."""
+        sizes = self.sizes_of_shards()
+        return _as_array(self.shard_ids) if sizes is None else np.repeat(np.arange(len(sizes)), sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class SamplerTraits(Traits):
+    """What a sampler may have beside `order`."""
+
+    fingerprint: Callable[[], str] | None = None
+    depends_on_topology: bool = False
+    stream_key: Any = ...
+    """Unless it lacks this attribute, the loader sets it to the key of the task's stream before each pass."""
+
+
+@dataclass(frozen=True, eq=False)
+class TransformTraits(Traits):
+    """What a transform may have beside `__call__`."""
+
+    for_test: Callable[[], Transform | None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class TaskTraits(Traits):
+    """What a task may have beside `encode` and `collate`."""
+
+    requires: Sequence[str] = ()
+    uses_pixels: bool = True
+    single_image: bool = False
+    """Whether it takes at most one image or clip per record, even if it does not require `image`."""
+    keeps_frames: bool = False
+    """Whether it gets all frames of a clip where no `SampleFrames` chooses some."""
+    size_divisor: int = 0
+    finish: Callable[[Batch], Batch] | None = None
+    default_head: Any = None
+    default_evaluator: Any = None
+    text: Any = None
+    """The `TextEncoder` of a built-in task on text."""
+
+    @property
+    def takes_lists(self) -> bool:
+        """Whether it gets any number of images and clips per record."""
+        return self.uses_pixels and not self.single_image and "image" not in self.requires
+
+
+@dataclass(frozen=True, eq=False)
+class TokenizerTraits(Traits):
+    """What a tokenizer may have beside its contract."""
+
+    sep_token: str | None = None
+    unk_id: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class MixerTraits(Traits):
+    """What a mixer may have beside `weights`."""
+
+    tasks: Collection[str] | None = None
+    """All those that it ever gives a step, so that no other is built."""
+    shuffled: bool = True
+    next_change: Callable[[int], float | None] | None = None
+    observe: Callable[[int, str, float], None] | None = None
+    state_dict: Callable[[], Any] | None = None
+    load_state_dict: Callable[[Mapping[str, Any]], None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LoaderTraits(Traits):
+    """What a user's own loader, or a sampler or dataset inside it, may have."""
+
+    state_dict: Callable[[], Any] | None = None
+    load_state_dict: Callable[[Any], None] | None = None
+    set_epoch: Callable[[int], None] | None = None
+    batch_sampler: Any = None
+    sampler: Any = None
+    dataset: Any = None
+
+
+def _as_array(method: Callable[[], ArrayLike | None] | None) -> NDArray[np.int64] | None:
+    values = method() if method else None
+    return None if values is None else np.asarray(values, dtype=np.int64)
