@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 import torch
 
-from uniloader.modeling.beam_search import beam_search
+from uniloader.modeling.heads.caption import beam_search
 
 END, VOCABULARY, LENGTH, ROWS = 0, 3, 4, 12
 TABLE = torch.randn(ROWS, LENGTH, VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(0))

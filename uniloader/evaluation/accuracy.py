@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 
 from uniloader.config import EVALUATORS
-from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, concatenated, to_numpy
 from uniloader.structures import Batch
 from uniloader.utils.errors import DataError
 
 
 def accuracy_scores(predictions: Any, answers: Any) -> dict[str, float]:
-    """`accuracy`: the percentage of the class ids in `predictions` that equal those in `answers`."""
+    """Return `accuracy`: the percentage of the class ids in `predictions` that equal those in `answers`.
+
+    The two are arrays of one shape. Empty ones give no scores.
+    """
     predictions, answers = to_numpy(predictions), to_numpy(answers)
     if predictions.shape != answers.shape:
         raise DataError(
@@ -39,6 +42,4 @@ class AccuracyEvaluator(DatasetEvaluator):
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("answers.json", [{"key": sample.key, **sample.result} for sample in samples])
-        return accuracy_scores(
-            *(np.concatenate([s.result[name] for s in samples]) for name in ("predictions", "answers"))
-        )
+        return accuracy_scores(**concatenated(samples, "predictions", "answers"))

@@ -27,9 +27,12 @@ class Scored(NamedTuple):
 
 
 class DatasetEvaluator:
-    """Scores every record exactly once, in dataset order, on any number of ranks.
+    """The base of evaluators that score every record exactly once, in dataset order, on any number of ranks.
 
-    A subclass gives `per_sample` and `summarize`. Files go to `output_dir`; with None, none are written.
+    A subclass gives `per_sample` and `summarize`.
+
+    Args:
+        output_dir: The folder for the prediction files. With None, none are written.
     """
 
     def __init__(self, output_dir: str | Path | None = None) -> None:
@@ -37,11 +40,11 @@ class DatasetEvaluator:
         self._samples: list[Scored] = []
 
     def per_sample(self, batch: Batch, outputs: Any) -> Sequence[Any]:
-        """One small, picklable result for each row of the batch, filler included."""
+        """Return one small, picklable result for each row of the batch, filler included."""
         raise NotImplementedError
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
-        """The metrics of at least one sample. It runs on rank 0 alone."""
+        """Return the metrics of the samples, of which there is at least one. It runs on rank 0 alone."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -52,15 +55,12 @@ class DatasetEvaluator:
         """Take in a batch and what `predict` returned for it."""
         results = self.per_sample(batch, outputs)
         self.require_rows("results", results, len(batch["keys"]))
-        indices, groups, filler = (
-            to_numpy(batch[k]).tolist() for k in ("indices", "group_ids", "is_padding")
-        )
-        for row, key in enumerate(batch["keys"]):
-            if not filler[row]:
-                self._samples.append(Scored(indices[row], key, groups[row], results[row]))
+        indices, groups = (to_numpy(batch[name]).tolist() for name in ("indices", "group_ids"))
+        for row in np.flatnonzero(~to_numpy(batch["is_padding"], bool)).tolist():
+            self._samples.append(Scored(indices[row], batch["keys"][row], groups[row], results[row]))
 
     def evaluate(self) -> dict[str, float] | None:
-        """Call it on every rank. Rank 0 gets the metrics, and the others None."""
+        """Return the metrics on rank 0, and None elsewhere. Call it on every rank."""
         ranks = comm.gather(self._samples)
         if not comm.is_main_process():
             return None
@@ -71,7 +71,7 @@ class DatasetEvaluator:
         return self.summarize([by_position[position] for position in sorted(by_position)])
 
     def output(self, outputs: Any, name: str, rows: int) -> Any:
-        """The entry `name` of what `predict` returned, which must have `rows` rows."""
+        """Return the entry `name` of a model's `outputs`. Raise `DataError` unless it has `rows` rows."""
         if not isinstance(outputs, Mapping) or name not in outputs:
             got = f"the keys {list(outputs)}" if isinstance(outputs, Mapping) else type(outputs).__name__
             raise DataError(
@@ -82,6 +82,7 @@ class DatasetEvaluator:
         return outputs[name]
 
     def require_rows(self, name: str, values: Any, rows: int) -> None:
+        """Raise `DataError` unless there are `rows` of the `values`, which the message calls `name`."""
         if len(values) != rows:
             raise DataError(
                 f"{type(self).__name__} got {len(values)} {name} for a batch that has {rows}. "
@@ -100,15 +101,20 @@ class DatasetEvaluator:
 
 
 def by_image(samples: Iterable[Scored]) -> list[list[Scored]]:
-    """The samples of each image, in the order in which the images first appear."""
+    """Group the samples by image, in the order in which the images first appear."""
     groups: dict[int, list[Scored]] = {}
     for sample in samples:
         groups.setdefault(sample.group, []).append(sample)
     return list(groups.values())
 
 
+def concatenated(samples: Sequence[Scored], *names: str) -> dict[str, NDArray[Any]]:
+    """Join the arrays that the samples' results hold under each of `names`."""
+    return {name: np.concatenate([sample.result[name] for sample in samples]) for name in names}
+
+
 def to_numpy(values: Any, dtype: Any = None) -> NDArray[Any]:
-    """A copy of a tensor on any device, an array or a list. Loaders and models may reuse their buffers."""
+    """Copy a tensor on any device, an array or a list. A view would not do, as buffers get reused."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
@@ -116,7 +122,16 @@ def to_numpy(values: Any, dtype: Any = None) -> NDArray[Any]:
 
 
 def inference_on_dataset(model: Any, loader: Any, evaluator: Evaluator) -> Mapping[str, float] | None:
-    """Score `model.predict` on a test loader, in eval mode and without gradients. Call it on every rank."""
+    """Score a model on a test set, in eval mode and without gradients. Call it on every rank.
+
+    Args:
+        model: A module with `predict(task_name, batch)`, which may be wrapped by DDP.
+        loader: The test set's batches, with the attribute `task_name`.
+        evaluator: Is reset, and then given each batch with its predictions.
+
+    Returns:
+        What the evaluator returns: for a `DatasetEvaluator`, {metric: value} on rank 0 and None elsewhere.
+    """
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
     # Each module's own flag, since a frozen part may be in eval mode while the rest trains.

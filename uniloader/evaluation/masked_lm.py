@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.config import EVALUATORS
-from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, concatenated, to_numpy
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import DataError
 
@@ -15,9 +15,12 @@ logger = logging.getLogger(__name__)
 
 
 def masked_lm_scores(predictions: Any, losses: Any, labels: Any) -> dict[str, float]:
-    """`accuracy`, in percent, and `perplexity`, over the tokens whose label is not -100.
+    """Return `accuracy`, in percent, and `perplexity`, over the tokens whose label is not -100.
 
-    The three have one shape: token ids, each label's negative log-likelihood, and the labels.
+    Args:
+        predictions: The predicted token ids.
+        losses: Each label's negative log-likelihood, in the same shape.
+        labels: The true token ids, in the same shape.
     """
     predictions, losses, labels = _aligned(predictions, losses, labels)
     masked = labels != IGNORE_LABEL
@@ -35,28 +38,16 @@ class MaskedLMEvaluator(DatasetEvaluator):
 
     def per_sample(self, batch: Batch, outputs: Any) -> list[Any]:
         rows = len(batch["keys"])
-        predictions, losses, labels = _aligned(
-            self.output(outputs, "predictions", rows), self.output(outputs, "losses", rows), batch["labels"]
-        )
-        masked = [np.flatnonzero(row != IGNORE_LABEL) for row in labels]
-        return [
-            {
-                "positions": at,
-                "labels": labels[i, at],
-                "predictions": predictions[i, at],
-                "losses": losses[i, at],
-            }
-            for i, at in enumerate(masked)
-        ]
+        predictions, losses = (self.output(outputs, name, rows) for name in ("predictions", "losses"))
+        predictions, losses, labels = _aligned(predictions, losses, batch["labels"])
+        columns = {"labels": labels, "predictions": predictions, "losses": losses}
+        masked = enumerate(np.flatnonzero(row != IGNORE_LABEL) for row in labels)
+        return [{"positions": at} | {k: v[row, at] for k, v in columns.items()} for row, at in masked]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
-        written = ("positions", "labels", "predictions")
-        self.write_json(
-            "masked_tokens.json", [{"key": s.key} | {k: s.result[k] for k in written} for s in samples]
-        )
-        return masked_lm_scores(
-            *(np.concatenate([s.result[k] for s in samples]) for k in ("predictions", "losses", "labels"))
-        )
+        written = [{"key": s.key} | {k: v for k, v in s.result.items() if k != "losses"} for s in samples]
+        self.write_json("masked_tokens.json", written)
+        return masked_lm_scores(**concatenated(samples, "predictions", "losses", "labels"))
 
 
 def _aligned(predictions: Any, losses: Any, labels: Any) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

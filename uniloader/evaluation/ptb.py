@@ -47,7 +47,7 @@ _PLAIN_WORD = re.compile(r"\s*([A-Za-z]+)(?!\S)")
 
 
 def tokenize(text: str) -> list[str]:
-    """The lower-case tokens of `text`, with clitics split off and punctuation dropped."""
+    """Return the lower-case tokens of `text`, with clitics split off and punctuation dropped."""
     text = _SPLITS.sub(" ", unescape(text).translate(_SPELLINGS)).strip()
     tokens, position = [], 0
     while position < len(text):

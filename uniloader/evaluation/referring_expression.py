@@ -16,7 +16,13 @@ logger = logging.getLogger(__name__)
 
 
 def referring_scores(boxes: Any, true_boxes: Any, iou_threshold: float = 0.5) -> dict[str, float]:
-    """`accuracy@0.5` and `mean_IoU`, in percent, of (N, 4) xyxy `boxes` in the pixels of `true_boxes`."""
+    """Return `accuracy@0.5` and `mean_IoU`, in percent. No boxes give no scores.
+
+    Args:
+        boxes: The (N, 4) predicted boxes, as xyxy.
+        true_boxes: The (N, 4) referents, in the same pixels.
+        iou_threshold: The IoU from which a box counts as right. It is part of the metric's name.
+    """
     boxes, true_boxes = to_numpy(boxes, np.float64), to_numpy(true_boxes, np.float64)
     if not boxes.size and not true_boxes.size:
         return {}
@@ -49,9 +55,8 @@ class ReferringExpressionEvaluator(DatasetEvaluator):
         if boxes.shape[1:] != (4,):
             raise DataError(f"the predicted boxes have the shape {boxes.shape}. Give ({len(owners)}, 4).")
         boxes[~np.isfinite(boxes).all(1)] = 0  # an empty box, which misses
-        mappings, truths = (
-            to_numpy(batch[k], np.float64) for k in ("to_original", "original_referent_boxes")
-        )
+        mappings = to_numpy(batch["to_original"], np.float64)
+        truths = to_numpy(batch["original_referent_boxes"], np.float64)
         return [(in_original_pixels(boxes[owners == row], mappings[row]), t) for row, t in enumerate(truths)]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:

@@ -25,9 +25,14 @@ class _Ranking(NamedTuple):
 
 
 def retrieval_scores(image_embeddings: Any, text_embeddings: Any, text_to_image: Any) -> dict[str, float]:
-    """R@1, R@5, R@10, their mean and the median rank, in both directions, by dot product.
+    """Return R@1, R@5, R@10, their mean and the median rank, in both directions.
 
-    Text `t` belongs to image `text_to_image[t]`. A tie, or a NaN, counts against the right answer.
+    Pairs are scored by dot product. A tie, or a NaN, counts against the right answer.
+
+    Args:
+        image_embeddings: (N, D).
+        text_embeddings: (T, D).
+        text_to_image: (T,), the row of each text's image.
     """
     images, texts = to_numpy(image_embeddings, np.float32), to_numpy(text_embeddings, np.float32)
     return _metrics(_rank(images, texts, to_numpy(text_to_image, np.int64)))
@@ -50,13 +55,11 @@ class RetrievalEvaluator(DatasetEvaluator):
         ranking = _rank(np.stack([group[0].result[0] for group in images]), np.concatenate(texts), owners)
         names = [group[0].key for group in images]
         queries = [(s.key, n) for group in images for s in group for n in range(len(s.result[1]))]
-        self.write_json(
-            "retrieval.json",
-            [
-                {"key": key, "caption_index": n, "rank": rank, "images": [names[i] for i in best]}
-                for (key, n), rank, best in zip(queries, ranking.t2i, ranking.best_images, strict=True)
-            ],
-        )
+        written = [
+            {"key": key, "caption_index": n, "rank": rank, "images": [names[i] for i in best]}
+            for (key, n), rank, best in zip(queries, ranking.t2i, ranking.best_images, strict=True)
+        ]
+        self.write_json("retrieval.json", written)
         return _metrics(ranking)
 
 

@@ -10,26 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.config import EVALUATORS, CfgNode, configurable, plain_arguments
+from uniloader.evaluation import scene_graph_metrics as metrics
 from uniloader.evaluation.boxes import in_original_pixels
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
-from uniloader.evaluation.scene_graph_matching import read_prediction, read_target, top_triples
-from uniloader.evaluation.scene_graph_metrics import (
-    CONSTRAINTS,
-    DEFAULT_KS,
-    Matches,
-    Triple,
-    by_predicate,
-    check_protocol,
-    recall_metrics,
-    recalls,
-)
+from uniloader.evaluation.scene_graph_metrics import DEFAULT_KS, Matches, Triple
 from uniloader.structures import Batch, Dataset, Metadata
 
 _FILES_VERSION = 1
 _ROUNDING_PIXELS = 0.01
 
 
-class _Judged(NamedTuple):
+class _Result(NamedTuple):
     matches: Matches
     num_predicates: int
     written: dict[str, Any]
@@ -57,7 +48,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
     ) -> None:
         super().__init__(output_dir)
         self.mode = getattr(task, "mode", "PredCls")
-        check_protocol(self.mode, ks, iou_threshold)
+        metrics.check_protocol(self.mode, ks, iou_threshold)
         self.ks, self.iou_threshold = sorted(set(ks)), iou_threshold
         self.predicate_names = list(getattr(metadata, "predicate_names", ()))
         self._train_dataset = train_dataset if zero_shot else None
@@ -69,34 +60,34 @@ class SceneGraphEvaluator(DatasetEvaluator):
         # Given as an argument, the training set is not built, so its files need not be there.
         return arguments if arguments.get("zero_shot", True) else {**arguments, "train_dataset": None}
 
-    def per_sample(self, batch: Batch, outputs: Any) -> list[_Judged]:
+    def per_sample(self, batch: Batch, outputs: Any) -> list[_Result]:
         keys = batch["keys"]
         graphs = self.output(outputs, "graphs", len(keys))
         targets = batch.get("original_targets", [None] * len(keys))
         mappings = to_numpy(batch["to_original"], np.float64)
-        return [self._judge(*row) for row in zip(keys, graphs, targets, mappings, strict=True)]
+        return [self._score(*row) for row in zip(keys, graphs, targets, mappings, strict=True)]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("scene_graphs.json", [{"key": s.key, **s.result.written} for s in samples])
         matches = [s.result.matches for s in samples if len(s.result.matches.triples)]
         if not matches:
             return {}
-        groups = by_predicate(matches)
+        groups = metrics.by_predicate(matches)
         named = len(self.predicate_names) - 1
         count = max([named if named > 0 else max(s.result.num_predicates for s in samples), *groups])
         if self._train_dataset is not None and self._train_triples is None:
             self._train_triples = _class_triples(self._train_dataset)
         self.write_text("per_predicate.csv", self._predicate_table(groups, count))
         self.write_json("protocol.json", self._protocol(len(samples), len(matches), count), indent=2)
-        return recall_metrics(matches, self.mode, count, self.ks, self._train_triples)
+        return metrics.recall_metrics(matches, self.mode, count, self.ks, self._train_triples)
 
-    def _judge(self, key: str, graph: Any, target: Any, to_original: NDArray[np.float64]) -> _Judged:
-        truth = read_target(target, f"image {key}")
-        prediction = read_prediction(graph, f"image {key}", self.mode != "PredCls")
+    def _score(self, key: str, graph: Any, target: Any, to_original: NDArray[np.float64]) -> _Result:
+        truth = metrics.read_target(target, f"image {key}")
+        prediction = metrics.read_prediction(graph, f"image {key}", self.mode != "PredCls")
         boxes = in_original_pixels(prediction.boxes, to_original)
         if self.mode != "SGDet":
             boxes = _snapped(boxes, truth.boxes)
-        rankings = top_triples(prediction._replace(boxes=boxes), max(self.ks))
+        rankings = metrics.top_triples(prediction._replace(boxes=boxes), max(self.ks))
         constrained, triple_scores = rankings[0]
         written = {
             "bbox": boxes.round(2),
@@ -107,21 +98,20 @@ class SceneGraphEvaluator(DatasetEvaluator):
             "triple_scores": triple_scores,
         }
         matches = Matches.of(truth, rankings, self.iou_threshold)
-        return _Judged(matches, prediction.predicate_scores.shape[1] - 1, written)
+        return _Result(matches, prediction.predicate_scores.shape[1] - 1, written)
 
     def _predicate_table(self, groups: dict[int, list[Matches]], count: int) -> str:
-        columns = [f"{prefix}R@{k}" for prefix in CONSTRAINTS for k in self.ks]
+        columns = [f"{prefix}R@{k}" for prefix in metrics.CONSTRAINTS for k in self.ks]
         names = dict(enumerate(self.predicate_names))
         text = io.StringIO()
         table = csv.writer(text, lineterminator="\n")
         table.writerow(["id", "predicate", "images", "triples", *(f"{self.mode}_{c}" for c in columns)])
         for predicate in range(1, count + 1):
             group = groups.get(predicate, [])
-            own = recalls(group, self.ks)
+            own = metrics.recalls(group, self.ks)
             counts = [len(group), sum(len(image.triples) for image in group)]
-            table.writerow(
-                [predicate, names.get(predicate), *counts, *(f"{own.get(c, 0):.4f}" for c in columns)]
-            )
+            figures = [f"{own.get(column, 0):.4f}" for column in columns]
+            table.writerow([predicate, names.get(predicate), *counts, *figures])
         return text.getvalue()
 
     def _protocol(self, images: int, scored_images: int, num_predicates: int) -> dict[str, Any]:
@@ -156,6 +146,6 @@ def _class_triples(dataset: Dataset) -> set[Triple]:
     triples: set[Triple] = set()
     for index in range(len(dataset)):
         record = dataset[index]
-        graph = read_target(vars(record), record.source or f"training record {record.key}")
+        graph = metrics.read_target(vars(record), record.source or f"training record {record.key}")
         triples.update(map(tuple, graph.class_triples().tolist()))
     return triples

@@ -1,4 +1,4 @@
-"""Recall of relation triples: R@K, mR@K and zR@K."""
+"""Ranking an image's predicted relation triples, and their recall: R@K, mR@K and zR@K."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
@@ -7,13 +7,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.evaluation.scene_graph_matching import (
-    Graph,
-    first_hits,
-    read_prediction,
-    read_target,
-    top_triples,
-)
+from uniloader.evaluation.boxes import box_iou
+from uniloader.evaluation.evaluator import to_numpy
 from uniloader.utils.errors import ConfigError, DataError, suggest
 
 Mode = Literal["PredCls", "SGCls", "SGDet"]
@@ -25,6 +20,122 @@ CONSTRAINTS = ("", "ng")
 """What a metric's name starts with, under the graph constraint and without it."""
 
 
+class Graph(NamedTuple):
+    """An image's objects, and its relations as rows of (subject, object, predicate)."""
+
+    boxes: NDArray[np.float64]
+    labels: NDArray[np.int64]
+    relations: NDArray[np.int64]
+
+    def class_triples(self) -> NDArray[np.int64]:
+        """Return each relation as (subject's class, object's class, predicate)."""
+        return np.column_stack([self.labels[self.relations[:, :2]], self.relations[:, 2]])
+
+
+class Prediction(NamedTuple):
+    """A model's scored objects, and each pair's score for every predicate. Column 0 is the background."""
+
+    boxes: NDArray[np.float64]
+    labels: NDArray[np.int64]
+    scores: NDArray[np.float64]
+    pairs: NDArray[np.int64]
+    predicate_scores: NDArray[np.float64]
+
+
+def read_target(target: Mapping[str, Any] | None, where: str) -> Graph:
+    """Check and convert an image's annotations, or give an empty graph. Errors start with `where`."""
+    target = target or {}
+    boxes = _rows(target.get("boxes"), np.float64, 4, f"{where}: the true boxes")
+    labels = _rows(target.get("labels"), np.int64, None, f"{where}: the true labels")
+    relations = _rows(target.get("relations"), np.int64, 3, f"{where}: the true relations")
+    _check_ends(relations[:, :2], min(len(boxes), len(labels)), f"{where}: a true relation")
+    if (relations[:, 2] < 0).any():
+        raise DataError(f"{where}: a true predicate is negative. Number them from 1; 0 is an unknown one.")
+    return Graph(boxes, labels, relations)
+
+
+def read_prediction(graph: Mapping[str, Any] | None, where: str, scored_objects: bool) -> Prediction:
+    """Check and convert a model's graph. Without `scored_objects`, every object's score is 1."""
+    needed = [name for name in Prediction._fields if scored_objects or name != "scores"]
+    if graph and (missing := [name for name in needed if name not in graph]):
+        raise DataError(f'{where}: the predicted graph lacks "{missing[0]}". Give {", ".join(needed)}.')
+    graph = graph or {}
+    boxes = _rows(graph.get("boxes"), np.float64, 4, f"{where}: the predicted boxes")
+    labels = _rows(graph.get("labels"), np.int64, None, f"{where}: the predicted labels")
+    given = graph.get("scores") if scored_objects else np.ones(len(boxes))
+    scores = _rows(given, np.float64, None, f"{where}: the object scores")
+    pairs = _rows(graph.get("pairs"), np.int64, 2, f"{where}: the predicted pairs")
+    table = to_numpy(graph.get("predicate_scores", []), np.float64)
+    table = table.reshape(0, 1) if table.shape == (0,) else table
+    if not len(boxes) == len(labels) == len(scores) or table.ndim != 2 or len(table) != len(pairs):
+        raise DataError(
+            f"{where}: got {len(boxes)} boxes, {len(labels)} labels and {len(scores)} scores, and predicate "
+            f"scores of shape {table.shape} for {len(pairs)} pairs. Give one row for each box and each pair."
+        )
+    _check_ends(pairs, len(boxes), f"{where}: a predicted pair")
+    if (scores < 0).any() or (table < 0).any():
+        raise DataError(f"{where}: a score is negative. Scores get multiplied, so give probabilities.")
+    # An object with a NaN in it takes part in no triple.
+    finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
+    kept = finite[pairs].all(1)
+    return Prediction(
+        np.where(finite[:, None], boxes, 0), labels, np.where(finite, scores, 0), pairs[kept], table[kept]
+    )
+
+
+def top_triples(prediction: Prediction, limit: int) -> list[tuple[Graph, NDArray[np.float64]]]:
+    """Return the best `limit` triples and their scores: first with the graph constraint, then without.
+
+    The result depends on the set of predictions alone. Objects of equal class and box are one object, a
+    repeated triple keeps its best score, and ties go by class, box and predicate, not by position.
+    """
+    boxes, labels, scores, pairs, predicate_scores = prediction
+    if not predicate_scores[:, 1:].size:
+        return [(Graph(boxes, labels, np.zeros((0, 3), np.int64)), np.zeros(0))] * 2
+    objects = np.column_stack([labels, boxes])
+    _, first, identity = np.unique(objects, axis=0, return_index=True, return_inverse=True)
+    codes = identity.reshape(-1)[pairs] @ np.array([len(first), 1])
+    order = np.argsort(codes)
+    codes, starts = np.unique(codes[order], return_index=True)
+    ends = first[np.column_stack(np.divmod(codes, len(first)))]
+    products = scores[pairs].prod(1)[:, None] * predicate_scores[:, 1:]
+    table = np.maximum.reduceat(np.where(np.isfinite(products), products, -1)[order], starts)
+
+    def ranked(cells: NDArray[np.int64]) -> tuple[Graph, NDArray[np.float64]]:
+        values = table.ravel()[cells]
+        least = np.partition(values, -limit)[-limit] if len(values) > limit else 0
+        contenders = np.flatnonzero(values >= max(least, 0))
+        best = contenders[np.argsort(-values[contenders], kind="stable")[:limit]]
+        rows, columns = np.divmod(cells[best], table.shape[1])
+        return Graph(boxes, labels, np.column_stack([ends[rows], columns + 1])), values[best]
+
+    return [ranked(np.arange(len(table)) * table.shape[1] + table.argmax(1)), ranked(np.arange(table.size))]
+
+
+def _first_hits(truth: Graph, ranked: Graph, iou_threshold: float) -> NDArray[np.float64]:
+    """For each true triple, the rank from 1 of the first prediction that recalls it, or infinity."""
+    overlaps = box_iou(truth.boxes[:, None], ranked.boxes[None], inclusive=True) >= iou_threshold
+    hits = (truth.class_triples()[:, None] == ranked.class_triples()).all(2)
+    for end in (0, 1):
+        hits &= overlaps[np.ix_(truth.relations[:, end], ranked.relations[:, end])]
+    return np.where(hits, np.arange(1, hits.shape[1] + 1), np.inf).min(1, initial=np.inf)
+
+
+def _rows(values: Any, dtype: Any, width: int | None, what: str) -> NDArray[Any]:
+    array = to_numpy([] if values is None else values, dtype)
+    tail = () if width is None else (width,)
+    if not array.size:
+        return array.reshape(0, *tail)
+    if not array.ndim or array.shape[1:] != tail:
+        raise DataError(f"{what} have the shape {array.shape}. Give {f'(N, {width})' if tail else '(N,)'}.")
+    return array
+
+
+def _check_ends(pairs: NDArray[np.int64], objects: int, what: str) -> None:
+    if (outside := pairs[(pairs < 0) | (pairs >= objects)]).size:
+        raise DataError(f"{what} names the object {outside[0]}, but there are {objects}. Number them from 0.")
+
+
 class Matches(NamedTuple):
     """One image's true class triples, and for each of `CONSTRAINTS` the rank that recalled them."""
 
@@ -33,10 +144,12 @@ class Matches(NamedTuple):
 
     @classmethod
     def of(cls, truth: Graph, rankings: Sequence[tuple[Graph, Any]], iou_threshold: float) -> "Matches":
-        ranks = [first_hits(truth, ranked, iou_threshold) for ranked, _ in rankings]
+        """Find the true triples in the rankings that `top_triples` returned."""
+        ranks = [_first_hits(truth, ranked, iou_threshold) for ranked, _ in rankings]
         return cls(truth.class_triples(), np.stack(ranks))
 
     def only(self, chosen: Any) -> "Matches":
+        """Return the matches of the `chosen` triples, given as a mask."""
         return Matches(self.triples[chosen], self.ranks[:, chosen])
 
 
@@ -50,12 +163,20 @@ def scene_graph_scores(
     iou_threshold: float = 0.5,
     train_triples: Collection[Triple] | None = None,
 ) -> dict[str, float]:
-    """R@K and mR@K, with the graph constraint and without (`ng`), named like `PredCls_mR@50`.
+    """Return R@K and mR@K, with the graph constraint and without (`ng`), named like `PredCls_mR@50`.
 
-    Both mappings go by image id and use the same pixels. A prediction has `boxes`, `labels`, `scores`,
-    `pairs` and `predicate_scores`; a target has `boxes`, `labels` and `relations`. A target without a
-    prediction scores 0. `num_predicates` leaves out the background, and by default follows from the
-    scores. With `train_triples`, as (subject class, object class, predicate), zR@K is reported too.
+    Args:
+        predictions: By image id, the `boxes`, `labels`, `scores`, `pairs` and `predicate_scores`.
+        targets: By image id, the `boxes`, `labels` and `relations`, in the same pixels. An image without a
+            prediction scores 0.
+        mode: The protocol. PredCls ignores the objects' `scores`.
+        num_predicates: Without the background. By default it follows from the width of the scores.
+        ks: The numbers of triples to keep.
+        iou_threshold: The IoU from which a box matches.
+        train_triples: The training set's (subject class, object class, predicate). They add zR@K.
+
+    Raises:
+        DataError: A graph is malformed, or a prediction has no target.
     """
     check_protocol(mode, ks, iou_threshold)
     if strays := [key for key in predictions if key not in targets]:
@@ -70,6 +191,7 @@ def scene_graph_scores(
 
 
 def check_protocol(mode: str, ks: Sequence[int], iou_threshold: float) -> None:
+    """Raise `ConfigError` unless the mode, the values of K and the threshold are valid."""
     if mode not in get_args(Mode):
         raise ConfigError(f"there is no scene-graph mode {mode}. {suggest(mode, get_args(Mode))}")
     if not ks or min(ks) < 1:
@@ -85,7 +207,7 @@ def recall_metrics(
     ks: Sequence[int],
     train_triples: Collection[Triple] | None,
 ) -> dict[str, float]:
-    """All metrics, or none if no image has a true relation."""
+    """Return all metrics, as `scene_graph_scores` names them, or none if no image has a true relation."""
     if not (metrics := recalls(matches, ks)):
         return {}
     groups = by_predicate(matches)
@@ -97,12 +219,13 @@ def recall_metrics(
     if train_triples is not None:
         seen = set(train_triples)
         unseen = [m.only([tuple(triple) not in seen for triple in m.triples.tolist()]) for m in matches]
-        metrics |= {f"z{name}": value for name, value in recalls(unseen, ks).items() if name[0] == "R"}
+        if own := recalls(unseen, ks):
+            metrics |= {f"zR@{k}": own[f"R@{k}"] for k in ks}
     return {f"{mode}_{name}": value for name, value in metrics.items()}
 
 
 def recalls(matches: Iterable[Matches], ks: Sequence[int]) -> dict[str, float]:
-    """R@K and ngR@K, in percent, averaged over the images that have a true triple."""
+    """Return R@K and ngR@K, in percent, averaged over the images that have a true triple."""
     shares = [(m.ranks[..., None] <= np.array(ks)).mean(1) for m in matches if len(m.triples)]
     return {
         f"{prefix}R@{k}": 100 * fmean(share[row, column] for share in shares)
@@ -112,7 +235,7 @@ def recalls(matches: Iterable[Matches], ks: Sequence[int]) -> dict[str, float]:
 
 
 def by_predicate(matches: Iterable[Matches]) -> dict[int, list[Matches]]:
-    """For each predicate that occurs, its triples in each image that has it. 0, the unknown, is none."""
+    """Split the images' matches by predicate, leaving out 0, the unknown one."""
     groups: dict[int, list[Matches]] = {}
     for image in matches:
         for predicate in set(image.triples[:, 2].tolist()) - {0}:

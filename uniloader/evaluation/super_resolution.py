@@ -13,13 +13,15 @@ _SMALLEST_ERROR = 1e-10  # 100 dB: one perfect frame, such as a black one, must 
 
 
 def psnr(prediction: Any, target: Any) -> float:
-    """In dB, up to 100, for values from 0 to 1. The prediction is clipped to that range."""
+    """Return the peak signal-to-noise ratio in dB, up to 100.
+
+    The arrays have one shape and values from 0 to 1. The prediction is clipped to that range.
+    """
     prediction, target = to_numpy(prediction, np.float64), to_numpy(target, np.float64)
     if prediction.shape != target.shape:
         raise DataError(f"got a prediction of shape {prediction.shape} for a target of {target.shape}.")
-    return float(
-        -10 * np.log10(np.maximum(np.square(prediction.clip(0, 1) - target).mean(), _SMALLEST_ERROR))
-    )
+    error = np.square(prediction.clip(0, 1) - target).mean()
+    return float(-10 * np.log10(np.maximum(error, _SMALLEST_ERROR)))
 
 
 @EVALUATORS.register(built_in=True)

@@ -3,7 +3,7 @@
 from uniloader.modeling.build import build_model
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
-from uniloader.modeling.image_features import ImageFeatures
+from uniloader.modeling.image_encoder import ImageFeatures
 from uniloader.modeling.multi_task import MultiTaskModel
 
 __all__ = ["Encoders", "Fusion", "ImageFeatures", "MultiTaskModel", "build_model"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uniloader.modeling.image_features import ImageFeatures
+from uniloader.modeling.image_encoder import ImageFeatures
 
 REGION_SIZE = 4
 
@@ -56,20 +56,23 @@ class Detector(nn.Module):
     def forward(
         self, images: ImageFeatures, sizes: Tensor, targets: Sequence[Any] | None = None
     ) -> tuple[list[dict[str, Tensor]], dict[str, Any]]:
-        """Each image's `boxes`, `labels` and `scores`, and no losses.
+        """Return each image's `boxes`, `labels` and `scores`, and no losses.
 
         In training mode: the `targets`' objects twice over, each in the box of some proposal that matches
         it, so that later stages meet boxes as rough and as repetitive as detections. Losses count images.
         """
         images = images._replace(maps=self.narrow(images.maps.movedim(1, 3)).movedim(3, 1))
-        sound = None if targets is None else [_with_area(target) for target in targets]
-        proposals, sums = self._propose(images, sizes, sound)
-        detections, means = self.refiner(images, proposals, sizes.tolist(), sound)
+        usable = None if targets is None else [_with_area(target) for target in targets]
+        proposals, sums = self._propose(images, sizes, usable)
+        detections, means = self.refiner(images, proposals, sizes.tolist(), usable)
         if targets is None:
             return detections, {}
         sums |= {name: mean * len(targets) for name, mean in means.items()}
         objects = [
-            {"boxes": _stand_ins(target["boxes"].repeat(2, 1), own), "labels": target["labels"].repeat(2)}
+            {
+                "boxes": _matching_boxes(target["boxes"].repeat(2, 1), own),
+                "labels": target["labels"].repeat(2),
+            }
             for target, own in zip(targets, proposals, strict=True)
         ]
         return objects, {name: (total, len(targets)) for name, total in sums.items()}
@@ -108,7 +111,7 @@ def _with_area(target: Any) -> dict[str, Tensor]:
     return {"boxes": target["boxes"][kept], "labels": target["labels"][kept]}
 
 
-def _stand_ins(boxes: Tensor, proposals: Tensor) -> Tensor:
+def _matching_boxes(boxes: Tensor, proposals: Tensor) -> Tensor:
     """For each box, a random one of itself and the proposals that match it."""
     from torchvision.ops import box_iou
 

@@ -1,9 +1,11 @@
 """Transformer layers in which text attends to an image."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from uniloader.modeling.image_features import ImageFeatures
+from uniloader.modeling.image_encoder import ImageFeatures
 from uniloader.utils.errors import ConfigError
 
 _ATTENTION_HEAD_DIM = 32
@@ -11,7 +13,14 @@ _POSITION_OCTAVES = 4
 
 
 class Fusion(nn.Module):
-    """`layers` of self-attention and of attention to an image, over vectors of length `dim`."""
+    """Transformer layers in which text attends to itself and to an image.
+
+    Args:
+        dim: The length of the text's vectors.
+        image_dim: The channels of the image's feature map.
+        layers: The number of layers.
+        dropout: The probability of dropout in each.
+    """
 
     def __init__(self, dim: int, image_dim: int, layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
@@ -23,23 +32,19 @@ class Fusion(nn.Module):
         heads = max(n for n in range(1, max(1, dim // _ATTENTION_HEAD_DIM) + 1) if dim % n == 0)
         self.project = nn.Sequential(nn.Linear(image_dim, dim), nn.LayerNorm(dim))
         self.place = nn.Linear(4 * _POSITION_OCTAVES, dim)
-        self.layers = nn.ModuleList(
-            nn.TransformerDecoderLayer(
-                dim, heads, 2 * dim, dropout, "gelu", batch_first=True, norm_first=True
-            )
-            for _ in range(layers)
-        )
+        new_layer = partial(nn.TransformerDecoderLayer, activation="gelu", batch_first=True, norm_first=True)
+        self.layers = nn.ModuleList(new_layer(dim, heads, 2 * dim, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(dim)
 
     def memory(self, images: ImageFeatures) -> tuple[Tensor, Tensor]:
-        """The tokens to attend to, marked with their places, and their mask."""
+        """Return the images' tokens, projected and marked with their positions, and their mask."""
         tokens = self.project(images.tokens)
         octaves = torch.pi * 2 ** torch.arange(_POSITION_OCTAVES, device=tokens.device)
         angles = (images.positions[..., None] * octaves).flatten(2)
         return tokens + self.place(torch.cat([angles.sin(), angles.cos()], -1).to(tokens.dtype)), images.mask
 
     def forward(self, text: Tensor, text_mask: Tensor | None, memory: Tensor, memory_mask: Tensor) -> Tensor:
-        """New (B, L, dim) vectors. With None for `text_mask`, each token sees only those before it."""
+        """Return new (B, L, dim) vectors. With None for `text_mask`, a token sees only those before it."""
         if text_mask is None:
             later = torch.ones(text.shape[1], text.shape[1], dtype=torch.bool, device=text.device).triu(1)
             masks = {"tgt_mask": later}

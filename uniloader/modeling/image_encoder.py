@@ -1,14 +1,13 @@
-"""A timm backbone, made to take any batch of the loader's."""
+"""A timm backbone, made to take any batch of the loader's, and the features that it returns."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from uniloader.modeling.image_features import ImageFeatures
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -21,6 +20,59 @@ _SMALL_OPTIONS = {
     "norm_layer": "groupnorm1",
 }
 _MOTION_DIM = 64
+
+
+class ImageFeatures(NamedTuple):
+    """What the image encoder returns: one feature map per image or clip, padded right and bottom."""
+
+    maps: Tensor
+    """(B, C, h, w)."""
+    grids: Tensor
+    """(B, 2): each map's rows and columns before padding."""
+    scales: Tensor
+    """(B, 2): cells per pixel, down and across."""
+
+    @property
+    def tokens(self) -> Tensor:
+        """The maps' cells, row by row, as (B, h × w, C)."""
+        return self.maps.flatten(2).transpose(1, 2)
+
+    @property
+    def positions(self) -> Tensor:
+        """The y and x of each token's centre, from 0 to 1 within its image, as (B, h × w, 2)."""
+        rows, columns = (torch.arange(side, device=self.maps.device) for side in self.maps.shape[-2:])
+        return (torch.cartesian_prod(rows, columns) + 0.5) / self.grids[:, None]
+
+    @property
+    def mask(self) -> Tensor:
+        """A (B, h × w) mask that is false for the tokens that are padding."""
+        return (self.positions < 1).all(-1)
+
+    def pooled(self) -> Tensor:
+        """Return the mean of each image's tokens, as (B, C)."""
+        return masked_mean(self.tokens, self.mask)
+
+    def regions(self, boxes: Sequence[Tensor], size: int) -> Tensor:
+        """Return (all boxes, C, size, size) by RoIAlign of each image's xyxy `boxes`, in batch pixels."""
+        from torchvision.ops import roi_align
+
+        # One image at a time, so that a box at the edge does not sample the padding.
+        regions = []
+        for cells, grid, scale, own in zip(self.maps, self.grids.tolist(), self.scales, boxes, strict=True):
+            unpadded, zoom = cells[None, :, : grid[0], : grid[1]].float(), scale.flip(0).repeat(2).float()
+            regions.append(roi_align(unpadded, [own.float() * zoom], size, aligned=True))
+        return torch.cat(regions)
+
+
+def region_embedding(image_dim: int, size: int, dim: int) -> nn.Sequential:
+    """Return a module from the result of `ImageFeatures.regions` to normalised vectors of length `dim`."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(image_dim * size**2, dim), nn.LayerNorm(dim))
+
+
+def masked_mean(tokens: Tensor, mask: Tensor) -> Tensor:
+    """Return the (B, C) mean of (B, N, C) `tokens` where the (B, N) `mask` is set."""
+    weights = mask[..., None].to(tokens.dtype)
+    return (tokens * weights).sum(1) / weights.sum(1).clamp(min=1)
 
 
 class ImageEncoder(nn.Module):
@@ -52,7 +104,7 @@ class ImageEncoder(nn.Module):
         )
 
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> ImageFeatures:
-        """`images` are (B, 3, H, W) or (B, T, 3, H, W), and `sizes` their heights and widths unpadded."""
+        """Encode (B, 3, H, W) or (B, T, 3, H, W) `images`, whose unpadded heights and widths are `sizes`."""
         whole = torch.tensor(images.shape[-2:], device=images.device).expand(len(images), 2)
         sizes = whole if sizes is None else sizes.to(images.device).minimum(whole)
         if torch.equal(sizes, whole) or self._needs_whole_batch():
@@ -62,9 +114,8 @@ class ImageEncoder(nn.Module):
         by_row: dict[int, Tensor] = {}  # size by size, so that the backbone never sees any padding
         for size in sizes.unique(dim=0):
             rows = (sizes == size).all(1).nonzero()[:, 0]
-            by_row.update(
-                zip(rows.tolist(), self._maps(images[rows, ..., : size[0], : size[1]]), strict=True)
-            )
+            maps = self._maps(images[rows, ..., : size[0], : size[1]])
+            by_row.update(zip(rows.tolist(), maps, strict=True))
         own = [by_row[row] for row in range(len(images))]
         grids = whole.new_tensor([cells.shape[-2:] for cells in own])
         height, width = grids.amax(0).tolist()
@@ -72,12 +123,12 @@ class ImageEncoder(nn.Module):
         return ImageFeatures(torch.stack(padded), grids, grids / sizes)
 
     def expects(self, normalize: Normalize) -> bool:
-        """Whether this gives RGB with the backbone's own statistics."""
+        """Return whether `normalize` gives RGB with the backbone's own statistics."""
         pixels = torch.tensor([[0, 255], [60, 200], [120, 10]], device=self.mean.device)[:, None]
         return torch.allclose(normalize.on_device(pixels), self.normalised(pixels), atol=1e-4)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """RGB from 0 to 255, as the backbone takes it."""
+        """Normalise RGB from 0 to 255 as the backbone expects."""
         return (pixels - self.mean) / self.std
 
     def _needs_whole_batch(self) -> bool:
@@ -105,11 +156,9 @@ class ImageEncoder(nn.Module):
 def _create_backbone(name: str, pretrained: bool, options: Mapping[str, Any]) -> Any:
     import timm
 
+    if pretrained and not name:
+        raise ConfigError("the default backbone has no pretrained weights. Name a timm model as BACKBONE.")
     if not name:
-        if pretrained:
-            raise ConfigError(
-                "the default backbone has no pretrained weights. Name a timm model as BACKBONE."
-            )
         name, options = _SMALL_BACKBONE, {**_SMALL_OPTIONS, **options}
     if ":" not in name and not timm.is_model(name):
         raise ConfigError(f"BACKBONE: timm has no model {name}. {suggest(name, timm.list_models()):.200}")

@@ -43,6 +43,7 @@ class TextEncoder(nn.Module):
         self._max_length = getattr(model.config, "max_position_embeddings", None)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Return the last layer's vector for each token."""
         if self._max_length and input_ids.shape[1] > self._max_length:
             raise ConfigError(
                 f"a text has {input_ids.shape[1]} tokens, but the text encoder takes {self._max_length}. "
@@ -51,7 +52,7 @@ class TextEncoder(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
     def new_word_classifier(self) -> nn.Module:
-        """A module from vectors to token logits. It shares no weights, so it can be sharded on its own."""
+        """Return a module from vectors to token logits. It shares no weights, so it can be sharded alone."""
         import transformers
 
         config = self.model.config

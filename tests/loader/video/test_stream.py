@@ -15,8 +15,8 @@ from tests.loader.video.setups import captioned, config, evaluation_batches, fra
 from uniloader import ConfigError, DataError, build_train_loader
 from uniloader.io.video.frames import VideoFrames
 from uniloader.loader.run_setup import RunSetup
-from uniloader.modeling.image_features import ImageFeatures
-from uniloader.modeling.masked_clips import encode_clips
+from uniloader.modeling.encoders import encode_clips
+from uniloader.modeling.image_encoder import ImageFeatures
 
 RANDOM = [{"NAME": "ResizeShortestEdge", "SIZE": 32}, {"NAME": "RandomCrop", "SIZE": 24}, "RandomFlip"]
 

@@ -1,5 +1,6 @@
-"""Writing a caption, token by token."""
+"""Writing a caption token by token, with beam search."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
-from uniloader.modeling.beam_search import beam_search
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
 from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
@@ -53,6 +53,7 @@ class CaptionHead(nn.Module):
         self.start = nn.Parameter(torch.randn(1, 1, dim))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_caption`, summed over the predicted tokens, with their count."""
         memory = self.decoder.memory(self.encoders.images(batch))
         hidden = self._decode(batch["input_ids"][:, :-1], *memory)
         scored = batch["labels"] != IGNORE_LABEL
@@ -61,6 +62,7 @@ class CaptionHead(nn.Module):
         return {"loss_caption": (loss, len(logits))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return `captions`: one generated text for each image."""
         memory, mask = self.decoder.memory(self.encoders.images(batch))
         end_id = next(iter(self.tokenizer.suffix_ids), None)
         unwritten = sorted(self.tokenizer.special_ids - {end_id})
@@ -71,14 +73,9 @@ class CaptionHead(nn.Module):
             return logits.log_softmax(-1)
 
         given = [*self.prompt_ids, *self.tokenizer.prefix_ids]
-        prefix = torch.tensor(given, dtype=torch.int64, device=memory.device)
+        prefixes = torch.tensor(given, dtype=torch.int64, device=memory.device).expand(len(memory), -1)
         written = beam_search(
-            next_log_probs,
-            prefix.expand(len(memory), -1),
-            end_id,
-            self.max_tokens,
-            self.beam_size,
-            self.length_penalty,
+            next_log_probs, prefixes, end_id, self.max_tokens, self.beam_size, self.length_penalty
         )
         return {"captions": [self.tokenizer.decode(ids) for ids in written]}
 
@@ -90,3 +87,46 @@ class CaptionHead(nn.Module):
         places, channels = (torch.arange(n, device=ids.device) for n in text.shape[1:])
         sinusoids = (places[:, None] / 1000 ** (channels // 2 * 2 / dim) + channels % 2 * torch.pi / 2).sin()
         return self.decoder(text + sinusoids.to(text.dtype), None, memory, mask)
+
+
+def beam_search(
+    next_log_probs: Callable[[Tensor, Tensor], Tensor],
+    prefixes: Tensor,
+    end_id: int | None,
+    max_tokens: int,
+    beams: int,
+    length_penalty: float,
+) -> list[list[int]]:
+    """Return the best continuation of each row of `prefixes`, without its end token. One beam is greedy.
+
+    `next_log_probs(ids, rows)` gives (N, vocabulary) for N unfinished sequences and the rows they continue.
+    Sequences are ranked by log-probability over length to the power of `length_penalty`. Rows do not
+    affect each other.
+    """
+    count, start = prefixes.shape
+    rows = torch.arange(count, device=prefixes.device)[:, None]
+    ids = prefixes[:, None].expand(-1, beams, -1)
+    totals = torch.full((count, beams), -torch.inf, device=prefixes.device)
+    totals[:, 0] = 0
+    lengths = torch.zeros_like(totals)
+    growing = totals == 0
+    for _ in range(max_tokens):
+        if not growing.any():
+            break
+        log_probs = next_log_probs(ids[growing], growing.nonzero()[:, 0]).float()
+        best = log_probs.topk(min(beams, log_probs.shape[1]))
+        width = best.values.shape[1]
+        # A finished sequence competes on as its own only continuation, at no further cost.
+        gains = totals.new_full((count, beams, width), -torch.inf)
+        gains[..., 0] = 0
+        tokens = ids.new_full(gains.shape, end_id or 0)
+        gains[growing], tokens[growing] = best.values, best.indices
+        candidates, lengths = totals[..., None] + gains, lengths + growing
+        kept = (candidates / lengths.clamp(min=1)[..., None] ** length_penalty).flatten(1).topk(beams).indices
+        parents, chosen = kept // width, tokens.flatten(1)[rows, kept]
+        ids = torch.cat([ids[rows, parents], chosen[..., None]], 2)
+        totals, lengths = candidates.flatten(1)[rows, kept], lengths[rows, parents]
+        growing = growing[rows, parents] & totals.isfinite()
+        if end_id is not None:
+            growing &= chosen != end_id
+    return [row[: row.index(end_id)] if end_id in row else row for row in ids[:, 0, start:].tolist()]

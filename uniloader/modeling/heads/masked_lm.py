@@ -22,10 +22,12 @@ class MaskedLMHead(nn.Module):
         self.words = encoders.new_word_classifier()
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_mlm`, summed over the masked tokens, with their count."""
         _, _, losses = self._score(batch)
         return {"loss_mlm": (losses.sum(), len(losses))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return the (B, L) `predictions`, with the masked tokens filled in, and their `losses`."""
         masked, logits, losses = self._score(batch)
         return {
             "predictions": batch["input_ids"].masked_scatter(masked, logits.argmax(-1)),

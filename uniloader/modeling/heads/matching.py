@@ -8,7 +8,7 @@ from torch.nn import functional
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
-from uniloader.modeling.image_features import masked_mean
+from uniloader.modeling.image_encoder import masked_mean
 from uniloader.structures import Batch
 
 
@@ -23,10 +23,12 @@ class MatchingHead(nn.Module):
         self.classify = nn.Sequential(nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, 2))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_matching`, summed over the pairs, with their count."""
         loss = functional.cross_entropy(self._logits(batch), batch["answers"], reduction="sum")
         return {"loss_matching": (loss, len(batch["answers"]))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return `predictions`: 1 for each text that is taken to match its image, else 0."""
         return {"predictions": self._logits(batch).argmax(-1)}
 
     def _logits(self, batch: Batch) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
-from uniloader.modeling.image_features import ImageFeatures, masked_mean
+from uniloader.modeling.image_encoder import ImageFeatures, masked_mean, region_embedding
 from uniloader.structures import IGNORE_LABEL, Batch
 
 _REGION_SIZE = 4
@@ -19,28 +19,26 @@ _REGION_SIZE = 4
 class MultipleChoiceHead(nn.Module):
     """Scores a question joined to a choice, after `layers` layers have attended to the image.
 
-    A token that names a box also gets that box's looks and place.
+    A token that names a box also gets that box's appearance and place.
     """
 
     def __init__(self, encoders: Encoders, layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
         self.encoders, dim = encoders, encoders.text_dim
         self.fusion = Fusion(dim, encoders.image_dim, layers, dropout)
-        self.looks = nn.Sequential(
-            nn.Flatten(), nn.Linear(encoders.image_dim * _REGION_SIZE**2, dim), nn.LayerNorm(dim)
-        )
+        self.looks = region_embedding(encoders.image_dim, _REGION_SIZE, dim)
         self.place = nn.Linear(4, dim)
         self.wording = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, dim))
         self.score = nn.Sequential(nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, 1))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
-        answers = batch["answers"]
-        loss = functional.cross_entropy(
-            self._logits(batch), answers, ignore_index=IGNORE_LABEL, reduction="sum"
-        )
+        """Return `loss_choice`, summed over the questions that have an answer, with their count."""
+        logits, answers = self._logits(batch), batch["answers"]
+        loss = functional.cross_entropy(logits, answers, ignore_index=IGNORE_LABEL, reduction="sum")
         return {"loss_choice": (loss, int((answers != IGNORE_LABEL).sum()))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return `choice_scores`: the (questions, choices) probabilities."""
         return {"choice_scores": self._logits(batch).softmax(1)}
 
     def _logits(self, batch: Batch) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
-from uniloader.modeling.image_features import ImageFeatures, masked_mean
+from uniloader.modeling.image_encoder import ImageFeatures, masked_mean
 from uniloader.structures import Batch
 
 _L1_WEIGHT = 2.0
@@ -30,6 +30,7 @@ class ReferringExpressionHead(nn.Module):
         self.box = nn.Sequential(nn.Linear(dim, dim), nn.GELU(), nn.Linear(dim, 4))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_referent_place` and `loss_referent_box`, summed over the texts, with their count."""
         from torchvision.ops import generalized_box_iou_loss
 
         images = self.encoders.images(batch)
@@ -49,6 +50,7 @@ class ReferringExpressionHead(nn.Module):
         }
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return `boxes`: one for each text, as xyxy in the pixels of `images`."""
         images, rows = self.encoders.images(batch), batch.get("text_to_image", slice(None))
         logits, boxes = self._offers(batch, images)
         best = boxes[torch.arange(len(boxes)), logits.argmax(1)] * _extents(images)[rows]

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
-from uniloader.modeling.image_features import masked_mean
+from uniloader.modeling.image_encoder import masked_mean
 from uniloader.structures import Batch
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
@@ -40,6 +40,7 @@ class RetrievalHead(nn.Module):
         self.log_scale = nn.Parameter(torch.tensor([-math.log(temperature)]))  # FSDP shards no scalars
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_retrieval`, summed over this rank's pairs, with their count."""
         own, groups = torch.stack(self._embed(batch), 1), batch["group_ids"]
         every, every_group, first = own, groups, 0
         if self.gather and comm.get_world_size() > 1:
@@ -57,6 +58,7 @@ class RetrievalHead(nn.Module):
         return {"loss_retrieval": (loss, len(own))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return the `image_embeddings` and `text_embeddings`, as unit vectors."""
         images, texts = self._embed(batch)
         return {"image_embeddings": images, "text_embeddings": texts}
 

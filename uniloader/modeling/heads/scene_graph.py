@@ -11,9 +11,8 @@ from torch.nn import functional
 from uniloader.config import HEADS
 from uniloader.modeling.detector import REGION_SIZE, Detector
 from uniloader.modeling.encoders import Encoders
-from uniloader.modeling.frequency_prior import FrequencyPrior
-from uniloader.modeling.image_features import ImageFeatures
-from uniloader.modeling.predicates import PredicateClassifier
+from uniloader.modeling.image_encoder import ImageFeatures, region_embedding
+from uniloader.modeling.predicates import FrequencyPrior, PredicateClassifier
 from uniloader.structures import Batch, Dataset, Metadata
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -64,15 +63,12 @@ class SceneGraphHead(nn.Module):
         if self.mode == "SGDet":
             self.detector = Detector(encoders.image_dim, dim, self.num_classes, max_objects)
         elif self.mode == "SGCls":
-            self.classes = nn.Sequential(
-                nn.Flatten(),
-                nn.Linear(encoders.image_dim * REGION_SIZE**2, 2 * dim),
-                nn.LayerNorm(2 * dim),
-                nn.GELU(),
-                nn.Linear(2 * dim, self.num_classes - 1),  # a given box is never the background
-            )
+            self.classes = region_embedding(encoders.image_dim, REGION_SIZE, 2 * dim)
+            # A given box is never the background.
+            self.classes.extend([nn.GELU(), nn.Linear(2 * dim, self.num_classes - 1)])
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_predicate` and the mode's losses for the objects, each as (sum, count)."""
         objects, images = batch["targets"], self._images(batch)
         labels, examples = [own["labels"] for own in objects], [_examples(own) for own in objects]
         _check_ids(labels, batch, "class", self.num_classes)
@@ -82,10 +78,8 @@ class SceneGraphHead(nn.Module):
             objects, losses = self.detector(images, batch["image_sizes"], objects)
             examples = [torch.cat([rows, _repeats(own)]) for rows, own in zip(examples, labels, strict=True)]
         elif self.mode == "SGCls":
-            classes = torch.cat(labels) - 1
-            loss = functional.cross_entropy(
-                self._class_logits(images, objects), classes, ignore_index=-1, reduction="sum"
-            )
+            logits, classes = self._class_logits(images, objects), torch.cat(labels) - 1
+            loss = functional.cross_entropy(logits, classes, ignore_index=-1, reduction="sum")
             losses["loss_class"] = (loss, int((classes >= 0).sum()))
         logits = self.predicates(images, objects, [rows[:, :2] for rows in examples])
         wanted = torch.cat(examples)[:, 2]
@@ -94,16 +88,13 @@ class SceneGraphHead(nn.Module):
         return {**losses, "loss_predicate": (loss, len(wanted))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return `graphs`: each image's objects, their ordered `pairs` and the `predicate_scores`."""
         images = self._images(batch)
         objects = self._objects(batch, images)
         pairs = [_distinct(own["boxes"]).nonzero() for own in objects]
         scores = self.predicates(images, objects, pairs).softmax(-1).split([len(own) for own in pairs])
-        return {
-            "graphs": [
-                {**own, "pairs": ends, "predicate_scores": rows}
-                for own, ends, rows in zip(objects, pairs, scores, strict=True)
-            ]
-        }
+        graphs = zip(objects, pairs, scores, strict=True)
+        return {"graphs": [{**own, "pairs": ends, "predicate_scores": rows} for own, ends, rows in graphs]}
 
     def _images(self, batch: Batch) -> Any:
         return self.encoders.images(batch) if "images" in batch or self.mode != "PredCls" else None
@@ -132,12 +123,8 @@ class SceneGraphHead(nn.Module):
 def _check_ids(ids: Sequence[Tensor], batch: Batch, kind: str, count: int) -> None:
     every = torch.cat(list(ids))
     if ((every < 0) | (every >= count)).any():
-        key, wrong = next(
-            (key, i)
-            for key, own in zip(batch["keys"], ids, strict=True)
-            for i in own.tolist()
-            if not 0 <= i < count
-        )
+        by_key = zip(batch["keys"], ids, strict=True)
+        key, wrong = next((key, i) for key, own in by_key for i in own.tolist() if not 0 <= i < count)
         raise DataError(
             f"sample {key} has the {kind} id {wrong}, but the head knows 0 to {count - 1}. "
             "Fix the record, or set the head's NUM_CLASSES and NUM_PREDICATES."

@@ -49,11 +49,13 @@ class SuperResolutionHead(nn.Module):
         self.detail = nn.Sequential(*layers, last, nn.PixelShuffle(scale))
 
     def forward(self, batch: Batch) -> dict[str, Any]:
+        """Return `loss_super_resolution`, the sum of the clips' mean squared errors, with their count."""
         restored, _, targets = self._restore(batch)
         errors = [(ours - target).square().mean() for ours, target in zip(restored, targets, strict=True)]
         return {"loss_super_resolution": (torch.stack(errors).sum(), len(errors))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
+        """Return each clip's middle frame from 0 to 1, as `predictions`, `bicubic` and `targets`."""
         return dict(zip(("predictions", "bicubic", "targets"), self._restore(batch), strict=True))
 
     def _restore(self, batch: Batch) -> list[list[Tensor]]:
@@ -62,10 +64,8 @@ class SuperResolutionHead(nn.Module):
         height, width = (side - side % self.scale for side in clips.shape[-2:])
         if not height or not width:
             raise ConfigError(f"the frames are smaller than SCALE, {self.scale}. Crop larger ones.")
-        count = clips.shape[1]
-        clips = clips[
-            :, [min(max(count // 2 + step, 0), count - 1) for step in _NEIGHBOURS], :, :height, :width
-        ]
+        seen = [min(max(clips.shape[1] // 2 + step, 0), clips.shape[1] - 1) for step in _NEIGHBOURS]
+        clips = clips[:, seen, :, :height, :width]
         small_size = height // self.scale, width // self.scale
         small = functional.interpolate(clips.flatten(1, 2), small_size, mode="bicubic", antialias=True)
         bicubic = functional.interpolate(small[:, 3:6], (height, width), mode="bicubic")
@@ -83,7 +83,6 @@ class SuperResolutionHead(nn.Module):
             return clips.permute(0, *axes).float() / (1 if self._output.normalized else 255)
         clips = clips.reshape(len(clips), -1, *clips.shape[-3:]).float()
         if self._normalize is not None:
-            clips = (clips - clips.new_tensor(self._normalize.offset)) / clips.new_tensor(
-                self._normalize.gain
-            )
+            offset, gain = clips.new_tensor(self._normalize.offset), clips.new_tensor(self._normalize.gain)
+            clips = (clips - offset) / gain
         return clips / 255
