@@ -6,7 +6,7 @@ from tests.io.video.painted import numbers_in, sequential_frames, write_video
 from tests.loader.video.setups import captioned, config, evaluation_batches, training_batches
 from uniloader import ConfigError
 from uniloader.io.video.frames import VideoFrames
-from uniloader.tasks.sequence_output import SequenceOutput
+from uniloader.tasks.frame_sequence import SequenceOutput
 
 WINDOWS = {"NAME": "VideoFolder", "ROOT": "videos"}
 

@@ -4,8 +4,7 @@ import torch
 from tests.text.vocabularies import MASK, bert, ids, write_clip
 from uniloader import ConfigError
 from uniloader.text.clip import ClipTokenizer
-from uniloader.text.encoding import TextEncoder
-from uniloader.text.template import Template
+from uniloader.text.encoding import Template, TextEncoder
 
 
 def collated(encoder, *texts):

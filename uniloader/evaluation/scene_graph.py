@@ -56,6 +56,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options. Without `ZERO_SHOT`, the training set is left out."""
         arguments = plain_arguments(cls, cfg)
         # Given as an argument, the training set is not built, so its files need not be there.
         return arguments if arguments.get("zero_shot", True) else {**arguments, "train_dataset": None}

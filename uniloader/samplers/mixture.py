@@ -62,9 +62,9 @@ class MixtureSampler:
 
         def batch(number: int) -> Indices:
             first = pass_index * len(self) + number * self._batch_size
-            seats = self._shares.seats(first, first + self._batch_size)
-            # Evenly spaced seats could fall in step with the ranks' slices, and tie a dataset to a rank.
-            parts, draws = np.array(seats)[Permutation(len(seats), hash_key(self.stream_key, first))[:]].T
+            turns = self._shares.turns(first, first + self._batch_size)
+            # Evenly spaced turns could fall in step with the ranks' slices, and tie a dataset to a rank.
+            parts, draws = np.array(turns)[Permutation(len(turns), hash_key(self.stream_key, first))[:]].T
             indices = np.empty_like(draws)
             for part, places in by_value(parts):
                 passes, offsets = divmod(draws[places], len(self._spans[part]))

@@ -1,5 +1,6 @@
 """Choosing the answer to a question about an image or clip, and the reason for it."""
 
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -10,10 +11,14 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS
 from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
-from uniloader.tasks.mentions import NO_BOX, Tokens, grounded_tokens
 from uniloader.tasks.regions import as_target
 from uniloader.text.encoding import pad_rows
 from uniloader.utils.errors import ConfigError, DataError
+
+NO_BOX = -1
+
+Tokens = list[tuple[int, int]]
+"""Each token's id, and the row of the box that it names."""
 
 
 @TASKS.register(built_in=True)
@@ -67,6 +72,7 @@ class MultipleChoice:
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         questions, answers = zip(*(question for item in items for question in item["questions"]), strict=True)
         most = max(map(len, questions))
+        counts = torch.tensor([len(choices) for choices in questions])
         rows: list[Tokens] = [row for own in questions for row in own + [[]] * (most - len(own))]
 
         def stacked(values: list[list[int]], fill: int) -> torch.Tensor:
@@ -76,8 +82,7 @@ class MultipleChoice:
             "input_ids": stacked([[token for token, _ in row] for row in rows], self.tokenizer.pad_id),
             "attention_mask": stacked([[1] * len(row) for row in rows], 0),
             "mentions": stacked([[box for _, box in row] for row in rows], NO_BOX),
-            "choice_mask": torch.arange(most)
-            < torch.tensor([len(choices) for choices in questions])[:, None],
+            "choice_mask": torch.arange(most) < counts[:, None],
             "answers": torch.tensor(answers),
             "question_to_image": torch.tensor([i for i, item in enumerate(items) for _ in item["questions"]]),
             "targets": [item["target"] for item in items],
@@ -87,10 +92,8 @@ class MultipleChoice:
         """The longer of the two is cut first. A question loses its start, as a given answer ends it."""
         choice = choice[: max(self._room // 2, self._room - len(question))]
         question = question[len(choice) - self._room :]
-        start, end = (
-            [(token, NO_BOX) for token in ids]
-            for ids in (self.tokenizer.prefix_ids, self.tokenizer.suffix_ids)
-        )
+        start = [(token, NO_BOX) for token in self.tokenizer.prefix_ids]
+        end = [(token, NO_BOX) for token in self.tokenizer.suffix_ids]
         return [*start, *question, *end, *choice, *end]
 
 
@@ -108,3 +111,29 @@ def _position(answer: Any, choices: Sequence[str] | None, kind: str) -> int:
             "Give a choice's text, or its position from 0."
         )
     return int(answer)
+
+
+def grounded_tokens(tokenizer: Tokenizer, text: str, named: Sequence[int], sample: Sample) -> Tokens:
+    """Tokenize a text whose words point at boxes, as in `Why does person 2 smile ?`.
+
+    The text writes each of the record's `named` boxes as its class and its number. A crop renumbers the
+    boxes, so those numbers become the rows that the boxes have in the sample.
+    """
+    box_ids = [] if sample.box_ids is None else list(sample.box_ids)
+    rows = {box: box_ids.index(box) for box in named if box in box_ids}
+    pieces, end = [], 0
+    if rows:
+        # The class keeps "2 cups" from being taken for a mention of box 2.
+        forms = (f"{_class_pattern(sample, row)} {box}" for box, row in rows.items())
+        for match in re.finditer(rf" ?\b(?:{'|'.join(forms)})\b", text, re.IGNORECASE):
+            name, _, box = match[0].rpartition(" ")
+            pieces += [(text[end : match.start()], NO_BOX), (f"{name} {rows[int(box)]}", rows[int(box)])]
+            end = match.end()
+    pieces.append((text[end:], NO_BOX))
+    return [(token, row) for piece, row in pieces if piece for token in tokenizer.tokenize(piece)[0]]
+
+
+def _class_pattern(sample: Sample, row: int) -> str:
+    """Any word, where the class has no known name."""
+    label, names = 0 if sample.labels is None else sample.labels[row], sample.metadata.class_names
+    return re.escape(names[label]) if 0 < label < len(names) else r"\w+"

@@ -9,12 +9,15 @@ from uniloader.structures import Sample
 
 
 def as_target(**arrays: Any) -> dict[str, torch.Tensor]:
-    """The arrays that are not None, as tensors of their own."""
+    """Return copies, as tensors, of the arrays that are not None."""
     return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
 
 
 def to_original(sample: Sample) -> list[float]:
-    """(scale x, scale y, offset x, offset y): original pixel = pixel of `sample.image` × scale + offset."""
+    """Return (scale x, scale y, offset x, offset y), which map `sample.image` back to the original.
+
+    An original pixel is the pixel × scale + offset.
+    """
     if sample.image is None or sample.window is None:
         return [1.0, 1.0, 0.0, 0.0]
     left, top, right, bottom = sample.window

@@ -46,13 +46,11 @@ class SceneGraph:
         subjects, objects, predicates = graph["relations"].T
         matrix = np.zeros((len(graph["boxes"]),) * 2, dtype=np.int64)
         matrix[subjects, objects] = predicates
-        item: dict[str, Any] = {
-            "target": as_target(**graph, predicate_matrix=matrix, attributes=sample.attributes)
-        }
-        if self.stage != "train":
-            original = _graph(sample.original_boxes, sample.record.labels, sample.record.relations)
-            item.update(original=as_target(**original), to_original=to_original(sample))
-        return item
+        target = as_target(**graph, predicate_matrix=matrix, attributes=sample.attributes)
+        if self.stage == "train":
+            return {"target": target}
+        original = _graph(sample.original_boxes, sample.record.labels, sample.record.relations)
+        return {"target": target, "original": as_target(**original), "to_original": to_original(sample)}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch: Batch = {"targets": [item["target"] for item in items]}

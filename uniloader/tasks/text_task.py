@@ -7,18 +7,18 @@ import torch
 from uniloader.config import CfgNode, plain_arguments
 from uniloader.config.components import Options
 from uniloader.structures import Batch
-from uniloader.text.encoding import TextEncoder
-from uniloader.text.template import Template
+from uniloader.text.encoding import Template, TextEncoder
 from uniloader.utils.errors import ConfigError
 
 
 class TextTask:
-    """A task whose `text` encodes for it, and whose constructor takes a `template`."""
+    """The base of the tasks on text. A subclass sets `text`, and may take a `template`."""
 
     text: TextEncoder
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options, with `TEMPLATE` as a `Template`."""
         arguments = plain_arguments(cls, cfg)
         if "template" in arguments:
             if not isinstance(arguments["template"], CfgNode):
@@ -30,7 +30,7 @@ class TextTask:
         return arguments
 
     def collate_rows(self, items: list[dict[str, Any]], stage: str) -> Batch:
-        """The items' `rows` of ids, flattened. Training has one each; evaluation says whose they are."""
+        """Pad all the items' `rows` of ids into a batch. Evaluation adds `text_to_image`, each row's item."""
         batch = self.text.collate([row for item in items for row in item["rows"]])
         if stage != "train":
             batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])

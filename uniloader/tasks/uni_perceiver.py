@@ -60,6 +60,7 @@ class UniPerceiverLayout:
     def from_config(
         cls, cfg: CfgNode, root_cfg: CfgNode, task_name: str, batch_size: int, topology: Topology, stage: str
     ) -> dict[str, Any]:
+        """Build the inner `TASK`, and fill `task_info` from the task's entry in the config."""
         entry, share = task_config(root_cfg, task_name), -(-batch_size // topology.world_size)
         arguments = plain_arguments(cls, cfg, skip=["task"])
         info = {
@@ -82,6 +83,7 @@ class UniPerceiverLayout:
         return {**batch, "sample_info": [item["info"] for item in items]}
 
     def finish(self, batch: Batch) -> Batch:
+        """Add Uni-Perceiver's keys to the finished batch."""
         infos, padding = batch.pop("sample_info"), batch["attention_mask"] == 0
         ids, rows = batch["input_ids"].masked_fill(padding, 0), len(infos)
         inputs, targets = [], []

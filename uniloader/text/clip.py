@@ -6,6 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from uniloader.config import TOKENIZERS, CfgNode, configurable, plain_arguments
@@ -47,6 +48,7 @@ class ClipTokenizer:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options. `PATH` becomes absolute if it exists, and is otherwise a hub name."""
         arguments = plain_arguments(cls, cfg)
         return {k: hub_name_or_path(cfg, value) if k == "path" else value for k, value in arguments.items()}
 
@@ -72,12 +74,9 @@ def _build(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Any:
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
     backend = Tokenizer(models.BPE(vocabulary, merges, end_of_word_suffix=_END_OF_WORD))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORD), behavior="removed", invert=True),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    into_words = pre_tokenizers.Split(Regex(_WORD), behavior="removed", invert=True)
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
     backend.decoder = decoders.ByteLevel()
     # These are cut out before words are, so punctuation cannot swallow their first characters.
     backend.add_special_tokens(list(_SPECIAL_TOKENS))
@@ -107,8 +106,7 @@ def _find(path: str) -> str:
 
 
 def _read(file: str) -> _Model:
-    with open(file, "rb") as stream:
-        data = stream.read()
+    data = Path(file).read_bytes()
     try:
         text = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
         return _from_json(json.loads(text)) if file.endswith(".json") else _from_merges(text)

@@ -1,13 +1,42 @@
-"""From texts to padded ids."""
+"""From texts to padded ids: templates, truncation, padding and masking."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
-from uniloader.text.template import Template
 from uniloader.utils.errors import ConfigError
+
+_INSERT_AT = 10
+
+MaskPosition = Literal["append", "prepend", "replace", "insert"]
+NEVER_MASKED = -1
+
+
+@dataclass(frozen=True)
+class Template:
+    """The `TEMPLATE` option of the text tasks.
+
+    Args:
+        prompt: Goes before the text, between special tokens of its own. It is never cut, masked or
+            predicted, and does not count towards `MAX_LENGTH`.
+        mask_position: Adds a mask token to the text, once that is padded to `MAX_LENGTH`: after the padding,
+            before the first token, in place of the first token, or at index 10.
+    """
+
+    prompt: str = ""
+    mask_position: MaskPosition | None = None
+
+    def with_mask(self, padded: list[int], mask: int) -> list[int]:
+        """Return a padded row of ids, attention or labels, with `mask` in the mask token's place."""
+        if self.mask_position is None:
+            return padded
+        at = {"append": len(padded), "insert": _INSERT_AT}.get(self.mask_position, 0)
+        return [*padded[:at], mask, *padded[at + (self.mask_position == "replace") :]]
 
 
 class TextEncoder:
@@ -32,27 +61,27 @@ class TextEncoder:
                 f"MAX_LENGTH is {max_length}, which leaves no room beside the special tokens. "
                 f"Give {max_length - self.room + 1} or more."
             )
-        if self.template.mask_position is not None and tokenizer.mask_id is None:
-            raise ConfigError("the tokenizer has no mask token. Give this task a TOKENIZER that has one.")
+        self._mask_id = _mask_id(tokenizer) if self.template.mask_position is not None else 0
         prompt = tokenizer.tokenize(self.template.prompt)[0] if self.template.prompt else []
         self.prompt_ids = [*tokenizer.prefix_ids, *prompt, *tokenizer.suffix_ids] if prompt else []
 
     @property
     def mask_column(self) -> int:
-        """Where the template's mask token stands in every row of a batch."""
+        """The column of the template's mask token, which is the same in every row of a batch."""
         return len(self.prompt_ids) + self.template.with_mask([0] * self.max_length, 1).index(1)
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of `text` between the special tokens, cut to `max_length`."""
         return self.frame(self.tokenizer.tokenize(text)[0])
 
     def frame(self, ids: Sequence[int]) -> list[int]:
-        """As many of the ids as fit, between the special tokens, which truncation thus keeps."""
+        """Return as many of the ids as fit between the special tokens, which are never cut."""
         return [*self.tokenizer.prefix_ids, *ids[: self.room], *self.tokenizer.suffix_ids]
 
     def collate(self, rows: Sequence[Sequence[int]], labels: Sequence[Sequence[int]] | None = None) -> Batch:
-        """`input_ids` and `attention_mask`, and `labels` if given. Masks follow lengths, never ids."""
+        """Pad rows into `input_ids`, `attention_mask` and any `labels`. The mask follows lengths, not ids."""
         width = max([self.max_length if self.pad_to_max else 0, *map(len, rows)])
-        prompt, tokenizer = self.prompt_ids, self.tokenizer
+        prompt = self.prompt_ids
 
         def stacked(rows: Sequence[Sequence[int]], before: list[int], fill: int, mask: int) -> torch.Tensor:
             def laid_out(row: Sequence[int]) -> list[int]:
@@ -61,7 +90,7 @@ class TextEncoder:
             return pad_rows([laid_out(row) for row in rows], len(laid_out([])), fill)
 
         batch = {
-            "input_ids": stacked(rows, prompt, tokenizer.pad_id, tokenizer.mask_id or 0),
+            "input_ids": stacked(rows, prompt, self.tokenizer.pad_id, self._mask_id),
             "attention_mask": stacked([[1] * len(row) for row in rows], [1] * len(prompt), 0, 1),
         }
         if labels is not None:
@@ -70,6 +99,7 @@ class TextEncoder:
 
 
 def pad_rows(rows: Sequence[Sequence[int]], width: int, fill: int) -> torch.Tensor:
+    """Return the rows as one int64 tensor, each padded to `width` with `fill`."""
     padded = np.full((len(rows), width), fill, dtype=np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
@@ -77,6 +107,41 @@ def pad_rows(rows: Sequence[Sequence[int]], width: int, fill: int) -> torch.Tens
 
 
 def word_id(tokenizer: Tokenizer, word: str) -> int | None:
-    """The id of a word that is one ordinary token, else None."""
+    """Return the id of a word that is one ordinary token, else None."""
     ids, _ = tokenizer.tokenize(word)
     return ids[0] if len(ids) == 1 and ids[0] not in tokenizer.special_ids else None
+
+
+class Masker:
+    """Hides tokens for masked language modelling. It selects units, such as words, with probability `prob`.
+
+    One further draw per unit decides for all its tokens: the mask token with probability `replace_prob`,
+    random ordinary tokens with `random_prob`, or else no change.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prob: float, replace_prob: float, random_prob: float) -> None:
+        self._mask_id = _mask_id(tokenizer)
+        if min(prob, replace_prob, random_prob) < 0 or max(prob, replace_prob + random_prob) > 1 + 1e-9:
+            raise ConfigError(
+                "MASK_PROB, and REPLACE_PROB plus RANDOM_PROB, are probabilities. Keep each from 0 to 1."
+            )
+        self._ordinary_ids = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
+        self._prob, self._replace_prob, self._random_prob = prob, replace_prob, random_prob
+
+    def __call__(
+        self, ids: Sequence[int], units: Sequence[int], rng: Generator
+    ) -> tuple[list[int], list[int]]:
+        """Return the masked ids and their labels. `units` has each token's unit, or `NEVER_MASKED`."""
+        original, unit = np.asarray(ids, dtype=np.int64), np.asarray(units, dtype=np.int64)
+        choice, fate = rng.random((2, unit.max(initial=0) + 1))[:, unit]
+        selected = (choice < self._prob) & (unit != NEVER_MASKED)
+        masked = np.where(selected & (fate < self._replace_prob), self._mask_id, original)
+        randomised = selected & (fate >= self._replace_prob) & (fate < self._replace_prob + self._random_prob)
+        masked[randomised] = rng.choice(self._ordinary_ids, size=randomised.sum())
+        return masked.tolist(), np.where(selected, original, IGNORE_LABEL).tolist()
+
+
+def _mask_id(tokenizer: Tokenizer) -> int:
+    if tokenizer.mask_id is None:
+        raise ConfigError("the tokenizer has no mask token. Give this task a TOKENIZER that has one.")
+    return tokenizer.mask_id

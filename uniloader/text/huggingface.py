@@ -42,6 +42,7 @@ class HuggingFaceTokenizer:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options. `PATH` becomes absolute if it exists, and is otherwise a hub name."""
         return {name: hub_name_or_path(cfg, path) for name, path in plain_arguments(cls, cfg).items()}
 
     def tokenize(self, text: str) -> tuple[list[int], list[int]]:

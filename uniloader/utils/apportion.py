@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 
 class Apportionment:
-    """Sainte-Laguë's method over positive `weights`. `owed` is how far each party starts behind its share.
+    """Shares out the positions 0, 1, 2, ... among parts with positive `weights`, by Sainte-Laguë's method.
 
-    Every party's n-th seat has a time at which it is due, and the earliest are served. So no total ever
-    falls, and the totals for any number of seats are found without walking there.
+    Each part's n-th position has a time at which it is due, and the earliest are served. So no total ever
+    falls, and the totals for any count are found without walking there. `owed` is how far each part starts
+    behind its share.
     """
 
     def __init__(self, weights: Sequence[float], owed: Sequence[float] | None = None) -> None:
@@ -16,24 +17,24 @@ class Apportionment:
         self.shares = [weight / total for weight in weights]
         self._owed = [0.0] * len(weights) if owed is None else owed
 
-    def totals(self, seats: int) -> list[int]:
-        """How many of the first `seats` each party has."""
-        parties = range(len(self.shares))
-        totals = [max(0, math.floor(seats * self.shares[p] + self._owed[p]) - 1) for p in parties]
-        for party in parties:
-            while self._due(party, totals[party] + 1)[0] <= seats:
-                totals[party] += 1
-        while sum(totals) > seats:
-            totals[max(self._due(p, totals[p]) for p in parties if totals[p])[1]] -= 1
-        while sum(totals) < seats:
-            totals[min(self._due(p, totals[p] + 1) for p in parties)[1]] += 1
+    def totals(self, count: int) -> list[int]:
+        """Return how many of the first `count` positions each part has."""
+        parts = range(len(self.shares))
+        totals = [max(0, math.floor(count * self.shares[p] + self._owed[p]) - 1) for p in parts]
+        for part in parts:
+            while self._due(part, totals[part] + 1)[0] <= count:
+                totals[part] += 1
+        while sum(totals) > count:
+            totals[max(self._due(p, totals[p]) for p in parts if totals[p])[1]] -= 1
+        while sum(totals) < count:
+            totals[min(self._due(p, totals[p] + 1) for p in parts)[1]] += 1
         return totals
 
-    def seats(self, start: int, end: int) -> list[tuple[int, int]]:
-        """The seats from `start` up to `end` as they fall due: the party, and how many it had before."""
+    def turns(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Return, for each position from `start` up to `end`, its part and how many that part had before."""
         spans = enumerate(zip(self.totals(start), self.totals(end), strict=True))
-        seats = [(party, had) for party, span in spans for had in range(*span)]
-        return sorted(seats, key=lambda seat: self._due(seat[0], seat[1] + 1))
+        turns = [(part, had) for part, span in spans for had in range(*span)]
+        return sorted(turns, key=lambda turn: self._due(turn[0], turn[1] + 1))
 
-    def _due(self, party: int, nth: int) -> tuple[float, int]:
-        return (nth - 0.5 - self._owed[party]) / self.shares[party], party
+    def _due(self, part: int, nth: int) -> tuple[float, int]:
+        return (nth - 0.5 - self._owed[part]) / self.shares[part], part

@@ -30,21 +30,22 @@ _cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def has_process_group() -> bool:
+    """Return whether torch's default process group exists."""
     return dist.is_available() and dist.is_initialized()
 
 
 def get_world_size() -> int:
-    """The number of ranks in the process group."""
+    """Return the number of ranks in the process group, or 1 without one."""
     return dist.get_world_size() if has_process_group() else 1
 
 
 def get_rank() -> int:
-    """This process's rank in the process group."""
+    """Return this process's rank in the process group, or 0 without one."""
     return dist.get_rank() if has_process_group() else 0
 
 
 def current_topology() -> Topology:
-    """The process group's topology or, before one exists, the launcher's."""
+    """Return the process group's topology or, before one exists, the launcher's."""
     launched = launcher_topology() or Topology()
     if not has_process_group():
         return launched
@@ -53,23 +54,23 @@ def current_topology() -> Topology:
 
 
 def get_local_rank() -> int:
-    """This process's rank on its machine."""
+    """Return this process's rank on its machine."""
     told = os.environ.get("LOCAL_RANK")
     return current_topology().local_rank if told is None else int(told)
 
 
 def get_local_size() -> int:
-    """The number of ranks on this machine."""
+    """Return the number of ranks on this machine."""
     return current_topology().local_size
 
 
 def is_main_process() -> bool:
-    """Whether this is rank 0."""
+    """Return whether this is rank 0."""
     return get_rank() == 0
 
 
 def cpu_group(timeout: timedelta | None = None) -> Any:
-    """A gloo group of all ranks: Python objects should not pass through, or wait for, a GPU.
+    """Return a gloo group of all ranks, since Python objects should not pass through, or wait for, a GPU.
 
     The first call makes it, with that call's `timeout`.
     """
@@ -87,7 +88,7 @@ def synchronize() -> None:
 
 
 def broadcast(data: T, src: int = 0) -> T:
-    """Rank `src`'s picklable `data`, on every rank."""
+    """Return the picklable `data` of rank `src`, on every rank."""
     box = [data]
     if get_world_size() > 1:
         dist.broadcast_object_list(box, src=src, group=cpu_group())
@@ -95,7 +96,7 @@ def broadcast(data: T, src: int = 0) -> T:
 
 
 def all_gather(data: T) -> list[T]:
-    """Every rank's picklable `data`, in rank order, on every rank."""
+    """Return every rank's picklable `data`, in rank order, on every rank."""
     gathered = [data] * get_world_size()
     if len(gathered) > 1:
         dist.all_gather_object(gathered, data, group=cpu_group())
@@ -103,7 +104,7 @@ def all_gather(data: T) -> list[T]:
 
 
 def gather(data: T, dst: int = 0) -> list[T]:
-    """Every rank's picklable `data` on rank `dst`, and an empty list elsewhere."""
+    """Return every rank's picklable `data` on rank `dst`, and an empty list elsewhere."""
     gathered = [data] * get_world_size() if get_rank() == dst else []
     if get_world_size() > 1:
         dist.gather_object(data, gathered or None, dst=dst, group=cpu_group())
@@ -111,7 +112,7 @@ def gather(data: T, dst: int = 0) -> list[T]:
 
 
 def reduce_loss_dict(losses: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-    """Each loss averaged over the ranks that have it, on every rank and without gradients: for logging."""
+    """Average each loss over the ranks that have it, for logging. Several ranks get no gradients."""
     if get_world_size() < 2:
         return losses
     ranks = all_gather({name: float(loss.detach()) for name, loss in losses.items()})

@@ -18,18 +18,19 @@ VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def redact(text: str) -> str:
-    """`text` without the `user:password@` of its URLs, and with the signatures in their queries starred."""
+    """Return `text` without the `user:password@` of its URLs, and with their signatures starred."""
     if "://" not in text:
         return text
     return _SECRET_PARAMETER.sub(r"\1***", _USER.sub("://", text))
 
 
 def is_secret_option(name: str) -> bool:
+    """Return whether a storage option of this name may hold a credential."""
     return _SECRET_OPTION.search(name) is not None
 
 
 def without_credentials(value: Any, in_storage: bool = False) -> Any:
-    """A plain config tree with its URLs redacted, and without the secret options of storage profiles.
+    """Return a plain config tree with its URLs redacted, and without the secret options of storage profiles.
 
     An option that only names an environment variable, as `${NAME}`, is no secret.
     """

@@ -16,7 +16,7 @@ _LARGEST_SORTED = 4096
 
 
 def hash_key(*parts: int | str) -> int:
-    """A 64-bit hash of the parts, the same in every process and release."""
+    """Return a 64-bit hash of the parts, the same in every process and release."""
     digest = hashlib.blake2b(digest_size=8)
     for part in parts:
         text = f"s{len(part)}:{part}" if isinstance(part, str) else f"i{int(part)};"
@@ -25,17 +25,17 @@ def hash_key(*parts: int | str) -> int:
 
 
 def keyed_rng(*parts: int | str) -> np.random.Generator:
-    """A generator whose draws depend on the parts alone."""
+    """Return a generator whose draws depend on the parts alone."""
     return np.random.Generator(np.random.PCG64(hash_key(*parts)))
 
 
 def draw_key(rng: np.random.Generator) -> int:
-    """A key from the generator's raw bits, the one stream that NumPy promises to keep."""
+    """Draw a key from the generator's raw bits, the one stream that NumPy promises to keep."""
     return int(rng.bit_generator.random_raw())
 
 
 def mix(values: ArrayLike, key: int) -> NDArray[np.uint64]:
-    """A keyed 64-bit hash of each integer (the SplitMix64 finaliser)."""
+    """Return a keyed 64-bit hash of each integer (the SplitMix64 finaliser)."""
     bits = np.atleast_1d(values).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -46,7 +46,7 @@ class LazyOrder(Sequence[int]):
     """A sequence of indices that computes only those asked for. Subclasses give `__len__` and `take`."""
 
     def take(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The entries at `positions`, all of which are in range."""
+        """Return the entries at `positions`, all of which are in range."""
         raise NotImplementedError
 
     @overload

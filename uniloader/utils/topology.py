@@ -8,7 +8,7 @@ from uniloader.utils.errors import ConfigError
 
 @dataclass(frozen=True)
 class Topology:
-    """Ranks are numbered node by node, with `local_size` on each (0: all on one node)."""
+    """A process's place among the ranks, which are numbered node by node, `local_size` on each (0: all)."""
 
     rank: int = 0
     world_size: int = 1
@@ -25,19 +25,22 @@ class Topology:
 
     @property
     def local_rank(self) -> int:
+        """This process's rank on its node."""
         return self.rank % self.local_size
 
     @property
     def node(self) -> int:
+        """The number of this process's node, from 0."""
         return self.rank // self.local_size
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes."""
         return -(-self.world_size // self.local_size)
 
 
 def launcher_topology() -> Topology | None:
-    """What the variables of `torchrun`, `srun` or `launch` say, or None under no launcher."""
+    """Return what the variables of `torchrun`, `srun` or `launch` say, or None under no launcher."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         return Topology(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_WORLD_SIZE", 0)))

@@ -54,11 +54,11 @@ class Segment:
     def order(self, start: int, seed: int) -> list[str]:
         """The tasks of the block that begins at `start`."""
         end = min(start + BLOCK_STEPS, self.until or start + BLOCK_STEPS)
-        seats = self._shares.seats(start - self.start, end - self.start)
+        turns = self._shares.turns(start - self.start, end - self.start)
         order = (
-            Permutation(len(seats), hash_key(seed, "block", start))[:] if self.shuffled else range(len(seats))
+            Permutation(len(turns), hash_key(seed, "block", start))[:] if self.shuffled else range(len(turns))
         )
-        return [self.tasks[seats[position][0]] for position in order]
+        return [self.tasks[turns[position][0]] for position in order]
 
     def steps_before(self, step: int, seed: int) -> dict[str, int]:
         """Each task's steps from `start` up to any `step`."""
