@@ -24,7 +24,7 @@ from uniloader.demo.files import write_scene_graphs
 from uniloader.demo.scenes import COLOURS, PREDICATES, SHAPES, Scene, random_scene
 from uniloader.engine import run_config
 from uniloader.evaluation import referring_scores, scene_graph_scores
-from uniloader.evaluation.boxes import box_iou
+from uniloader.evaluation.evaluator import box_iou
 from uniloader.loader.run_setup import RunSetup
 
 Splits = dict[str, list[Scene]]

@@ -32,12 +32,14 @@ MOVED = {
     "datasets.visual_genome_json": "datasets.regions.visual_genome_json",
     "datasets.webdataset": "datasets.shards.webdataset",
     "datasets.windows": "datasets.video.base",
+    "evaluation.multiple_choice": "evaluation.accuracy",
     "loader.mixers": "loader.schedule.mixers",
     "loader.mixers.loss_driven": "loader.schedule.mixers.loss_driven",
     "loader.mixers.round_robin": "loader.schedule.mixers.round_robin",
     "loader.mixers.scheduled": "loader.schedule.mixers.scheduled",
     "loader.mixers.temperature": "loader.schedule.mixers.temperature",
     "loader.mixers.weighted": "loader.schedule.mixers.weighted",
+    "tasks.text_task": "tasks.base",
 }
 """Each released path below `uniloader`, and where that module is now."""
 

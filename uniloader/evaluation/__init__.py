@@ -1,10 +1,9 @@
 """One metric family per file: a plain function, and an evaluator that feeds it from batches."""
 
-from uniloader.evaluation.accuracy import AccuracyEvaluator, accuracy_scores
+from uniloader.evaluation.accuracy import AccuracyEvaluator, MultipleChoiceEvaluator, accuracy_scores
 from uniloader.evaluation.caption import CaptionEvaluator, caption_scores
 from uniloader.evaluation.evaluator import DatasetEvaluator, inference_on_dataset
 from uniloader.evaluation.masked_lm import MaskedLMEvaluator, masked_lm_scores
-from uniloader.evaluation.multiple_choice import MultipleChoiceEvaluator
 from uniloader.evaluation.referring_expression import ReferringExpressionEvaluator, referring_scores
 from uniloader.evaluation.retrieval import RetrievalEvaluator, retrieval_scores
 from uniloader.evaluation.scene_graph import SceneGraphEvaluator

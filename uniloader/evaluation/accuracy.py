@@ -1,13 +1,16 @@
-"""Accuracy, for any task whose answer is one of a few."""
+"""Accuracy, for any task whose answer is one of a few: a class, or one of a question's choices."""
 
+import logging
 from typing import Any
 
 import numpy as np
 
 from uniloader.config import EVALUATORS
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, concatenated, to_numpy
-from uniloader.structures import Batch
+from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 
 def accuracy_scores(predictions: Any, answers: Any) -> dict[str, float]:
@@ -43,3 +46,62 @@ class AccuracyEvaluator(DatasetEvaluator):
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("answers.json", [{"key": sample.key, **sample.result} for sample in samples])
         return accuracy_scores(**concatenated(samples, "predictions", "answers"))
+
+
+@EVALUATORS.register(built_in=True)
+class MultipleChoiceEvaluator(DatasetEvaluator):
+    """`accuracy` of the answers and, on records with rationales, VCR's `Q2A`, `QA2R` and `Q2AR`.
+
+    `predict` returns `choice_scores`, shaped like the batch's `choice_mask`. Writes `choices.json`, where
+    records without an answer appear too.
+    """
+
+    def per_sample(self, batch: Batch, outputs: Any) -> list[dict[str, Any]]:
+        exists, answers = to_numpy(batch["choice_mask"]), to_numpy(batch["answers"]).tolist()
+        scores = to_numpy(self.output(outputs, "choice_scores", len(exists)), np.float64)
+        if scores.shape != exists.shape:
+            raise DataError(f"choice_scores have the shape {scores.shape}. Give {exists.shape}.")
+        owners = to_numpy(batch["question_to_image"])
+        return [
+            _result([(scores[q, exists[q]], answers[q]) for q in np.flatnonzero(owners == row)])
+            for row in range(len(batch["keys"]))
+        ]
+
+    def summarize(self, samples: list[Scored]) -> dict[str, float]:
+        self.write_json("choices.json", [{"key": sample.key, **sample.result} for sample in samples])
+        labelled = [sample.result for sample in samples if "answer" in sample.result]
+        if unlabelled := len(samples) - len(labelled):
+            logger.warning("%d of %d records have no answer, and are not scored.", unlabelled, len(samples))
+        metrics = accuracy_scores([r["prediction"] for r in labelled], [r["answer"] for r in labelled])
+        if reasoned := [result for result in labelled if "rationale_answer" in result]:
+            answers, reasons = (
+                np.array([r[f"{kind}prediction"] == r[f"{kind}answer"] for r in reasoned])
+                for kind in ("", "rationale_")
+            )
+            for name, right in {"Q2A": answers, "QA2R": reasons, "Q2AR": answers & reasons}.items():
+                metrics[name] = 100 * float(right.mean())
+        return metrics
+
+
+def _result(questions: list[tuple[Any, int]]) -> dict[str, Any]:
+    """One record's entry, from the scores and the right choice of each of its questions."""
+    (scores, answer), *rationales = questions
+    result = _choice("", scores, answer)
+    if rationales and answer != IGNORE_LABEL:
+        result |= _choice("rationale_", *rationales[0])
+    elif rationales:  # asked once for each answer
+        result |= _choice("rationale_", *rationales[max(result["prediction"], 0)])
+        result["rationale_scores_by_answer"] = [_plain(scores) for scores, _ in rationales]
+    return result
+
+
+def _choice(prefix: str, scores: Any, right: int) -> dict[str, Any]:
+    # A diverged model chooses nothing.
+    entry = {"prediction": -1 if np.isnan(scores).any() else int(scores.argmax()), "scores": _plain(scores)}
+    entry |= {} if right == IGNORE_LABEL else {"answer": right}
+    return {prefix + name: value for name, value in entry.items()}
+
+
+def _plain(scores: Any) -> list[float | None]:
+    """JSON has no NaN and no infinity."""
+    return [round(score, 6) if np.isfinite(score) else None for score in scores.tolist()]

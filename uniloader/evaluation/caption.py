@@ -18,6 +18,7 @@ from uniloader.structures import Batch, Metadata
 from uniloader.utils.errors import DataError
 
 logger = logging.getLogger(__name__)
+
 _ORDERS = range(1, 5)
 _ROUGE_BETA = 1.2
 _CIDER_SIGMA = 6.0

@@ -16,6 +16,8 @@ from uniloader.utils.errors import DataError
 
 logger = logging.getLogger(__name__)
 
+Boxes = NDArray[np.float64]
+
 
 class Scored(NamedTuple):
     """One record's result. `position` is its index in the dataset, and `group` identifies its image."""
@@ -146,3 +148,20 @@ def inference_on_dataset(model: Any, loader: Any, evaluator: Evaluator) -> Mappi
         for module, training in modes:
             module.training = training
     return evaluator.evaluate()
+
+
+def in_original_pixels(boxes: Boxes, to_original: NDArray[np.float64]) -> Boxes:
+    """Map (N, 4) boxes from a batch's `images` to the original, by their image's row of `to_original`."""
+    corners = boxes.reshape(-1, 2, 2) * to_original[:2] + to_original[2:]
+    return np.sort(corners, axis=1).reshape(-1, 4)  # a flip swaps the corners
+
+
+def box_iou(first: Boxes, second: Boxes, inclusive: bool = False) -> NDArray[np.float64]:
+    """Return the IoU of boxes that broadcast against each other. An `inclusive` width is x2 − x1 + 1."""
+
+    def area(corner: Boxes, opposite: Boxes) -> NDArray[np.float64]:
+        return (opposite - corner + inclusive).clip(0).prod(-1)
+
+    shared = area(np.maximum(first[..., :2], second[..., :2]), np.minimum(first[..., 2:], second[..., 2:]))
+    union = area(first[..., :2], first[..., 2:]) + area(second[..., :2], second[..., 2:]) - shared
+    return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)

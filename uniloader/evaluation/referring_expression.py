@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from uniloader.config import EVALUATORS
-from uniloader.evaluation.boxes import box_iou, in_original_pixels
-from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, box_iou, in_original_pixels, to_numpy
 from uniloader.structures import Batch
 from uniloader.utils.errors import ConfigError, DataError
 

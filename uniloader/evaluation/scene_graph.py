@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from uniloader.config import EVALUATORS, CfgNode, configurable, plain_arguments
 from uniloader.evaluation import scene_graph_metrics as metrics
-from uniloader.evaluation.boxes import in_original_pixels
-from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, in_original_pixels, to_numpy
 from uniloader.evaluation.scene_graph_metrics import DEFAULT_KS, Matches, Triple
 from uniloader.structures import Batch, Dataset, Metadata
 

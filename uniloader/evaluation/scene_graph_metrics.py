@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.evaluation.boxes import box_iou
-from uniloader.evaluation.evaluator import to_numpy
+from uniloader.evaluation.evaluator import box_iou, to_numpy
 from uniloader.utils.errors import ConfigError, DataError, suggest
 
 Mode = Literal["PredCls", "SGCls", "SGDet"]

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from uniloader.config import TASKS, CfgNode, configurable, plain_arguments
-from uniloader.config.components import Options, located
+from uniloader.config import TASKS, CfgNode, configurable
+from uniloader.config.components import located
 from uniloader.io.images.media import location_of
 from uniloader.io.images.pixels import Pixels
 from uniloader.io.video.clip import window_of
 from uniloader.structures import Batch, Sample
+from uniloader.tasks.base import from_mapping
 from uniloader.transforms.view import View
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -185,11 +186,7 @@ def _output(outputs: CfgNode, name: str) -> SequenceOutput:
     with located(outputs.place(name)):
         if not isinstance(outputs[name], CfgNode):
             raise ConfigError("give the output's options as a mapping, or {} for the defaults.")
-        options = Options.of(outputs[name], {})
-        options["NAME"] = "an output"
-        arguments = plain_arguments(SequenceOutput, options)
-        options.refuse_unread()
-        return SequenceOutput(**arguments)
+        return from_mapping(SequenceOutput, outputs[name], "an output")
 
 
 def _function(name: str, root_cfg: CfgNode | None) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from uniloader.config import TASKS, configurable
 from uniloader.io.images.media import media_identity
 from uniloader.structures import IGNORE_LABEL, Batch, Dataset, Record, Sample, Tokenizer
-from uniloader.tasks.text_task import TextTask
+from uniloader.tasks.base import TextTask
 from uniloader.text.encoding import Template, TextEncoder, word_id
 from uniloader.transforms.text import rewritten_like
 from uniloader.utils.errors import ConfigError, DataError, ResourceError

@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS
 from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
-from uniloader.tasks.regions import as_target
+from uniloader.tasks.base import as_target
 from uniloader.text.encoding import pad_rows
 from uniloader.utils.errors import ConfigError, DataError
 

@@ -8,8 +8,7 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS, configurable
 from uniloader.structures import Batch, Sample, Tokenizer
-from uniloader.tasks.regions import as_target, to_original
-from uniloader.tasks.text_task import TextTask
+from uniloader.tasks.base import TextTask, as_target, to_original
 from uniloader.text.encoding import TextEncoder
 
 

@@ -6,7 +6,7 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS, configurable
 from uniloader.structures import Batch, Sample, Tokenizer
-from uniloader.tasks.text_task import TextTask
+from uniloader.tasks.base import TextTask
 from uniloader.text.encoding import Template, TextEncoder
 
 

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS
 from uniloader.structures import Batch, Sample
-from uniloader.tasks.regions import as_target, to_original
+from uniloader.tasks.base import as_target, to_original
 from uniloader.utils.errors import ConfigError
 
 

@@ -11,10 +11,10 @@ from numpy.random import Generator
 from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
 from uniloader.utils.errors import ConfigError
 
+NEVER_MASKED = -1
 _INSERT_AT = 10
 
 MaskPosition = Literal["append", "prepend", "replace", "insert"]
-NEVER_MASKED = -1
 
 
 @dataclass(frozen=True)

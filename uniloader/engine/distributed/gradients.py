@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from uniloader.engine.distributed.parallel import gradient_sync, unwrapped
+from uniloader.engine.distributed.parallel import unwrapped
 from uniloader.utils import comm
 from uniloader.utils.global_rng import preserved_globals
 
@@ -37,7 +38,7 @@ class RankSums:
 class GradientComputer:
     """Runs a step's forward and backward passes, in the given precision."""
 
-    def __init__(self, model: torch.nn.Module, device: torch.device, dtype: torch.dtype, scaler: Any) -> None:
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, scaler: Any) -> None:
         self._model, self._device, self._dtype, self._scaler = model, device, dtype, scaler
         self._sum_over_ranks = RankSums()
 
@@ -46,7 +47,9 @@ class GradientComputer:
         sums: Counter[str] = Counter()
         counts: Counter[str] = Counter()
         for position, batch in enumerate(batches):
-            with gradient_sync(self._model, position == len(batches) - 1):
+            # Spare DDP the all-reduce before the last batch. FSDP would pay for that with whole gradients.
+            can_wait = isinstance(self._model, DistributedDataParallel) and position < len(batches) - 1
+            with self._model.no_sync() if can_wait else nullcontext():
                 losses, counted = self._forward(self._model, task, batch)
                 if position == 0:
                     divisors = self._divisors(task, losses, counted, batches[1:])

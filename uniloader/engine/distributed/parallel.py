@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,14 +38,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def is_sharded(model: nn.Module) -> bool:
     """Return whether FSDP has sharded this module."""
     return hasattr(model, "unshard")
-
-
-def gradient_sync(model: nn.Module, wanted: bool) -> AbstractContextManager[Any]:
-    """Return a context in which DDP skips its all-reduce unless `wanted`, as for a step's last batch.
-
-    FSDP always reduces, as it would otherwise have to keep whole gradients.
-    """
-    return model.no_sync() if isinstance(model, DistributedDataParallel) and not wanted else nullcontext()
 
 
 @contextmanager

@@ -1,0 +1,61 @@
+"""What the built-in tasks share: the base of those on text, and helpers for boxes and options."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniloader.config import CfgNode, plain_arguments
+from uniloader.config.components import Options
+from uniloader.structures import Batch, Sample
+from uniloader.text.encoding import Template, TextEncoder
+from uniloader.utils.errors import ConfigError
+
+
+class TextTask:
+    """The base of the tasks on text. A subclass sets `text`, and may take a `template`."""
+
+    text: TextEncoder
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options, with `TEMPLATE` as a `Template`."""
+        arguments = plain_arguments(cls, cfg)
+        if "template" in arguments:
+            if not isinstance(arguments["template"], CfgNode):
+                raise ConfigError(f"{cfg.place('TEMPLATE')}: expected a mapping, such as {{PROMPT: a text}}.")
+            arguments["template"] = from_mapping(Template, arguments["template"], "TEMPLATE")
+        return arguments
+
+    def collate_rows(self, items: list[dict[str, Any]], stage: str) -> Batch:
+        """Pad all the items' `rows` of ids into a batch. Evaluation adds `text_to_image`, each row's item."""
+        batch = self.text.collate([row for item in items for row in item["rows"]])
+        if stage != "train":
+            batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])
+        return batch
+
+
+def from_mapping(kind: type, mapping: CfgNode, name: str) -> Any:
+    """Build `kind` from an option that is itself a mapping of options. Errors call it `name`."""
+    options = Options.of(mapping, {})
+    options["NAME"] = name
+    arguments = plain_arguments(kind, options)
+    options.refuse_unread()
+    return kind(**arguments)
+
+
+def as_target(**arrays: Any) -> dict[str, torch.Tensor]:
+    """Return copies, as tensors, of the arrays that are not None."""
+    return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items() if array is not None}
+
+
+def to_original(sample: Sample) -> list[float]:
+    """Return (scale x, scale y, offset x, offset y), which map `sample.image` back to the original.
+
+    An original pixel is the pixel × scale + offset.
+    """
+    if sample.image is None or sample.window is None:
+        return [1.0, 1.0, 0.0, 0.0]
+    left, top, right, bottom = sample.window
+    height, width = sample.image.shape[-3:-1]
+    return [(right - left) / width, (bottom - top) / height, left, top]
