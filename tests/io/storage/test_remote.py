@@ -1,8 +1,11 @@
 """Retries, concurrency and credentials, against a web server that misbehaves on request."""
 
+import http.client
 import http.server
+import ssl
 import threading
 import traceback
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,6 +14,7 @@ from uniloader import DATASETS, ConfigError, DataError, get_cfg
 from uniloader.io import storage
 from uniloader.io.images.media import read_ahead, read_media
 from uniloader.io.storage import settings
+from uniloader.io.storage.retries import request
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ResourceError
 
@@ -78,7 +82,7 @@ def test_errors_pass_and_a_store_may_deny_files_as_it_returns(web):
 @pytest.mark.parametrize(
     ("status", "advice"), [(503, "STORAGE.PATIENCE"), (403, "refused"), (401, "refused")]
 )
-def test_outages_and_refusals_blame_no_sample_and_leak_nothing(
+def test_outages_and_refusals_are_no_bad_samples_and_leak_nothing(
     web, monkeypatch, caplog, call, status, advice
 ):
     configure(monkeypatch, "STORAGE.PATIENCE", "0.05")
@@ -89,6 +93,28 @@ def test_outages_and_refusals_blame_no_sample_and_leak_nothing(
         call(url)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + caplog.text
     assert caught.value.__context__ is None
+
+
+def test_errors_without_a_status_are_told_apart_by_their_type(monkeypatch):
+    aiohttp, boto = pytest.importorskip("aiohttp"), pytest.importorskip("botocore.exceptions")
+    configure(monkeypatch, "STORAGE.PATIENCE", "0")
+
+    class ThirdPartyError(aiohttp.ServerDisconnectedError):
+        pass
+
+    class TokenBucketEmptyError(ConnectionError):
+        pass
+
+    outages = [ThirdPartyError(), TokenBucketEmptyError(), http.client.IncompleteRead(b"")]
+    refusals = [boto.NoCredentialsError(), ssl.SSLCertVerificationError(), RuntimeError()]
+    for errors, kind, advice in [
+        ([*outages, boto.EndpointConnectionError(endpoint_url="x")], ResourceError, "STORAGE.PATIENCE"),
+        (refusals, ResourceError, "access was refused"),
+        ([boto.ProfileNotFound(profile="x"), ValueError()], ConfigError, "Check the URL"),
+    ]:
+        for error in errors:
+            with pytest.raises(kind, match=advice):
+                request("memory://a", Mock(side_effect=error))
 
 
 def test_a_slow_answer_is_not_taken_for_a_hang(web, monkeypatch):

@@ -87,6 +87,7 @@ def config(server, folder, tmp_path, monkeypatch):
     """The standard variables lead to the server, and so does the profile `lab`."""
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
@@ -190,12 +191,12 @@ def test_files_and_folders(config, folder):
 
 
 @pytest.mark.parametrize("option", ["KEY", "SECRET"])
-def test_refused_credentials_blame_no_sample_and_are_not_shown(config, folder, option):
+def test_refused_credentials_are_no_bad_sample_and_are_not_shown(config, folder, option):
     config(folder)
-    picture = ParquetDataset("lab:s3://data/t.parquet")[0].image
+    image = ParquetDataset("lab:s3://data/t.parquet")[0].image
     wrong = "hunter" + "2"
     config(folder, f"STORAGE.PROFILES.lab.{option}", wrong)
-    for call in (storage.read_bytes, storage.exists, storage.is_folder, lambda _: picture.read()):
+    for call in (storage.read_bytes, storage.exists, storage.is_folder, lambda _: image.read()):
         with pytest.raises(ResourceError, match="access was refused") as caught:
             call("lab:s3://data/c.json")
         assert wrong not in "".join(traceback.format_exception(caught.value))

@@ -11,9 +11,8 @@ import pytest
 from tests.io.containers import mutations, write_tar, write_zip
 from uniloader import DataError
 from uniloader.io import storage
-from uniloader.io.storage import zip_format
+from uniloader.io.storage import expand_braces, zip_format
 from uniloader.io.storage.concurrency import RecentValues
-from uniloader.io.storage.patterns import expand_braces
 from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.io.storage.tar_format import tar_members
 
@@ -38,7 +37,7 @@ def root(request, tmp_path):
     return f"{tmp_path}/x" + (".zip@" if request.param == "unpacked" else "")
 
 
-def test_every_holder_behaves_like_a_folder(root):
+def test_every_backend_behaves_like_a_folder(root):
     for name, data in MEMBERS.items():
         assert storage.read_bytes(f"{root}/{name}") == data
         assert storage.stamp(f"{root}/{name}").size == len(data)

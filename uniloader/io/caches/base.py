@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from uniloader.io.caches.frames import CachedImageFrames
 from uniloader.io.caches.identity import Identities
 from uniloader.io.caches.store import Store, key_of
 from uniloader.io.images.decoding import open_image
-from uniloader.io.images.media import remote_url
+from uniloader.io.images.media import each_image, remote_url
 from uniloader.io.images.pixels import PixelSource
 from uniloader.io.storage.concurrency import ordered_map
 from uniloader.io.storage.settings import cache_dir
 from uniloader.io.video.clip import Clip, clip_in
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import VideoFrames
+from uniloader.io.video.frames import ImageFrames, VideoFrames
 from uniloader.structures import Record
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError
@@ -36,7 +35,13 @@ def media_folder(folder: str | None = None) -> Path:
 
 
 class MediaCache:
-    """Opens images through a store. Caches with the same `variant` in one folder share their entries."""
+    """The base of the media caches, which open images and clips through a `Store`.
+
+    Args:
+        folder: In place of `CACHE_DIR`.
+        max_gb: The limit of the store's size.
+        variant: What the entries depend on. Caches of one class and variant in one folder share them.
+    """
 
     changes_pixels = False
 
@@ -55,21 +60,21 @@ class MediaCache:
             )
 
     def open_picture(self, media: Any) -> PixelSource:
-        """What `Record.image` holds, with the same pixels whether the store has it or not."""
+        """Open what `Record.image` holds. The pixels are the same whether the store has it or not."""
         if isinstance(media, _IN_MEMORY):
             return open_image(media)
         return self._open(*self._keyed(media))
 
     def open_clip(self, record: Record, decoding: Decoding | None = None) -> Clip:
+        """Open the record's `video` through the cache, with the decoder that `decoding` names."""
         if isinstance(record.video, list | tuple | np.ndarray):
-            frames = CachedImageFrames(record.video, self)  # type: ignore[arg-type]
+            frames = ImageFrames(record.video, self.open_picture, self.lacking)  # type: ignore[arg-type]
             return Clip(frames, range(len(frames)), range(len(frames)))
         return clip_in(self._open_video(record.video, decoding), record)
 
     def lacking(self, media: Sequence[Any]) -> list[Any]:
-        """The remote ones among these images, or lists of them, that will have to be read."""
-        parts = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
-        remote = [part for part in parts if remote_url(part)]
+        """The remote ones among these images, or lists of them, that the store does not hold."""
+        remote = [part for part in each_image(media) if remote_url(part)]
         identities = ordered_map(self._identities.without_reading, remote, threaded=len(remote) > 1)
         return [
             part

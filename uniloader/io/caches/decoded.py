@@ -16,6 +16,7 @@ class DecodedCache(ShrinkingCache):
         folder: In place of `CACHE_DIR`. One under /dev/shm keeps the cache in memory.
         max_gb: Past this size the cache serves what it holds, and takes no more.
         size: The short side to keep, in place of what follows from the transforms.
+        sizing: What the task's transforms need. The loader gives it.
     """
 
     def __init__(

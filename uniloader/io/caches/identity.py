@@ -10,7 +10,7 @@ import xxhash
 
 from uniloader.io import storage
 from uniloader.io.caches.store import Store, key_of
-from uniloader.io.images.media import ByteRange, read_media
+from uniloader.io.images.media import ByteRange, location_of, read_media
 from uniloader.io.storage.concurrency import RecentValues
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
@@ -31,10 +31,11 @@ class Fetched:
 
 
 class Identities:
-    """A local file is asked for its version at every visit. What is slow to ask is asked once per loader.
+    """Gives media their identities: texts that change whenever their content may have.
 
-    The answer is then noted in the store, where the other workers and ranks find it. A version is always
-    taken before the content is read, so new content is at worst filed under a version that is gone.
+    A local file is asked for its version at every visit. What is slow to ask is asked once per loader, and
+    noted in the store, where the other workers and ranks find it. A version is always taken before the
+    content is read, so new content is at worst filed under a version that is gone.
     """
 
     def __init__(self, store: Store) -> None:
@@ -53,17 +54,14 @@ class Identities:
         if (version := getattr(media, "cache_version", None)) is not None:
             return f"{media.location}\0{version}"
         digest = self._noted(_name_of(media))
-        return (
-            digest if digest and key_of(digest) in self._store else None
-        )  # an entry is made of hashed bytes
+        # A new entry must be made of the very bytes that were hashed, so only a held one needs no read.
+        return digest if digest and key_of(digest) in self._store else None
 
     def by_reading(self, media: Any) -> tuple[str | None, Fetched]:
-        """The identity of the content, if that is bytes, and the content."""
+        """Read the media, and return the hash of the content, if that is bytes, and the content."""
         asked = time.time()
         is_file = isinstance(media, str | os.PathLike)
-        fetched = Fetched(
-            os.fspath(media) if is_file else getattr(media, "location", None), read_media(media)
-        )
+        fetched = Fetched(os.fspath(media) if is_file else location_of(media), read_media(media))
         if not isinstance(fetched.content, _BYTES):
             return None, fetched
         digest = xxhash.xxh3_128_digest(fetched.content)
@@ -102,8 +100,6 @@ def _name_of(reference: Any) -> str:
 def _stamped(location: str) -> str | None:
     try:
         size, version = storage.stamp(location)
-    except (
-        DataError
-    ):  # the read will say what is wrong, or succeed, as with a URL that is signed for GET only
+    except DataError:  # the read will say what is wrong, or succeed, as with a URL signed for GET only
         return None
     return f"{location}\0{size} {version}" if version else None

@@ -40,9 +40,8 @@ class OriginalCache(MediaCache):
 
     def _open_video(self, media: Any, decoding: Decoding | None) -> VideoFrames:
         if not is_read_by_ranges(media):
-            return VideoFrames(
-                media if isinstance(media, bytes) else self._fetched(*self._keyed(media)), decoding
-            )
+            content = media if isinstance(media, bytes) else self._fetched(*self._keyed(media))
+            return VideoFrames(content, decoding)
         video = VideoFile.of(media)
         read = functools.partial(self._read_blocks, video)
         return VideoFrames(dataclasses.replace(video, open=lambda: open_ranged(read, video.size)), decoding)

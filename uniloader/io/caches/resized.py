@@ -21,6 +21,7 @@ class ResizedCache(ShrinkingCache):
         max_gb: Past this size the cache serves what it holds, and takes no more.
         size: The short side to keep, in place of what follows from the transforms.
         quality: Of the JPEGs, from 1 to 100.
+        sizing: What the task's transforms need. The loader gives it.
     """
 
     def __init__(

@@ -2,28 +2,35 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
+import numpy as np
+
 from uniloader.io.caches.base import MediaCache
-from uniloader.io.caches.frames import ShrunkVideoFrames
+from uniloader.io.caches.store import key_of
 from uniloader.io.images.decoding import open_image
-from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, Size, resample
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.frames import VideoFrames
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
-
-Size = tuple[int, int]
 
 _HEADER = struct.Struct("<5I")  # the image's height, width and orientation; the stored height and width
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """How a task's images may shrink. The `description` tells all that `needed` depends on."""
+    """How a task's images may shrink.
+
+    Attributes:
+        description: All that `needed` depends on. It names the cache's folder.
+        needed: From an image's (height, width) to the size at which it is kept.
+        interpolation: The filter that shrinks it.
+        exact: Whether JPEGs are decoded in full first.
+    """
 
     description: str
     needed: Callable[[Size], Size]
@@ -47,7 +54,10 @@ class ShrunkImage:
 
 
 class ShrinkingCache(MediaCache):
-    """A miss makes the entry and then reads it as a hit would, so the two cannot differ."""
+    """The base of the caches that keep shrunk pixels. A subclass packs and unpacks them.
+
+    A miss makes the entry and then reads it as a hit would, so the two cannot differ.
+    """
 
     changes_pixels = True
 
@@ -62,20 +72,22 @@ class ShrinkingCache(MediaCache):
             self.sizing.interpolation + (" as in Pillow" if self.sizing.exact else ""),
             encoding,
         ]
-        super().__init__(folder, max_gb, f"{', '.join(variant)}\n{_makers()}\n")
+        super().__init__(folder, max_gb, f"{', '.join(variant)}\n{_library_versions()}\n")
 
     def stored_size(self, size: Size) -> Size:
+        """The (height, width) at which an image of `size` is kept."""
         if self._short_side is None:
             return self.sizing.needed(size)
         short = min(*size, self._short_side)
         return size[0] * short // min(size), size[1] * short // min(size)
 
     def held(self, key: bytes) -> ShrunkImage | None:
+        """The image under `key`, or None if the store lacks it."""
         entry = self._entry(key)
         return None if entry is None else ShrunkImage(entry, self._unpack)
 
     def add(self, key: bytes | None, pixels: Pixels, size: Size, orientation: int = 1) -> ShrunkImage:
-        """Offer the store these shrunk `pixels` of an image of `size`."""
+        """Offer the store the shrunk `pixels` of an image of `size`, and return them as a hit would."""
         activity.enter("cache")
         entry = _HEADER.pack(*size, orientation, *pixels.shape[:2]) + self._pack(pixels)
         if key is not None:
@@ -91,13 +103,12 @@ class ShrinkingCache(MediaCache):
         scale = 1.0 if self.sizing.exact else max(stored[0] / height, stored[1] / width)
         pixels, scale_x, scale_y = image.decode(scale)
         activity.enter("cache")
-        pixels = resample(
-            pixels, (0, 0, width * scale_x, height * scale_y), stored, self.sizing.interpolation
-        )
+        window = (0, 0, width * scale_x, height * scale_y)
+        pixels = resample(pixels, window, stored, self.sizing.interpolation)
         return self.add(key, pixels, image.size, image.orientation)
 
     def _open_video(self, media: Any, decoding: Decoding | None) -> VideoFrames:
-        return ShrunkVideoFrames(media, decoding, self)
+        return _ShrunkVideoFrames(media, decoding, self)
 
     def _entry(self, key: bytes) -> memoryview | None:
         return self.store.get(key)
@@ -109,8 +120,30 @@ class ShrinkingCache(MediaCache):
         raise NotImplementedError
 
 
+class _ShrunkVideoFrames(VideoFrames):
+    """A video's frames through a cache. Each frame is an entry, so that clips which overlap share them."""
+
+    def __init__(self, media: Any, decoding: Decoding | None, cache: ShrinkingCache) -> None:
+        super().__init__(media, decoding)
+        self._cache = cache
+
+    def read(
+        self, numbers: Sequence[int], size: Size | None = None, interpolation: Interpolation = "bilinear"
+    ) -> Pixels:
+        cache, size, stored = self._cache, size or self.size, self._cache.stored_size(self.size)
+        video = f"{self.file.identity}\0{self._decoding.decoder} {self._decoding.device.partition(':')[0]}"
+        keys = {number: key_of(f"{video} {number}") for number in numbers}
+        frames = {number: held for number, key in keys.items() if (held := cache.held(key))}
+        if missing := [number for number in numbers if number not in frames]:
+            decoded = super().read(missing, stored, cache.sizing.interpolation)
+            for number, frame in zip(missing, decoded, strict=True):
+                frames[number] = cache.add(keys[number], frame, self.size)
+        pixels = np.stack([frames[number].decode()[0] for number in numbers])
+        return resample(pixels, (0, 0, stored[1], stored[0]), size, interpolation)
+
+
 @functools.cache
-def _makers() -> str:
+def _library_versions() -> str:
     """Another release of any of these may round otherwise, and then a hit would differ from a miss."""
     return ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "simplejpeg", "pillow", "av"))
 

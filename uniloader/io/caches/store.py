@@ -49,10 +49,12 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def key_of(text: str) -> bytes:
+    """The 16-byte key for a text."""
     return xxhash.xxh3_128_digest(text.encode("utf-8", "surrogatepass"))
 
 
 def count_entries(folder: Path) -> int:
+    """The number of keys in the store in `folder`."""
     count = 0
     with open(folder / TABLE, "rb") as table:
         while len(block := table.read(_SLOT.size << 15)) >= _SLOT.size:
@@ -62,7 +64,10 @@ def count_entries(folder: Path) -> int:
 
 
 class Store:
-    """Takes entries until its files would pass `limit` bytes, or leave their disk nearly full."""
+    """Byte strings by key, in `folder`. `about` describes them, for people, in a file beside them.
+
+    It takes entries until its files would pass `limit` bytes, or leave their disk nearly full.
+    """
 
     def __init__(self, folder: Path, limit: int, about: str = "") -> None:
         self.folder, self._limit, self._about = folder, limit, about
@@ -78,20 +83,21 @@ class Store:
 
     @property
     def takes_entries(self) -> bool:
+        """Whether `put` will try to add an entry. After a failure it pauses for a minute."""
         return time.monotonic() >= self._paused_until
 
     def __contains__(self, key: bytes) -> bool:
         return self._locate(key) is not None
 
     def get(self, key: bytes) -> memoryview | None:
-        """A copy of the payload."""
+        """A copy of the payload under `key`, or None if it is absent or damaged."""
         if (found := self._locate(key)) is None:
             return None
         entries, offset, length = found
         return _verified(key, memoryview(os.pread(entries, length, offset)))
 
     def view(self, key: bytes) -> memoryview | None:
-        """The payload in place, read-only. It stays valid, even if the store is cleared."""
+        """Like `get`, but in place and read-only. The view stays valid, even if the store is cleared."""
         if (payload := self._views.get(key)) is not None:
             return payload
         if (found := self._locate(key)) is None:
@@ -207,7 +213,7 @@ def _verified(key: bytes, entry: memoryview) -> memoryview | None:
 
 @contextmanager
 def _locked(descriptor: int) -> Iterator[None]:
-    """The kernel frees this lock when its holder dies. One that is merely stopped is not waited for long."""
+    """The kernel frees this lock when its owner dies. One that is merely stopped is not waited for long."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:

@@ -29,7 +29,7 @@ _PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeEr
 
 
 def open_image(media: Any) -> PixelSource:
-    """Read what `Record.image` holds, and its header. Nothing is decoded yet."""
+    """Open what `Record.image` holds: read its bytes and its header, and leave the decoding for later."""
     name = redact(location_of(media) or "the image")
     content = media if isinstance(media, np.ndarray | Image.Image) else read_media(media)
     if isinstance(content, np.ndarray):

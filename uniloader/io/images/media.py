@@ -15,14 +15,12 @@ from uniloader.io.storage.errors import bad_file
 from uniloader.structures.record import Record, split_media
 from uniloader.utils import paths
 
-_reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]] | None] = ContextVar(
-    "reads_ahead", default=None
-)
+_reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]]] = ContextVar("reads_ahead")
 
 
 @dataclass(frozen=True, slots=True)
 class ByteRange:
-    """A `MediaRef` to a stretch of `file`, which may be base64."""
+    """A `MediaRef` to `length` bytes at `offset` in `file`, which may be base64."""
 
     location: str
     file: str = field(repr=False)
@@ -63,22 +61,22 @@ def first_location(record: Record) -> str | None:
 
 
 def media_identity(record: Record, whole_video: bool = False) -> str | None:
-    """Equal for the records of one image or clip or, with `whole_video`, for all clips of one video.
+    """A text that the records of one image or clip share or, with `whole_video`, all clips of one video.
 
     None where nothing tells: the record has no `media_id`, and its media is absent or in memory.
     """
     if record.media_id is not None:
         return str(record.media_id)
     media = media_of(record)
-    locations = [location_of(part) for part in (media if isinstance(media, list | tuple) else [media])]
+    locations = [location_of(part) for part in each_image([media])]
     if not locations or not all(locations):
         return None
     return repr(locations if whole_video else (locations, record.start, record.end))
 
 
 def read_media(media: Any) -> bytes:
-    """The encoded bytes of a path, a URL, bytes or a `MediaRef`."""
-    reads = _reads_ahead.get()
+    """Read the encoded bytes of a path, a URL, bytes or a `MediaRef`."""
+    reads = _reads_ahead.get(None)
     if reads and (url := remote_url(media)) in reads:
         announced, future = reads[url]
         if announced == media:  # locations leave credentials out, so two files may share one
@@ -92,13 +90,12 @@ def read_ahead(media: Sequence[Any]) -> Iterator[None]:
 
     An item may also be a list of frames. A read that fails raises in `read_media`, for its own sample.
     """
-    images = [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
-    remote = {url: image for image in images if (url := remote_url(image))}
+    remote = {url: image for image in each_image(media) if (url := remote_url(image))}
     if not remote:
         yield
         return
     with thread_pool() as pool:
-        reads = dict(_reads_ahead.get() or {})
+        reads = dict(_reads_ahead.get({}))
         for url, image in remote.items():
             if url not in reads:
                 reads[url] = (image, pool.submit(_read, image))
@@ -109,7 +106,13 @@ def read_ahead(media: Sequence[Any]) -> Iterator[None]:
             _reads_ahead.reset(token)
 
 
+def each_image(media: Sequence[Any]) -> list[Any]:
+    """The items of `media`, with each list of frames replaced by its frames."""
+    return [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
+
+
 def remote_url(media: Any) -> str:
+    """The URL that a path or a `MediaRef` points to, or "" for media on a disk or in memory."""
     location = media if isinstance(media, str) else getattr(media, "location", None)
     return location if isinstance(location, str) and "://" in location and paths.is_url(location) else ""
 

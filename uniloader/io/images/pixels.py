@@ -12,6 +12,8 @@ Pixels = NDArray[np.uint8]
 """(H, W, 3) RGB, or (T, H, W, 3)."""
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Size = tuple[int, int]
+"""(height, width)."""
 Window = tuple[float, float, float, float]
 
 
@@ -31,7 +33,7 @@ class PixelSource(Protocol):
 
 
 class Decoded:
-    """Pixels in memory, as a source."""
+    """A `PixelSource` of pixels that are in memory already."""
 
     orientation = 1
 
@@ -47,7 +49,7 @@ class Decoded:
 
 
 def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolation: Interpolation) -> Pixels:
-    """The `window` of `pixels` at `size`, antialiased as Pillow does it."""
+    """Resize the xyxy `window` of `pixels` to `size`, a (height, width), antialiased as Pillow does it."""
     height, width = pixels.shape[-3:-1]
     window = (max(window[0], 0), max(window[1], 0), min(window[2], width), min(window[3], height))
     left, top, right, bottom = whole = [round(edge) for edge in window]

@@ -6,18 +6,23 @@ refuses the credentials is a `ResourceError`.
 """
 
 import glob
+import itertools
+import math
 import posixpath
 import re
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from uniloader.io.storage import clients, local, remote
+from uniloader.io.storage.archives import open_archive
 from uniloader.io.storage.concurrency import for_each_file
-from uniloader.io.storage.errors import MissingFileError
-from uniloader.io.storage.patterns import expand_braces
+from uniloader.io.storage.errors import MissingFileError, bad_file
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 
+MAX_NAMES = 1_000_000
+
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*,[^{}]*)\}")
 _ARCHIVE_MARK = re.compile(r"\.(zip|tar|tgz|tar\.\w{2,3})@", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -29,13 +34,9 @@ class Stamp(NamedTuple):
     version: str
 
 
-def _holder(location: str) -> tuple[Any, str]:
-    """What holds `location` (the module `local` or `remote`, or an `Archive`), and its name there."""
+def _backend(location: str) -> tuple[Any, str]:
+    """What serves `location` (the module `local` or `remote`, or an `Archive`), and its name there."""
     if "@" in location and (mark := _ARCHIVE_MARK.search(location)):
-        from uniloader.io.storage.archives import (
-            open_archive,  # it keeps its tables in the index, which reads here
-        )
-
         name = posixpath.normpath("/" + location[mark.end() :].lstrip("/"))[1:]
         if (archive := open_archive(location[: mark.end() - 1])) is not None:
             return archive, name
@@ -47,38 +48,41 @@ def _holder(location: str) -> tuple[Any, str]:
 
 
 def open_binary(location: str) -> BinaryIO:
-    """A new seekable file, for the caller to close."""
-    holder, name = _holder(location)
-    return holder.open_binary(name)
+    """Open a file for reading. It is seekable, and the caller closes it."""
+    backend, name = _backend(location)
+    return backend.open_binary(name)
 
 
 def read_bytes(location: str, offset: int = 0, length: int | None = None) -> bytes:
-    """The whole file, or `length` bytes from `offset`, or fewer if it ends before."""
-    holder, name = _holder(location)
-    return holder.read_bytes(name, offset, length)
+    """Read the whole file, or `length` bytes from `offset`, or fewer if it ends before."""
+    backend, name = _backend(location)
+    return backend.read_bytes(name, offset, length)
 
 
 def stamp(location: str) -> Stamp:
-    holder, name = _holder(location)
-    return Stamp(*holder.stamp(name))
+    """A file's size and version."""
+    backend, name = _backend(location)
+    return Stamp(*backend.stamp(name))
 
 
 def exists(location: str) -> bool:
-    holder, name = _holder(location)
-    return holder.exists(name)
+    """Whether there is a file or a folder at `location`."""
+    backend, name = _backend(location)
+    return backend.exists(name)
 
 
 def is_folder(location: str) -> bool:
-    holder, name = _holder(location)
-    return holder.is_folder(name)
+    """Whether `location` is a folder, be it in an archive or a store."""
+    backend, name = _backend(location)
+    return backend.is_folder(name)
 
 
 def list_files(folder: str, recursive: bool = False) -> list[str]:
     """The names of the files in `folder`, relative to it and sorted. Hidden files are left out."""
-    holder, name = _holder(folder)
-    if not holder.is_folder(name):
+    backend, name = _backend(folder)
+    if not backend.is_folder(name):
         raise MissingFileError(f"there is no folder {redact(folder)}. Check the path, and DATA_ROOT.")
-    return sorted(found for found in holder.list_files(name, recursive) if "/." not in f"/{found}")
+    return sorted(found for found in backend.list_files(name, recursive) if "/." not in f"/{found}")
 
 
 def expand(files: str | Sequence[str]) -> list[str]:
@@ -108,3 +112,23 @@ def _matches(pattern: str) -> list[str]:
     if not found:
         raise MissingFileError(f"no file matches {redact(pattern)}. Check the path, and DATA_ROOT.")
     return found
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """The names that `{00..31}.tar` or `{train,val}.json` stands for, as in a shell. Braces do not nest."""
+    pieces = _BRACES.split(pattern)
+    choices = [_choices(piece) if i % 2 else ([piece], 0) for i, piece in enumerate(pieces)]
+    if math.prod(len(values) for values, _ in choices) > MAX_NAMES:
+        raise bad_file(pattern, f"these braces name over {MAX_NAMES:,} files. Check the range.")
+    texts = [[str(value).zfill(width) for value in values] for values, width in choices]
+    return ["".join(parts) for parts in itertools.product(*texts)]
+
+
+def _choices(inside: str) -> tuple[Sequence[int | str], int]:
+    """The values, and the width to which zeros pad them."""
+    if "," in inside:
+        return inside.split(","), 0
+    first, last = inside.split("..")
+    padded = any(len(bound) > 1 and bound.startswith("0") for bound in (first, last))
+    step = 1 if int(first) <= int(last) else -1
+    return range(int(first), int(last) + step, step), max(len(first), len(last)) if padded else 0

@@ -19,8 +19,7 @@ _MAX_CLIENTS = 32
 _clients: RecentValues[Any] = RecentValues(_MAX_CLIENTS)
 # A forked child must not finalise its parent's clients, which would close connections that both hold.
 _inherited: list[Any] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.append(dict(vars(_clients))))
+os.register_at_fork(after_in_child=lambda: _inherited.append(dict(vars(_clients))))
 
 
 def _parts(location: str) -> tuple[str | None, str, str]:
@@ -31,10 +30,12 @@ def _parts(location: str) -> tuple[str | None, str, str]:
 
 
 def is_web(location: str) -> bool:
+    """Whether a URL's protocol is HTTP or HTTPS."""
     return _parts(location)[2] in _WEB
 
 
 def is_s3(location: str) -> bool:
+    """Whether a URL's protocol is S3."""
     return _parts(location)[2] in _S3
 
 
@@ -43,14 +44,13 @@ def client_for(location: str) -> tuple[Any, str]:
     profile, url, protocol = _parts(location)
     options = _options(profile, protocol)
     host = "" if protocol in (*_S3, *_WEB) else url.split("/")[2]
-
     identity = (protocol, host, repr(options), repr(_aws_variables()))
     client = _clients.get(identity, lambda: _connect(location, url, protocol, options))
     return client, client._strip_protocol(url)
 
 
 def scrub(text: str, location: str) -> str:
-    """A client's or a server's words, without the secrets that they may echo."""
+    """A client's or a server's message about `location`, without the secrets that it may echo."""
     profile, _, protocol = _parts(location)
     for secret in _secrets({**_options(profile, protocol), **_aws_variables()}):
         text = text.replace(secret, "***")

@@ -16,16 +16,16 @@ from uniloader.utils.activity import still_alive
 T = TypeVar("T")
 R = TypeVar("R")
 
-_PULSE_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 0.2
 
 
 def for_each_file(function: Callable[[str], R], locations: Sequence[str]) -> Iterator[R]:
-    """`map`, with several remote files in flight at a time."""
+    """Like `map`, with several calls in flight at a time if the locations are remote."""
     return ordered_map(function, locations, threaded=len(locations) > 1 and paths.is_url(locations[0]))
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], threaded: bool) -> Iterator[R]:
-    """`map`, if `threaded` with a bounded number of calls running ahead."""
+    """Like `map`. If `threaded`, up to `STORAGE.CONCURRENCY` calls run ahead of the caller."""
     if not threaded:
         yield from map(function, items)
         return
@@ -45,7 +45,7 @@ _this_thread = threading.local()
 
 @contextmanager
 def thread_pool() -> Iterator[ThreadPoolExecutor]:
-    """Threads for one block. Its end does not wait for them, and `abandoned()` tells them to give up."""
+    """A pool of threads for one block, whose end does not wait for them but makes `abandoned()` true."""
     ended = threading.Event()
     pool = ThreadPoolExecutor(
         storage_settings().concurrency, "uniloader-read", lambda: setattr(_this_thread, "ended", ended)
@@ -62,7 +62,7 @@ def abandoned() -> bool:
     return hasattr(_this_thread, "ended") and _this_thread.ended.is_set()
 
 
-class _Pulse:
+class _Heartbeat:
     def __init__(self) -> None:
         self.deadlines: dict[object, float] = {}
         self.lock = threading.Lock()
@@ -70,7 +70,7 @@ class _Pulse:
 
     def beat(self) -> None:
         while True:
-            time.sleep(_PULSE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
             with self.lock:
                 if not self.deadlines:
                     self.beating = False
@@ -79,32 +79,31 @@ class _Pulse:
                     still_alive()
 
 
-_pulse = _Pulse()
+_heartbeat = _Heartbeat()
 
 
-def _forget_pulse() -> None:
-    global _pulse
-    _pulse = _Pulse()
+def _reset_heartbeat() -> None:
+    global _heartbeat
+    _heartbeat = _Heartbeat()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_pulse)
+os.register_at_fork(after_in_child=_reset_heartbeat)
 
 
 @contextmanager
 def waiting(seconds: float = float("inf")) -> Iterator[None]:
-    """For up to `seconds`, this process is not to be taken for hung, however the block blocks."""
-    pulse, ticket = _pulse, object()
-    with pulse.lock:
-        pulse.deadlines[ticket] = time.monotonic() + seconds
-        if not pulse.beating:
-            pulse.beating = True
-            threading.Thread(target=pulse.beat, name="uniloader-pulse", daemon=True).start()
+    """Send signs of life during the block, for up to `seconds`, so that a wait is not taken for a hang."""
+    heartbeat, token = _heartbeat, object()
+    with heartbeat.lock:
+        heartbeat.deadlines[token] = time.monotonic() + seconds
+        if not heartbeat.beating:
+            heartbeat.beating = True
+            threading.Thread(target=heartbeat.beat, name="uniloader-heartbeat", daemon=True).start()
     try:
         yield
     finally:
-        with pulse.lock:
-            del pulse.deadlines[ticket]
+        with heartbeat.lock:
+            del heartbeat.deadlines[token]
 
 
 class RecentValues(Generic[T]):
@@ -121,6 +120,7 @@ class RecentValues(Generic[T]):
         return RecentValues, self._limits
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The value under `key`, which `make()` gives if the cache has none."""
         if self._pid != os.getpid():
             self._reset()
         with self._lock:

@@ -9,8 +9,10 @@ class MissingFileError(WrongPathError):
 
     @classmethod
     def at(cls, location: str, reason: str = "No such file or directory") -> "MissingFileError":
+        """The error for `location`, without its credentials."""
         return cls(redact(f"cannot read {location}: {reason}. Check the path, and DATA_ROOT."))
 
 
 def bad_file(location: str, problem: str) -> DataError:
+    """The error for a `problem` with the file at `location`. Credentials are left out of both."""
     return DataError(f"{redact(location)}: {redact(problem)}")

@@ -19,6 +19,9 @@ _NOT_THE_FILES_FAULT = {
 }
 _SURELY_FITS_IN_MEMORY = 1 << 24
 
+exists = os.path.exists
+is_folder = os.path.isdir
+
 
 def _named(path: str, error: OSError | ValueError) -> UserError:
     if not isinstance(error, OSError):
@@ -30,6 +33,7 @@ def _named(path: str, error: OSError | ValueError) -> UserError:
 
 
 def open_binary(path: str) -> BinaryIO:
+    """Open a file for reading."""
     try:
         return open(path, "rb")
     except (OSError, ValueError) as error:
@@ -37,6 +41,7 @@ def open_binary(path: str) -> BinaryIO:
 
 
 def read_bytes(path: str, offset: int, length: int | None) -> bytes:
+    """Read up to `length` bytes from `offset`; with None, the rest of the file."""
     try:
         with open(path, "rb", buffering=0) as file:
             if offset:
@@ -54,6 +59,7 @@ def read_bytes(path: str, offset: int, length: int | None) -> bytes:
 
 
 def stamp(path: str) -> tuple[int, str]:
+    """A file's size, and its times of change as its version."""
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:
@@ -61,14 +67,7 @@ def stamp(path: str) -> tuple[int, str]:
     return status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-def exists(path: str) -> bool:
-    return os.path.exists(path)
-
-
-def is_folder(path: str) -> bool:
-    return os.path.isdir(path)
-
-
 def list_files(folder: str, recursive: bool) -> list[str]:
+    """The names of the files in `folder`, relative to it."""
     names = glob.glob("**" if recursive else "*", root_dir=folder, recursive=True)
     return [name for name in names if os.path.isfile(os.path.join(folder, name))]

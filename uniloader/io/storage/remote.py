@@ -16,10 +16,12 @@ _hosts_without_ranges: RecentValues[bool] = RecentValues(256)
 
 
 def open_binary(url: str) -> BinaryIO:
+    """A new seekable file, whose reads become ranged requests."""
     return open_ranged(functools.partial(read_bytes, url), stamp(url)[0])
 
 
 def read_bytes(url: str, offset: int, length: int | None) -> bytes:
+    """Read up to `length` bytes from `offset`; with None, the rest of the file."""
     if length is None:
         if not offset:
             return request(url, lambda client, path: client.cat_file(path))
@@ -49,6 +51,7 @@ def _ignores_ranges(url: str) -> bool:
 
 
 def stamp(url: str) -> tuple[int, str]:
+    """A file's size, and its ETag or time as its version, which is empty if the store tells neither."""
     info = _info(url)
     if info["type"] == "directory":
         return 0, ""
@@ -58,6 +61,7 @@ def stamp(url: str) -> tuple[int, str]:
 
 
 def exists(url: str) -> bool:
+    """Whether the store has a file or a folder at `url`."""
     try:
         _info(url)
     except MissingFileError:
@@ -66,6 +70,7 @@ def exists(url: str) -> bool:
 
 
 def is_folder(url: str) -> bool:
+    """Whether `url` is a folder. On the web, that is whatever answers with a page or with nothing."""
     if clients.is_web(url):  # the web has no folders to ask about
         return "?" not in url and _web_type(url) in (None, "text/html")
     try:
@@ -75,6 +80,7 @@ def is_folder(url: str) -> bool:
 
 
 def list_files(url: str, recursive: bool) -> list[str]:
+    """The names of the files in the folder `url`, relative to it."""
     if clients.is_web(url):
         raise bad_file(url, "a web server's folders cannot be listed. Name the files, or use a brace range.")
 

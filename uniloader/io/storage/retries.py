@@ -2,8 +2,9 @@
 
 import logging
 import random
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from uniloader.io.storage import clients
@@ -23,14 +24,43 @@ _LONGEST_PAUSE = 10.0
 _WARNING_PERIOD = 30.0
 _SETTLING_SECONDS = 5.0  # a store that is coming back may deny, for a moment, what it holds
 _ATTEMPT_SECONDS = 120.0
-_NETWORK_LIBRARIES = ("aiohttp", "aiobotocore", "botocore", "urllib3", "requests", "http", "paramiko")
+
+# The libraries behind fsspec are optional, so their error classes are listed under their modules.
+_REFUSALS = {
+    "botocore.exceptions": (
+        *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError"),
+        *("UnknownCredentialError", "NoAuthTokenError", "TokenRetrievalError", "UnknownTokenProviderError"),
+        *("SSOTokenLoadError", "UnauthorizedSSOTokenError", "LoginTokenLoadError"),
+        "LoginAuthorizationCodeError",
+    ),
+    "paramiko": ("AuthenticationException",),
+    "ssl": ("SSLCertVerificationError",),
+    "urllib3.util.ssl_match_hostname": ("CertificateError",),
+}
+_MISCONFIGURATIONS = {"botocore.exceptions": ("ParamValidationError", "ProfileNotFound")}
+_NETWORK_ERRORS = {
+    "aiohttp": ("ClientError", "EofStream"),
+    "aiohttp.http": ("HttpProcessingError",),
+    "botocore.exceptions": ("BotoCoreError", "ClientError"),
+    "botocore.parsers": ("ResponseParserError",),
+    "http.client": ("HTTPException",),
+    "paramiko": ("SSHException",),
+    "requests": ("RequestException",),
+    "urllib3.exceptions": ("HTTPError",),
+}
 
 _jitter = random.SystemRandom()  # the global generator belongs to the sample
 _last_warning = -_WARNING_PERIOD
 
 
 def request(location: str, ask: Callable[[Any, str], T]) -> T:
-    """`ask(file system, path)`, tried again with growing pauses while the store is down."""
+    """Call `ask(file system, path)` for a URL, and try again with growing pauses while the store is down.
+
+    Raises:
+        MissingFileError: The store has no such file.
+        ConfigError: The URL or its profile is wrong.
+        ResourceError: The store refuses access, or is still down after `STORAGE.PATIENCE`.
+    """
     patience = storage_settings().patience
     started, pause = time.monotonic(), _FIRST_PAUSE
     was_down, answered_at = False, None
@@ -85,13 +115,18 @@ def _fault(error: Exception) -> Fault:
     *_, first = _causes(error)
     if isinstance(first, FileNotFoundError | IsADirectoryError | NotADirectoryError):
         return "missing"
-    name = type(first).__name__
-    if isinstance(first, PermissionError) or any(w in name for w in ("Credential", "Auth", "Cert", "Token")):
+    if isinstance(first, (PermissionError, *_loaded(_REFUSALS))):
         return "refused"
-    if isinstance(first, ValueError | TypeError) or name in ("ParamValidationError", "ProfileNotFound"):
+    if isinstance(first, (ValueError, TypeError, *_loaded(_MISCONFIGURATIONS))):
         return "misconfigured"
-    from_network = any(type(e).__module__.partition(".")[0] in _NETWORK_LIBRARIES for e in _causes(error))
+    from_network = any(isinstance(cause, _loaded(_NETWORK_ERRORS)) for cause in _causes(error))
     return "outage" if from_network or isinstance(error, OSError | EOFError) else "refused"
+
+
+def _loaded(classes: Mapping[str, tuple[str, ...]]) -> tuple[type, ...]:
+    """Those of the `classes` that this process has imported. No other can have been raised."""
+    found = (getattr(sys.modules.get(module), name, None) for module in classes for name in classes[module])
+    return tuple(filter(None, found))
 
 
 def _error(fault: Fault, location: str, reason: str) -> UserError:

@@ -23,13 +23,15 @@ _REGULAR, _HARD_LINK, _WITHOUT_DATA = b"0\x007", b"1", b"123456"
 
 
 class TarMember(NamedTuple):
+    """A file in a tar: its name, and where its bytes lie."""
+
     name: str
     offset: int
     size: int
 
 
 def tar_members(file: BinaryIO, location: str) -> Iterator[TarMember]:
-    """The regular files, in order. The caller may read from `file` between them."""
+    """The regular files of a tar, in order. The caller may read from `file` between them."""
     end = file.seek(0, io.SEEK_END)
     position, closed = 0, False
     extended: dict[bytes, bytes] = {}

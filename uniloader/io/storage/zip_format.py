@@ -35,7 +35,7 @@ class Member(NamedTuple):
 
 
 def zip_members(file: BinaryIO, location: str) -> Iterator[Member]:
-    """The files in the central directory."""
+    """The files that a zip's central directory lists."""
     try:
         position, end, shift = _directory(file)
         file.seek(position)
@@ -56,6 +56,7 @@ def zip_members(file: BinaryIO, location: str) -> Iterator[Member]:
 
 
 def data_offset(read: Callable[[int, int], bytes], member: Member, location: str) -> int:
+    """Where a member's bytes start, which only its own header tells."""
     return member.offset + _header_size(read(member.offset, _LOCAL_HEADER.size), location)
 
 

@@ -46,6 +46,7 @@ class Clip:
 
     @classmethod
     def of_images(cls, images: Sequence[Any]) -> "Clip":
+        """The clip of all these images."""
         return cls(ImageFrames(images), range(len(images)), range(len(images)))
 
     @property
@@ -54,7 +55,7 @@ class Clip:
 
     @property
     def times(self) -> NDArray[np.float64] | None:
-        """Of the span's frames."""
+        """The timestamps of the span's frames in seconds, if they are known."""
         times = self.frames.times
         return None if times is None else times[self.span.start : self.span.stop]
 
@@ -90,12 +91,13 @@ class Clip:
 
 
 def window_of(record: Record) -> FrameWindow | None:
+    """The `FrameWindow` of a record that is a run of consecutive frames, or else None."""
     window = record.extra.get("window")
     return window if isinstance(window, FrameWindow) else None
 
 
 def open_clip(record: Record, decoding: Decoding | None = None) -> Clip:
-    """The record's `video`. A list of frames is the clip itself, so `start` and `end` bound only files."""
+    """Open the record's `video`. A list of frames is the clip itself: `start` and `end` bound only files."""
     if isinstance(record.video, list | tuple | np.ndarray):
         return Clip.of_images(record.video)  # type: ignore[arg-type]
     return clip_in(VideoFrames(record.video, decoding), record)

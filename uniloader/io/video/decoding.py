@@ -17,6 +17,8 @@ from uniloader.utils.errors import ConfigError
 
 @dataclass(frozen=True)
 class Decoding:
+    """Which library decodes videos, on which device, and with how many threads."""
+
     decoder: str = "pyav"
     device: str = "cpu"
     threads: int = 1

@@ -20,7 +20,10 @@ _WORTH_ONE_REQUEST = 1 << 22
 
 @dataclass(frozen=True)
 class VideoFile:
-    """`identity` changes whenever the content may have. `open` gives a new file, for the caller to close."""
+    """A video's bytes, wherever they lie.
+
+    `identity` changes whenever the content may have. `open` gives a new file, for the caller to close.
+    """
 
     name: str
     identity: str
@@ -29,7 +32,7 @@ class VideoFile:
 
     @classmethod
     def of(cls, media: Any) -> "VideoFile":
-        """Of a path, a URL, bytes or a `MediaRef`."""
+        """The file of a path, a URL, bytes or a `MediaRef`."""
         name = location_of(media) or "the video"
         if not is_read_by_ranges(media):
             content = read_media(media)
@@ -54,6 +57,7 @@ def is_read_by_ranges(media: Any) -> bool:
 
 @contextmanager
 def ffmpeg_errors(video: VideoFile) -> Iterator[None]:
+    """Turn FFmpeg's errors in the block into a `DataError` that names the video."""
     import av
 
     try:
@@ -66,7 +70,7 @@ def ffmpeg_errors(video: VideoFile) -> Iterator[None]:
 
 @contextmanager
 def open_stream(video: VideoFile, threads: int = 1) -> Iterator[Any]:
-    """The video stream that a player would show."""
+    """Open the video stream that a player would show."""
     import av
 
     if video.size == 0:
@@ -92,5 +96,5 @@ def open_stream(video: VideoFile, threads: int = 1) -> Iterator[Any]:
 
 
 def packets_of(stream: Any) -> Iterator[Any]:
-    """From the container's position on, without the empty ones, which would drain a decoder."""
+    """The packets from the container's position on, but for the empty ones, which would drain a decoder."""
     return (packet for packet in stream.container.demux(stream) if packet.size)

@@ -1,6 +1,6 @@
 """What a clip's frames come from: a video file, or images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import read_ahead
-from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, resample
+from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, Size, resample
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import VideoFile
 from uniloader.io.video.scan import index_of
@@ -17,6 +17,8 @@ from uniloader.utils.errors import DataError
 
 
 class Frames(Protocol):
+    """The frames of a video, any of which can be read by its number."""
+
     @property
     def size(self) -> tuple[int, int]:
         """(height, width), upright. Frames of another size than the first are resized to it."""
@@ -44,23 +46,32 @@ class VideoFrames:
         return len(self.times)
 
     def read(
-        self,
-        numbers: Sequence[int],
-        size: tuple[int, int] | None = None,
-        interpolation: Interpolation = "bilinear",
+        self, numbers: Sequence[int], size: Size | None = None, interpolation: Interpolation = "bilinear"
     ) -> Pixels:
         return self._decoding.read(self.file, self.index, numbers, size or self.size, interpolation)
 
 
+def _opened(image: Any) -> PixelSource:
+    return image if hasattr(image, "orientation") else open_image(image)
+
+
 class ImageFrames:
-    """A list of images, as `Record.image` may hold them, or of opened ones."""
+    """The frames in a list of images, each of which is what `Record.image` may hold, or a `PixelSource`.
+
+    A cache gives its own `open_frame`, and `to_read`, which picks the images that it will have to fetch.
+    """
 
     times = None
 
-    def __init__(self, images: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        images: Sequence[Any],
+        open_frame: Callable[[Any], PixelSource] = _opened,
+        to_read: Callable[[list[Any]], list[Any]] = list,
+    ) -> None:
         if not len(images):
             raise DataError("its list of frames is empty. Complete or remove the record.")
-        self._images = images
+        self._images, self._open, self._to_read = images, open_frame, to_read
 
     def __len__(self) -> int:
         return len(self._images)
@@ -73,21 +84,13 @@ class ImageFrames:
         pixels = np.empty((len(numbers), *size, 3), np.uint8)
         with read_ahead(self._to_read([self._images[number] for number in numbers if number])):
             for row, number in enumerate(numbers):
-                image = self._open(number) if number else self._first
+                image = self._open(self._images[number]) if number else self._first
                 height, width = image.size
                 decoded, scale_x, scale_y = image.decode(max(size[0] / height, size[1] / width))
-                pixels[row] = resample(
-                    decoded, (0, 0, width * scale_x, height * scale_y), size, interpolation
-                )
+                window = (0, 0, width * scale_x, height * scale_y)
+                pixels[row] = resample(decoded, window, size, interpolation)
         return pixels
 
     @cached_property
     def _first(self) -> PixelSource:
-        return self._open(0)
-
-    def _to_read(self, images: list[Any]) -> list[Any]:
-        return images
-
-    def _open(self, number: int) -> PixelSource:
-        image = self._images[number]
-        return image if hasattr(image, "orientation") else open_image(image)
+        return self._open(self._images[0])

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.io.images.orientation import upright_size
+from uniloader.io.storage.index_cache import unwritable_index
 from uniloader.io.storage.settings import cache_dir
 from uniloader.utils.atomic import atomic_path
-from uniloader.utils.errors import ResourceError
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ FRAME = np.dtype([("time", "<f8"), ("packet", "<i4"), ("keyframe", "<i4")])
 
 @dataclass(frozen=True)
 class Header:
+    """What an index says of a video as a whole."""
+
     stream: int
     codec: str
     height: int
@@ -46,6 +48,8 @@ class Header:
 
 @dataclass(frozen=True)
 class VideoIndex:
+    """A video's header, and its tables of `PACKET` and `FRAME` rows."""
+
     header: Header
     packets: NDArray[Any]
     frames: NDArray[Any]
@@ -56,8 +60,11 @@ class VideoIndex:
         return upright_size((self.header.height, self.header.width), self.header.orientation)
 
 
-def cached_index(identity: str, scan: Callable[[], VideoIndex]) -> VideoIndex:
-    """The index of the video `identity`. Processes that race write the same bytes, so need no lock."""
+def cached_video_index(identity: str, scan: Callable[[], VideoIndex]) -> VideoIndex:
+    """The index of the video `identity`, which `scan()` gives if the cache has none.
+
+    Processes that race write the same bytes, so they need no lock.
+    """
     digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:32]
     path = cache_dir() / f"video-{_VERSION}" / digest[:2] / digest[2:]
     index = _load(path)
@@ -68,6 +75,7 @@ def cached_index(identity: str, scan: Callable[[], VideoIndex]) -> VideoIndex:
 
 @functools.lru_cache(maxsize=4096)
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has just logged the same."""
     logger.warning("%s", message)
 
 
@@ -94,6 +102,4 @@ def _store(path: Path, index: VideoIndex) -> None:
         with atomic_path(path) as temporary:
             temporary.write_bytes(line.encode() + index.packets.tobytes() + index.frames.tobytes())
     except OSError as error:
-        raise ResourceError(
-            f"cannot write the index {path}: {error}. Set CACHE_DIR to a writable folder with free space."
-        ) from error
+        raise unwritable_index(path, error) from error

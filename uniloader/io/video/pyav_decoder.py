@@ -1,22 +1,29 @@
 """Any frames of a video, exactly as a sequential decode gives them, with as little work as possible."""
 
+import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from uniloader.io.images.orientation import upright_pixels, upright_size
 from uniloader.io.images.pixels import Interpolation, Pixels
 from uniloader.io.storage.errors import bad_file
-from uniloader.io.video.files import VideoFile
+from uniloader.io.video.files import VideoFile, ffmpeg_errors, open_stream, packets_of
 from uniloader.io.video.index import VideoIndex
-from uniloader.io.video.packets import PacketRun, open_packets
 from uniloader.utils.activity import still_alive
 
 # Not HEVC, whose "non-reference" frames may serve higher temporal layers.
 _MARK_UNREFERENCED_FRAMES = {"h264", "mpeg2video"}
 _CONVERT_QUICKLY = {"yuv420p", "yuvj420p"}
 _FILTERS = {"nearest": "POINT", "bilinear": "BILINEAR", "bicubic": "BICUBIC", "lanczos": "LANCZOS"}
+PacketRun = Callable[[int, int], Iterator[Any]]
+"""Gives the packets from one number to another, inclusive."""
+
+_BYTES_PER_READ = 1 << 22
 
 
 def read_frames(
@@ -35,8 +42,8 @@ def read_frames(
     # Where packets outnumber frames, the one after a frame's may hold its second field.
     spill = int(len(index.packets) > len(index.frames))
     wanted = {*rows, *(packet + spill for packet in rows)}
-    to_rgb = _converter(width, height, interpolation, threads)
-    with open_packets(video, index, threads) as (decoder, packet_run):
+    to_rgb = _rgb_converter(width, height, interpolation, threads)
+    with _open_packets(video, index, threads) as (decoder, packet_run):
         # A container may flag keyframes wrongly, so frames that do not come are sought from further back.
         for steps_back in (0, 1, None):
             may_skip = steps_back == 0 and index.header.codec in _MARK_UNREFERENCED_FRAMES
@@ -49,13 +56,13 @@ def read_frames(
     raise bad_file(video.name, f"frame {numbers[min(rows.values())]} is damaged. Replace or remove the file.")
 
 
-def _converter(
+def _rgb_converter(
     width: int, height: int, interpolation: Interpolation, threads: int
 ) -> Callable[[Any], Pixels]:
     from av.video.reformatter import VideoReformatter
 
     scaler: Any = VideoReformatter()
-    painter: Any = VideoReformatter()
+    converter: Any = VideoReformatter()
 
     def to_rgb(frame: Any) -> Pixels:
         options = {"src_color_range": frame.color_range, "threads": threads}
@@ -63,7 +70,7 @@ def _converter(
         # FFmpeg has fast code for scaling planes and for converting them, but not for both at once.
         if frame.format.name in _CONVERT_QUICKLY and (frame.width, frame.height) != (width, height):
             frame = scaler.reformat(frame, dst_color_range=frame.color_range, **size, **options)
-        return painter.reformat(frame, format="rgb24", **size, **options).to_ndarray()
+        return converter.reformat(frame, format="rgb24", **size, **options).to_ndarray()
 
     return to_rgb
 
@@ -97,3 +104,74 @@ def _decode(
     # Draining yields the frames held back for reordering, without decoding the packets that follow.
     yield from decoder.decode(None)
     decoder.flush_buffers()
+
+
+@contextmanager
+def _open_packets(video: VideoFile, index: VideoIndex, threads: int) -> Iterator[tuple[Any, PacketRun]]:
+    """A decoder, and a way to any run of the video's packets.
+
+    Opening a container parses its tables and decodes a few frames, so it is avoided where possible.
+    """
+    import av
+
+    settings = index.header.bare_decoder
+    if settings is None:
+        with open_stream(video, threads) as stream:
+            yield stream.codec_context, partial(_demuxed, video, index, stream)
+        return
+    with video.open() as file, ffmpeg_errors(video):
+        decoder: Any = av.CodecContext.create(index.header.codec, "r")
+        for name, value in settings.items():
+            setattr(decoder, name, bytes.fromhex(value) if name == "extradata" else value)
+        decoder.thread_count, decoder.thread_type = threads, "AUTO"
+        yield decoder, partial(_read_in_place, video, index, file)
+
+
+def _read_in_place(
+    video: VideoFile, index: VideoIndex, file: BinaryIO, first: int, last: int
+) -> Iterator[Any]:
+    import av
+
+    rows = index.packets[first : last + 1]
+    run_end = int((rows["offset"] + rows["size"]).max())
+    block, block_start = memoryview(b""), 0
+    for offset, _, size, checksum in rows.tolist():
+        if not block_start <= offset <= block_start + len(block) - size:
+            file.seek(block_start := offset)
+            block = memoryview(file.read(max(size, min(run_end - offset, _BYTES_PER_READ))))
+        content = block[offset - block_start :][:size]
+        if zlib.crc32(content) != checksum:
+            raise bad_file(video.name, "its bytes differ from those that were indexed. Fetch it again.")
+        packet: Any = av.Packet(size)  # allocated by FFmpeg, with the padding that decoders read into
+        packet.update(content)
+        yield packet
+
+
+def _demuxed(video: VideoFile, index: VideoIndex, stream: Any, first: int, last: int) -> Iterator[Any]:
+    """Containers seek approximately, so aim earlier and earlier until the wanted packet comes by."""
+    import av
+
+    for aim in (first, max(0, first - 16), max(0, first - 512)):
+        try:
+            stream.container.seek(int(index.packets["seek_time"][aim]), stream=stream)
+        except av.FFmpegError:  # it has no timestamps to seek by
+            break
+        packets = packets_of(stream)
+        for packet in packets:
+            number = _number_of(packet, index)
+            if number == first:
+                yield packet
+                yield from itertools.islice(packets, last - first)
+                return
+            if number is not None and number > first:
+                break
+    with open_stream(video) as from_the_start:
+        yield from itertools.islice(packets_of(from_the_start), first, last + 1)
+
+
+def _number_of(packet: Any, index: VideoIndex) -> int | None:
+    """None for a packet that the scan did not see, such as the tail of a frame that a seek landed in."""
+    rows, checksum = index.packets, zlib.crc32(packet)
+    same = np.flatnonzero(rows["checksum"] == checksum)
+    same = same[(rows["size"][same] == packet.size) & (rows["offset"][same] == (packet.pos or 0))]
+    return int(same[0]) if len(same) == 1 else None

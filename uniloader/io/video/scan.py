@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,8 @@ from numpy.typing import NDArray
 
 from uniloader.io.images.decoding import MAX_PIXELS
 from uniloader.io.storage.errors import bad_file
-from uniloader.io.video import h264
 from uniloader.io.video.files import VideoFile, open_stream, packets_of
-from uniloader.io.video.index import FRAME, PACKET, Header, VideoIndex, cached_index, warn_once
+from uniloader.io.video.index import FRAME, PACKET, Header, VideoIndex, cached_video_index, warn_once
 from uniloader.utils.activity import still_alive
 from uniloader.utils.credentials import redact
 
@@ -23,10 +23,13 @@ _TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts"}
 _TIMED_CODECS = {"h264", "hevc", "av1", "vp9", "mpeg2video", "mjpeg", "prores"}
 _PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive"
 _DEFAULT_RATE = 25
+_SLICE, _IDR_SLICE = 1, 5
+_I_SLICE = 2
 
 
 def index_of(video: VideoFile, warn: bool = True) -> VideoIndex:
-    index = cached_index(video.identity, lambda: _scan(video, decode_all=False))
+    """A video's index, from the cache or else from a scan. With `warn`, what the scan noted is logged."""
+    index = cached_video_index(video.identity, lambda: _scan(video, decode_all=False))
     if warn and index.header.warning:
         warn_once(f"{redact(video.name)}: {index.header.warning}")
     return index
@@ -40,9 +43,8 @@ def _scan(video: VideoFile, decode_all: bool) -> VideoIndex:
             raise bad_file(video.name, f"a frame has more than {MAX_PIXELS:,} pixels. Scale it down.")
         is_timed = container in _TIMED_CONTAINERS and codec in _TIMED_CODECS
         decode_all = decode_all or not is_timed or decoder.field_order not in _PROGRESSIVE
-        bare_decoder = (
-            _decoder_settings(decoder) if container == "mov" and codec in ("h264", "hevc") else None
-        )
+        can_skip_container = container == "mov" and codec in ("h264", "hevc")
+        bare_decoder = _decoder_settings(decoder) if can_skip_container else None
         rows, decoded, first = _read_through(video, stream, decode_all)
         shown = decoded if decode_all else _shown_by_timestamps(rows, decoded, decoder.has_b_frames)
         if shown is not None:
@@ -66,6 +68,13 @@ def _scan(video: VideoFile, decode_all: bool) -> VideoIndex:
 def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDArray[Any], NDArray[Any], Any]:
     """A row per packet, the packets of the frames that were decoded, and the first of those frames."""
     rows, decoded, first = array("q"), array("q"), None
+
+    def decode(packet: Any) -> None:
+        nonlocal first
+        for frame in stream.codec_context.decode(packet) if decode_all or first is None else ():
+            first = first or frame
+            decoded.append(-1 if frame.pts is None else frame.pts)
+
     cut_short = bad_file(video.name, "the file is cut short. Fetch it again, or remove it.")
     entries = stream.index_entries
     if len(entries) and entries[len(entries) - 1].pos + entries[len(entries) - 1].size > video.size:
@@ -76,22 +85,11 @@ def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDAr
             raise cut_short
         times = (_NO_TIME if time is None else time for time in (packet.pts, packet.dts))
         rows.extend((packet.pos or 0, packet.size, zlib.crc32(packet), *times, packet.duration or 0))
-        rows.extend(
-            (
-                _is_keyframe(packet, stream.codec_context),
-                packet.is_discard,
-                packet.has_sidedata("new_extradata"),
-            )
-        )
-        if decode_all or first is None:
-            packet.pts = number  # the decoder hands it on to the frame
-            for frame in stream.codec_context.decode(packet):
-                first = first or frame
-                decoded.append(-1 if frame.pts is None else frame.pts)
-    if decode_all or first is None:
-        for frame in stream.codec_context.decode(None):
-            first = first or frame
-            decoded.append(-1 if frame.pts is None else frame.pts)
+        is_key = _is_keyframe(packet, stream.codec_context)
+        rows.extend((is_key, packet.is_discard, packet.has_sidedata("new_extradata")))
+        packet.pts = number  # the decoder hands it on to the frame
+        decode(packet)
+    decode(None)  # drains the decoder
     if first is None:
         raise bad_file(video.name, "it has no frame that can be decoded. Replace or remove it.")
     if min(decoded) < 0 or len(np.unique(decoded)) < len(decoded):
@@ -100,7 +98,7 @@ def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDAr
 
 
 def _is_keyframe(packet: Any, decoder: Any) -> bool:
-    return packet.is_keyframe and (decoder.name != "h264" or h264.is_intra(bytes(packet), decoder.extradata))
+    return packet.is_keyframe and (decoder.name != "h264" or _is_h264_intra(bytes(packet), decoder.extradata))
 
 
 def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any], reorders: bool) -> NDArray[Any] | None:
@@ -178,3 +176,31 @@ def _overstatement(stream: Any, frames: NDArray[Any], end: float) -> str:
         f"its header promises {max(claims):.2f} s, but its {len(frames)} frames end after {found:.2f} s. "
         "Those are used. If it was cut short, fetch it again."
     )
+
+
+def _is_h264_intra(packet: bytes, extradata: bytes | None) -> bool:
+    """Whether the packet's first slice needs no earlier frame.
+
+    FFmpeg flags H.264's true keyframes and those that only begin a gradual refresh alike.
+    """
+    for unit in _nal_units(packet, extradata or b""):
+        kind = unit[0] & 0x1F if unit else 0
+        if kind == _IDR_SLICE:
+            return True
+        if kind == _SLICE:
+            # Two Exp-Golomb numbers: the first macroblock, which is 0 and so one bit, and the slice's type.
+            bits = "".join(f"{byte:08b}" for byte in unit[1:3])[1:]
+            length = 2 * bits.find("1") + 1
+            return length > 0 and (int(bits[:length], 2) - 1) % 5 == _I_SLICE
+    return False
+
+
+def _nal_units(packet: bytes, extradata: bytes) -> Iterator[bytes]:
+    """The beginnings of the NAL units, which follow start codes or, as in MP4, their lengths."""
+    if len(extradata) < 5 or extradata[0] != 1:
+        yield from packet.split(b"\0\0\1")[1:]
+        return
+    position, width = 0, (extradata[4] & 3) + 1
+    while position + width < len(packet):
+        yield packet[position + width : position + width + 3]
+        position += width + int.from_bytes(packet[position : position + width])

@@ -19,6 +19,7 @@ _decoders: RecentValues[Any] = RecentValues(MAX_OPEN_DECODERS)
 
 
 def decoder_class() -> Any:
+    """TorchCodec's `VideoDecoder`. Raises a `ConfigError` if the library cannot be loaded."""
     try:
         from torchcodec.decoders import VideoDecoder
     except (ImportError, RuntimeError, OSError) as error:
