@@ -9,7 +9,6 @@ It needs Linux, and 2.1 GB of disk by default.
 """
 
 import argparse
-import itertools
 import multiprocessing
 import re
 import tarfile
@@ -24,13 +23,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from uniloader.io.storage.index_cache import table_of
 from uniloader.io.storage.tar_format import tar_members
 from uniloader.io.storage.zip_format import zip_members
 
 Members = Iterator[tuple[str, int, int]]
 
 SCHEMA = pa.schema({"name": pa.large_string(), "offset": pa.int64(), "size": pa.int64()})
-MEMBERS_PER_BATCH = 16384
 CONTENT = b"pixels"
 MB = 1e6
 
@@ -86,10 +85,7 @@ def memory(field: str) -> int:
 
 
 def sorted_table(members: Members) -> pa.Table:
-    batches = []
-    while chunk := list(itertools.islice(members, MEMBERS_PER_BATCH)):
-        batches.append(pa.record_batch(list(zip(*chunk, strict=True)), schema=SCHEMA))
-    return pa.Table.from_batches(batches, SCHEMA).sort_by("name").combine_chunks()
+    return table_of(members, SCHEMA).sort_by("name").combine_chunks()
 
 
 def measure(reader: Callable[[Path], Members], path: Path) -> tuple[float, int, int]:

@@ -21,8 +21,8 @@ import torch
 
 from uniloader import get_cfg
 from uniloader.io.storage.settings import StorageSettings
+from uniloader.io.video.clip import VideoFrames
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import VideoFrames
 from uniloader.transforms.temporal import spread
 
 Size = tuple[int, int]

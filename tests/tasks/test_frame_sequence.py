@@ -5,7 +5,7 @@ import torch
 from tests.io.video.painted import numbers_in, sequential_frames, write_video
 from tests.loader.video.setups import captioned, config, evaluation_batches, training_batches
 from uniloader import ConfigError
-from uniloader.io.video.frames import VideoFrames
+from uniloader.io.video.clip import VideoFrames
 from uniloader.tasks.frame_sequence import SequenceOutput
 
 WINDOWS = {"NAME": "VideoFolder", "ROOT": "videos"}

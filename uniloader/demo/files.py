@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.datasets.regions.visual_genome_tables import LONG_SIDE
+from uniloader.datasets.regions.visual_genome_files import LONG_SIDE
 from uniloader.demo.scenes import COLOURS, OPPOSITES, PREDICATES, SHAPES, Scene, random_scene
 from uniloader.utils import atomic
 from uniloader.utils.errors import ConfigError

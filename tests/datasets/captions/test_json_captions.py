@@ -4,7 +4,7 @@ import pytest
 
 from tests.datasets.caption_files import build, dump
 from uniloader import DataError
-from uniloader.io.parsing import json_lines
+from uniloader.io.parsing import json_files
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_sbu_refuses_another_shape(load):
 
 @pytest.mark.parametrize("block_length", [1, 90, 10_000])
 def test_json_lines_are_numbered_without_blanks_whichever_parser_reads_them(load, monkeypatch, block_length):
-    monkeypatch.setattr(json_lines, "_BLOCK_LENGTH", block_length)
+    monkeypatch.setattr(json_files, "_BLOCK_LENGTH", block_length)
     dataset = load(
         "JsonLinesCaptions",
         {"image": "a.jpg", "caption": ["<PERSON>", "rides"], "frcnn": {"x": [1]}},

@@ -7,9 +7,11 @@ import pytest
 
 from tests.datasets.region_files import Scene, scenes, write_gqa, write_json, write_visual_genome_json
 from uniloader.config import get_cfg
-from uniloader.datasets.regions.flip_map import build_flip_map, mirrored
+from uniloader.datasets.regions import vocabulary
 from uniloader.datasets.regions.gqa import GqaSceneGraphs
 from uniloader.datasets.regions.visual_genome_json import VisualGenomeJson
+from uniloader.datasets.regions.vocabulary import build_flip_map, mirrored
+from uniloader.inspection.check.annotations import noted_fault
 from uniloader.loader.run_setup import RunSetup
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -43,12 +45,22 @@ def test_faults_are_reported_by_file_and_id(tmp_path, caplog, reader, write):
     assert dataset[0].relations.tolist() == [[0, 2, 1]]
     problems = list(dataset.problems())
     assert problems == dataset[0].extra["problems"]
+    for lines in (problems, pickle.loads(pickle.dumps(reader(**files)[0])).extra["problems"]):
+        assert [noted_fault(line)[0] for line in lines] == ["bad_box", "bad_box", "bad_relation"]
     assert all(
         line.startswith(f"{files['annotations']}, image 7: ") and line in caplog.text for line in problems
     )
     assert all(
         part in line for part, line in zip(["box 700", "box 701", "object 709"], problems, strict=True)
     )
+
+
+@FORMATS
+def test_labels_are_counted_once(tmp_path, monkeypatch, reader, write):
+    files, counted, count = write(tmp_path, scenes(2)), [], vocabulary._count
+    monkeypatch.setattr(vocabulary, "_count", lambda *what: counted.append(what[1]) or count(*what))
+    assert reader(**files).metadata == reader(**files, vocabulary=files["annotations"]).metadata
+    assert counted == ["labels", "predicates", "attributes"] * 2
 
 
 @FORMATS

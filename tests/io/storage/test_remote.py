@@ -14,7 +14,7 @@ from uniloader import DATASETS, ConfigError, DataError, get_cfg
 from uniloader.io import storage
 from uniloader.io.images.media import read_ahead, read_media
 from uniloader.io.storage import settings
-from uniloader.io.storage.retries import request
+from uniloader.io.storage.clients import request
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ResourceError
 
@@ -86,7 +86,7 @@ def test_outages_and_refusals_are_no_bad_samples_and_leak_nothing(
     web, monkeypatch, caplog, call, status, advice
 ):
     configure(monkeypatch, "STORAGE.PATIENCE", "0.05")
-    monkeypatch.setattr("uniloader.io.storage.retries._last_warning", -1e9)
+    monkeypatch.setattr("uniloader.io.storage.clients._last_warning", -1e9)
     web.before_answer = lambda: status
     url = web.url.replace("://", "://ann:hunter2@") + "/a?X-Amz-Signature=hunter2"
     with pytest.raises(ResourceError, match=advice) as caught:

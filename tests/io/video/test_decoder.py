@@ -20,10 +20,10 @@ from tests.io.video.painted import (
 from uniloader import DataError, Record
 from uniloader.io import storage
 from uniloader.io.images.media import ByteRange
-from uniloader.io.video import pyav_decoder, scan
-from uniloader.io.video.clip import open_clip
+from uniloader.io.video import index as index_module
+from uniloader.io.video import pyav_decoder
+from uniloader.io.video.clip import VideoFrames, open_clip
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import VideoFrames
 from uniloader.utils.errors import ResourceError
 
 COUNT = 40
@@ -166,7 +166,7 @@ def test_the_index_is_made_once_and_again_when_the_file_changes(tmp_path, monkey
     path = write_video(tmp_path / "a.mp4", 7)
     VideoFrames(path)
     with monkeypatch.context() as patch:
-        patch.delattr(scan, "_scan")
+        patch.delattr(index_module, "_scan")
         assert len(VideoFrames(path)) == 7
     (stored,) = private_cache.glob("video-*/*/*")
     stored.write_bytes(stored.read_bytes()[:-9])

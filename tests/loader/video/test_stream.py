@@ -13,7 +13,7 @@ from PIL import Image
 from tests.io.video.painted import numbers_in, painted_frame, write_audio, write_video
 from tests.loader.video.setups import captioned, config, evaluation_batches, frame_cells, training_batches
 from uniloader import ConfigError, DataError, build_train_loader
-from uniloader.io.video.frames import VideoFrames
+from uniloader.io.video.clip import VideoFrames
 from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling.encoders import encode_clips
 from uniloader.modeling.image_encoder import ImageFeatures

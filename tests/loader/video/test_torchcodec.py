@@ -9,8 +9,8 @@ from tests.io.video.painted import numbers_in, write_video
 from tests.loader.video.setups import captioned, config, training_batches
 from uniloader import ConfigError, get_cfg
 from uniloader.io.video import torchcodec_decoder
+from uniloader.io.video.clip import VideoFrames
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import VideoFrames
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """What the caption formats share: one annotation file that names images or videos, and their texts."""
 
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from uniloader.datasets.base import IndexedDataset, media_path, media_root, spre
 from uniloader.datasets.media_names import media_field
 from uniloader.io import storage
 from uniloader.io.index import Index, Rows, open_index
-from uniloader.io.parsing.json_files import field
 from uniloader.structures import Record
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
@@ -31,11 +29,12 @@ _SCHEMA = pa.schema(
     }
 )
 _PROBED_NAMES = 16
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class CaptionDataset(IndexedDataset):
-    """A subclass gives `kind` and `parse`, whose rows have a `key`, a file's `name` and its `captions`.
+    """The base of the caption formats, which name images or videos and their texts in one annotation file.
+
+    A subclass gives `kind` and `parse`.
 
     Args:
         annotations: The annotation file.
@@ -69,7 +68,10 @@ class CaptionDataset(IndexedDataset):
         self.image_root = root or self._folder_with_the_media()
 
     def parse(self) -> Rows:
-        """The rows, which may also have a `line`, a `height` and a `width`."""
+        """Yield a row per record, with a `key`, a file's `name` and its `captions`.
+
+        A row may also have a `line`, a `height` and a `width`.
+        """
         raise NotImplementedError
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -105,32 +107,13 @@ class CaptionDataset(IndexedDataset):
 
 
 def refuse_empty(index: Index, location: str) -> None:
-    """In a list of datasets, what a failed export left would otherwise go unnoticed."""
+    """Raise a `DataError` for an empty index, which would go unnoticed in a list of datasets."""
     if not len(index):
         raise DataError(f"{redact(location)}: there are no records. Check the path, or write the file again.")
 
 
-def id_field(entry: Any, name: str, where: str, *default: int | str) -> int | str:
-    """A JSON field that identifies something."""
-    return field(entry, name, (int, str), where, *default)
-
-
-def texts_field(
-    entry: Any, names: str | tuple[str, ...], where: str, default: str | None = None
-) -> list[str]:
-    """A JSON field that holds one text or a list of them, as a list."""
-    value = field(entry, names, (str, list), where, *([] if default is None else [default]))
-    texts = [value] if isinstance(value, str) else value
-    if not all(isinstance(text, str) for text in texts):
-        raise DataError(f"{where}: expected a text or a list of texts, got {value!r:.60}. Fix the entry.")
-    for text in texts:
-        if not text.isascii() and (half := _SURROGATE.search(text)):
-            raise DataError(f"{where}: the text holds {half[0]!r}, half of a Unicode character. Remove it.")
-    return texts
-
-
 def caption_batch(**columns: pa.Array) -> pa.RecordBatch:
-    """Many rows at once, for parsers that work on columns."""
+    """A batch of rows from whole `columns`, for parsers that work on columns. The others are null."""
     size = len(columns["name"])
     arrays = [columns[f.name].cast(f.type) if f.name in columns else pa.nulls(size, f.type) for f in _SCHEMA]
     return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)

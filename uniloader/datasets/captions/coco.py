@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.captions.base import CaptionDataset, id_field
-from uniloader.io.parsing.json_files import field, read_json
+from uniloader.datasets.captions.base import CaptionDataset
+from uniloader.io.parsing.json_files import field, id_field, read_json, size_fields
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 
@@ -22,12 +22,10 @@ class CocoCaptions(CaptionDataset):
         for row, image in enumerate(field(document, "images", list, self.annotations)):
             where = f"{self.annotations}, images[{row}]"
             folder = field(image, "file_path", str, where, "")
-            key = str(id_field(image, "id", where))
-            entry = {
-                "name": paths.join(folder, field(image, ("file_name", "filename"), str, where)),
-                "height": _side(image, "height", where),
-                "width": _side(image, "width", where),
-            }
+            key = id_field(image, "id", where)
+            name = paths.join(folder, field(image, ("file_name", "filename"), str, where))
+            height, width = size_fields(image, where)
+            entry = {"name": name, "height": height, "width": width}
             if images.setdefault(key, entry) != entry:
                 raise DataError(
                     f"{where}: the id {key} is also that of {images[key]['name']}. Give each its own."
@@ -46,19 +44,10 @@ def read_captions(document: Any, location: str) -> dict[str, list[str]]:
     entries = []
     for row, annotation in enumerate(field(document, "annotations", list, location)):
         where = f"{location}, annotations[{row}]"
-        order = id_field(annotation, "id", where, row)
-        image_id = id_field(annotation, "image_id", where)
-        entries.append(
-            ((isinstance(order, str), order), str(image_id), field(annotation, "caption", str, where))
-        )
+        order = field(annotation, "id", (int, str), where, row)
+        image_id, caption = id_field(annotation, "image_id", where), field(annotation, "caption", str, where)
+        entries.append(((isinstance(order, str), order), image_id, caption))
     captions: dict[str, list[str]] = {}
     for _, image_id, caption in sorted(entries, key=lambda entry: entry[0]):
         captions.setdefault(image_id, []).append(caption)
     return captions
-
-
-def _side(image: Any, name: str, where: str) -> int:
-    pixels = field(image, name, (int, float), where, 0)
-    if not 0 <= pixels < 2**31:
-        raise DataError(f'{where}: "{name}" is {pixels!r:.60}. Give a number of pixels, or leave it out.')
-    return int(pixels)

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.captions.base import CaptionDataset, id_field, texts_field
+from uniloader.datasets.captions.base import CaptionDataset
 from uniloader.datasets.media_names import stem
-from uniloader.io.parsing.json_files import field
-from uniloader.io.parsing.json_lines import read_objects
+from uniloader.io.parsing.json_files import field, id_field, read_objects, texts_field
 
 
 @DATASETS.register(built_in=True)
@@ -21,12 +20,8 @@ class FlickrCaptions(CaptionDataset):
         for line, entry in read_objects(self.annotations):
             where = f"{self.annotations}, line {line}"
             name = field(entry, "img_path", str, where)
-            key = str(id_field(entry, "id", where, stem(name)))
+            key = id_field(entry, "id", where, stem(name))
             captions = texts_field(entry, "sentences", where)
-            yield {
-                "key": f"{key}#{line}" if key in keys else key,
-                "name": name,
-                "captions": captions,
-                "line": line,
-            }
+            unique_key = f"{key}#{line}" if key in keys else key
+            yield {"key": unique_key, "name": name, "captions": captions, "line": line}
             keys.add(key)

@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, configurable
-from uniloader.datasets.base import IndexedDataset, media_path, media_root
+from uniloader.datasets.base import IndexedDataset, media_path
 from uniloader.datasets.captions.base import refuse_empty
-from uniloader.datasets.captions.folder_metadata import METADATA_FILES, read_metadata
-from uniloader.datasets.media_names import is_media, media_field
+from uniloader.datasets.media_names import is_media, media_field, split_folder
 from uniloader.io import storage
 from uniloader.io.index import Index, open_index
+from uniloader.io.parsing.json_files import field, read_objects, texts_field
 from uniloader.io.parsing.lines import read_lines
+from uniloader.io.parsing.tables import TextTable, column_name
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
@@ -32,6 +33,9 @@ _SCHEMA = pa.schema(
     }
 )
 _SPLITS_OF_STAGE = {"train": ("train",), "test": ("validation", "val", "test"), None: ()}
+_METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # in order of preference
+
+_CAPTION_COLUMNS = ("text", "caption", "captions")
 
 
 @DATASETS.register(built_in=True)
@@ -57,18 +61,15 @@ class ImageFolder(IndexedDataset):
         text_column: str | None = None,
         stage: str | None = None,
     ) -> None:
-        root = media_root(root)
-        present = (name for name in _SPLITS_OF_STAGE[stage] if storage.is_folder(paths.join(root, name)))
-        split = split or next(present, ".")
-        self.root = root if split == "." else media_root(paths.join(root, split))
+        self.root = split_folder(root, split, _SPLITS_OF_STAGE[stage])
         # Metadata at the top spares listing what may be millions of files.
-        names = [name for name in METADATA_FILES if storage.exists(paths.join(self.root, name))]
+        names = [name for name in _METADATA_FILES if storage.exists(paths.join(self.root, name))]
         names = names or storage.list_files(self.root, recursive=True)
         if listings := _one_listing_per_folder(names):
             self.index = open_index(
                 "image-folder-1",
                 _SCHEMA,
-                lambda: read_metadata(self.root, listings, text_column),
+                lambda: _read_metadata(self.root, listings, text_column),
                 sources=[paths.join(self.root, name) for name in listings],
                 options={"root": self.root, "caption": text_column},
             )
@@ -123,10 +124,68 @@ def _caption_file(name: str) -> str:
 
 
 def _one_listing_per_folder(names: list[str]) -> list[str]:
-    found = (
-        name
-        for file in reversed(METADATA_FILES)
-        for name in names
-        if posixpath.basename(name).lower() == file
-    )
-    return sorted({posixpath.dirname(name): name for name in found}.values())
+    by_folder: dict[str, str] = {}
+    for file in reversed(_METADATA_FILES):  # so that the preferred one comes last
+        by_folder |= {posixpath.dirname(n): n for n in names if posixpath.basename(n).lower() == file}
+    return sorted(by_folder.values())
+
+
+def _read_metadata(root: str, listings: list[str], text_column: str | None) -> Iterator[dict[str, Any]]:
+    """A row for each file that the `listings` below `root` name, with the captions of all its entries."""
+    rows: dict[str, dict[str, Any]] = {}
+    for listing in listings:
+        location = paths.join(root, listing)
+        for place, entry in _entries(location):
+            where = f"{location}, {place}"
+            if not (name := field(entry, "file_name", str, where).replace("\\", "/").removeprefix("./")):
+                raise DataError(f'{where}: "file_name" is empty. Fill it, or remove the row.')
+            name = paths.join(posixpath.dirname(listing), name)
+            row = rows.setdefault(name, {"name": name, "place": f"{listing}, {place}", "captions": []})
+            if text_column:
+                row["captions"] += texts_field(entry, (text_column, column_name(text_column)), where)
+            elif any(entry.get(column) is not None for column in _CAPTION_COLUMNS):
+                row["captions"] += texts_field(entry, _CAPTION_COLUMNS, where)
+            if isinstance(entry.get("objects"), dict):
+                for column, values in _objects(entry["objects"], where).items():
+                    row.setdefault(column, []).extend(values)
+    yield from rows.values()
+
+
+def _entries(location: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if location.lower().endswith(".jsonl"):
+        return ((f"line {line}", entry) for line, entry in read_objects(location))
+    if location.lower().endswith(".parquet"):
+        return ((f"row {row}", entry) for row, entry in enumerate(_parquet_rows(location)))
+    table = TextTable(location)
+    layout = table.find_header(lambda columns: "file_name" in columns)
+    if layout is None:
+        raise DataError(f"{location}: found no header with the column file_name. Add one.")
+    return ((f"line {line}", cells) for line, cells in table.rows(layout))
+
+
+def _parquet_rows(location: str) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    with storage.open_binary(location) as file:
+        try:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches():
+                yield from batch.to_pylist()
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise DataError(f"{location}: not readable as Parquet ({error}). Copy it again.") from error
+
+
+def _objects(objects: dict[str, Any], where: str) -> dict[str, list[Any]]:
+    """Boxes come as x, y, width, height, and categories count from 0, which is our background."""
+    boxes = field(objects, "bbox", list, where, [])
+    categories = field(objects, ("categories", "category"), list, where, [0] * len(boxes))
+    try:
+        pairs = [
+            ([float(x), float(y), float(x) + float(width), float(y) + float(height)], int(category) + 1)
+            for (x, y, width, height), category in zip(boxes, categories, strict=True)
+        ]
+    except (TypeError, ValueError, OverflowError):
+        raise DataError(
+            f'{where}: "objects" needs a "bbox" of [x, y, width, height] and a number in "categories" '
+            f"for each object, but is {objects!r:.80}. Fix the entry."
+        ) from None
+    return {"boxes": [box for box, _ in pairs], "labels": [label for _, label in pairs]}

@@ -8,13 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from uniloader.config import DATASETS, DataPath, configurable
-from uniloader.datasets.captions.base import CaptionDataset, caption_batch, texts_field
-from uniloader.io.parsing.json_files import field
-from uniloader.io.parsing.json_lines import Line, line_blocks, parse_columns, read_objects
+from uniloader.datasets.captions.base import CaptionDataset, caption_batch
+from uniloader.io.parsing.json_files import Line, field, line_blocks, parse_columns, read_objects, texts_field
 
 _NAME_FIELDS = ("image", "video", "file_name", "image_path", "url")
 _CAPTION_FIELDS = ("caption", "text")
-_CAPTION_OF_THE_UNTITLED = "image"
+_PLACEHOLDER_CAPTION = "image"
 
 
 @DATASETS.register(built_in=True)
@@ -74,4 +73,4 @@ class JsonLinesCaptions(CaptionDataset):
         if not self.random_caption:
             return [" ".join(texts_field(entry, _CAPTION_FIELDS, where))]
         texts = [" ".join(texts_field(entry, name, where, default="")) for name in ("title", "description")]
-        return [text for text in texts if text.strip()] or [_CAPTION_OF_THE_UNTITLED]
+        return [text for text in texts if text.strip()] or [_PLACEHOLDER_CAPTION]

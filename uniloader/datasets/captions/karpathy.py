@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from uniloader.config import DATASETS, DataPath, configurable
-from uniloader.datasets.captions.base import CaptionDataset, id_field, texts_field
+from uniloader.datasets.captions.base import CaptionDataset
 from uniloader.datasets.media_names import stem
-from uniloader.io.parsing.json_files import field, read_json
+from uniloader.io.parsing.json_files import field, id_field, read_json, texts_field
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 
@@ -44,12 +44,10 @@ class KarpathyCaptions(CaptionDataset):
 
     def parse(self) -> Iterator[dict[str, Any]]:
         document = read_json(self.annotations)
-        entries = (
-            self._flat_entries(document) if isinstance(document, list) else self._split_entries(document)
-        )
+        entries = self._flat_entries if isinstance(document, list) else self._split_entries
         rows: dict[str, dict[str, Any]] = {}
         keys = set()
-        for key, name, captions in entries:
+        for key, name, captions in entries(document):
             if name not in rows:
                 rows[name] = {"key": name if key in keys else key, "name": name, "captions": []}
                 keys.add(key)
@@ -69,11 +67,10 @@ class KarpathyCaptions(CaptionDataset):
             where = f"{self.annotations}, images[{row}]"
             present.add(split := field(image, "split", str, where))
             if split in wanted or self.split == "all":
-                name = paths.join(
-                    field(image, "filepath", str, where, ""), field(image, "filename", str, where)
-                )
+                folder = field(image, "filepath", str, where, "")
+                name = paths.join(folder, field(image, "filename", str, where))
                 captions = [field(text, "raw", str, where) for text in field(image, "sentences", list, where)]
-                yield str(id_field(image, "cocoid", where, _key_of(name))), name, captions
+                yield id_field(image, "cocoid", where, _key_of(name)), name, captions
         if self.split != "all" and not present & wanted:
             raise DataError(
                 f"{self.annotations}: no image is in the split {self.split}. "

@@ -11,6 +11,7 @@ from uniloader.config import DATASETS, DataPath, configurable
 from uniloader.datasets.captions.base import CaptionDataset, caption_batch
 from uniloader.datasets.media_names import is_media
 from uniloader.io.parsing.tables import Layout, TextTable, column_name
+from uniloader.io.storage.index_cache import table_of
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
@@ -69,10 +70,8 @@ class TableCaptions(CaptionDataset):
 
     def parse(self) -> Iterator[pa.RecordBatch]:
         # Grouped in Arrow, as the rows of one image may lie anywhere among millions.
-        rows, batches = self._rows(TextTable(self.annotations)), []
-        while chunk := list(itertools.islice(rows, _ROWS_PER_BATCH)):
-            batches.append(pa.record_batch(list(zip(*chunk, strict=True)), schema=_ROW_SCHEMA))
-        groups = pa.Table.from_batches(batches, _ROW_SCHEMA).group_by("name", use_threads=False)
+        rows = table_of(self._rows(TextTable(self.annotations)), _ROW_SCHEMA)
+        groups = rows.group_by("name", use_threads=False)
         records = groups.aggregate([("line", "min"), ("caption", "list")]).sort_by("line_min")
         for start in range(0, len(records), _ROWS_PER_BATCH):
             batch = records.take(list(range(start, min(start + _ROWS_PER_BATCH, len(records)))))

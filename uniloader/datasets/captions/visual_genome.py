@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.captions.base import CaptionDataset, texts_field
-from uniloader.io.parsing.json_files import field, read_json
+from uniloader.datasets.captions.base import CaptionDataset
+from uniloader.io.parsing.json_files import field, read_json, texts_field
 
 
 @DATASETS.register(built_in=True)

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from uniloader.datasets.base import IndexedDataset
-from uniloader.io.parsing.json_files import field
+from uniloader.io.index import Index, Rows, open_index
+from uniloader.io.parsing.json_files import size_fields
 from uniloader.utils.errors import DataError, printable
 
 logger = logging.getLogger(__name__)
@@ -27,22 +28,34 @@ COLUMNS = {
     "width": pa.int32(),
     "boxes": pa.list_(pa.float32()),
     "problems": pa.list_(pa.string()),
+    "box_problems": pa.int32(),  # how many of the problems, from the first, are about boxes
 }
 
-_ROUNDING = 2.0  # pixels by which whole-number and 1-based conventions make a sound box stick out
+_ROUNDING = 2.0  # pixels by which whole-number and 1-based conventions make a correct box stick out
+_REPORT = ("problems", "box_problems")
 _PROBLEMS_LOGGED = 5
 _VALUES_PER_BATCH = 1 << 17
 
 
+class BoxProblem(str):
+    """The report of a box that was clipped. The other problems, of relations, are plain strings."""
+
+
 class RegionDataset(IndexedDataset):
-    """A format whose index has the `COLUMNS`. Faults are kept there, so every run reports them."""
+    """The base of the formats with boxes. A subclass opens an index that has the `COLUMNS`.
+
+    Faults in the annotations are kept in the index, so that every run reports them.
+    """
 
     def problems(self) -> Iterator[str]:
-        """Each fault that reading worked around, with its file and ids."""
-        for chunk in self.index.table["problems"].chunks:
-            yield from chunk.flatten().to_pylist()
+        """Yield a line for each fault that reading worked around, with its file and ids."""
+        table = self.index.table
+        for batch in table.select([name for name in table.column_names if name in _REPORT]).to_batches():
+            for row in batch.filter(pc.greater(pc.list_value_length(batch["problems"]), 0)).to_pylist():
+                yield from _problems_of(row)
 
     def log_problems(self) -> None:
+        """Log the number of `problems`, and the first few."""
         count = pc.sum(pc.list_value_length(self.index.table["problems"])).as_py()
         if count:
             first = "\n  ".join(itertools.islice(self.problems(), _PROBLEMS_LOGGED))
@@ -56,12 +69,17 @@ def common_fields(row: dict[str, Any], **extra: Any) -> dict[str, Any]:
         "key": row["key"],
         "size": (row["height"], row["width"]) if row["height"] and row["width"] else None,
         "boxes": np.array(row["boxes"], np.float32).reshape(-1, 4),
-        "extra": {**extra, "problems": row["problems"]} if row["problems"] else extra,
+        "extra": {**extra, "problems": _problems_of(row)} if row["problems"] else extra,
     }
 
 
+def _problems_of(row: dict[str, Any]) -> list[str]:
+    count = row.get("box_problems") or 0
+    return [*map(BoxProblem, row["problems"][:count]), *row["problems"][count:]]
+
+
 def box_columns(boxes: ArrayLike, size: Size | None, ids: Sequence[Any], where: str) -> dict[str, Any]:
-    """The `COLUMNS` but for the key. The xyxy `boxes`, which have these `ids`, are clipped to `size`."""
+    """The `COLUMNS` other than the key, for xyxy `boxes` with these `ids`. They are clipped to `size`."""
     given = np.asarray(boxes, np.float64).reshape(-1, 4)
     if not (finite := np.isfinite(given).all(axis=1)).all():
         raise DataError(f"{where}: box {ids[int(np.argmin(finite))]} has a value that is no number. Fix it.")
@@ -75,7 +93,8 @@ def box_columns(boxes: ArrayLike, size: Size | None, ids: Sequence[Any], where: 
         for i in np.flatnonzero(inverted | outside(given, size)).tolist()
     ]
     height, width = size or (0, 0)
-    return {"height": height, "width": width, "boxes": clipped.ravel().tolist(), "problems": problems}
+    columns = {"height": height, "width": width, "boxes": clipped.ravel().tolist()}
+    return {**columns, "problems": problems, "box_problems": len(problems)}
 
 
 def outside(boxes: ArrayLike, size: Size | None) -> NDArray[np.bool_]:
@@ -89,23 +108,28 @@ def _clip(boxes: NDArray[np.float64], size: Size | None) -> NDArray[np.float64]:
 
 
 def listed_size(entry: Any, where: str) -> Size | None:
-    """An entry's "height" and "width". Some tools write 0 for a size that they do not know."""
-    height, width = (field(entry, side, (int, float), where, 0) for side in ("height", "width"))
-    if not (0 <= height < 2**31 and 0 <= width < 2**31):
-        raise DataError(f"{where}: {width}x{height} is no image's size. Fix the entry.")
-    return (int(height), int(width)) if min(height, width) >= 1 else None
+    """An entry's (height, width), or None if it is absent, or 0 as some tools write an unknown size."""
+    size = size_fields(entry, where)
+    return size if all(size) else None
 
 
 def four_numbers(box: Any, where: str) -> list[float]:
+    """Return `box` if it is a list of four numbers, and else raise a `DataError`."""
     if not isinstance(box, list) or len(box) != 4 or not all(type(value) in (int, float) for value in box):
         raise DataError(f"{where}: a box should be four numbers, not {box!r:.60}. Fix the entry.")
     return box
 
 
-def small_batches(
-    rows: Iterable[dict[str, Any]], schema: pa.Schema, location: str
-) -> Iterator[pa.RecordBatch]:
-    """The `rows` of a file in batches that take little memory, however many boxes each row has."""
+def open_region_index(
+    kind: str, schema: pa.Schema, rows: Iterable[dict[str, Any]], sources: list[str], **arguments: Any
+) -> Index:
+    """`open_index` for `rows` that are read lazily from `sources[0]`. They need unique keys."""
+    batches = _small_batches(rows, schema, sources[0])
+    return open_index(kind, schema, lambda: batches, sources=sources, **arguments)
+
+
+def _small_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema, location: str) -> Rows:
+    """Batches that take little memory, however many boxes each row has."""
     waiting, values, keys = [], 0, []
     for row in itertools.chain(rows, [None]):
         if row is not None:

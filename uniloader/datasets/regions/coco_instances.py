@@ -12,8 +12,7 @@ from uniloader.datasets.base import media_path, media_root
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame, RegionDataset
 from uniloader.io.index import open_index
-from uniloader.io.parsing.json_files import field
-from uniloader.io.parsing.json_stream import stream_list
+from uniloader.io.parsing.json_files import field, id_field, stream_list
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
@@ -24,7 +23,6 @@ COLUMNS = {**regions.COLUMNS, "name": pa.string(), "labels": pa.list_(pa.int32()
 
 _SCHEMA = pa.schema({**COLUMNS, "annotation_ids": pa.list_(pa.string()), "is_crowd": pa.list_(pa.bool_())})
 _CATEGORY_SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string()})
-_ID = (int, str)
 
 
 @DATASETS.register(built_in=True)
@@ -46,14 +44,8 @@ class CocoInstances(RegionDataset):
         self.annotations = paths.absolute(annotations)
         self.image_root = media_root(image_root)
         self.metadata = read_categories(self.annotations, box_frame)
-        self.index = open_index(
-            "coco-instances-1",
-            _SCHEMA,
-            lambda: regions.small_batches(
-                read_instances(self.annotations, self.metadata), _SCHEMA, self.annotations
-            ),
-            sources=[self.annotations],
-        )
+        rows = read_instances(self.annotations, self.metadata)
+        self.index = regions.open_region_index("coco-instances-1", _SCHEMA, rows, [self.annotations])
         self.log_problems()
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -93,17 +85,17 @@ def read_instances(location: str, categories: Metadata) -> Iterator[dict[str, An
     by_image: dict[str, list[tuple[str, int, bool, tuple[float, ...]]]] = {}
     for row, entry in enumerate(stream_list(location, "annotations")):
         where = f"{location}, annotations[{row}]"
-        category = str(field(entry, "category_id", _ID, where))
+        category = id_field(entry, "category_id", where)
         if category not in labels:
             raise DataError(f'{where}: the category_id {category} is not among the "categories". Add it.')
-        annotation_id = str(field(entry, "id", _ID, where, row))
+        annotation_id = id_field(entry, "id", where, row)
         is_crowd = bool(field(entry, "iscrowd", int, where, 0))
-        found = by_image.setdefault(str(field(entry, "image_id", _ID, where)), [])
+        found = by_image.setdefault(id_field(entry, "image_id", where), [])
         found.append((annotation_id, labels[category], is_crowd, bbox(entry, where)))
     if not by_image:
         logger.warning('%s has no "annotations", so its records have no boxes.', location)
     for row, entry in enumerate(stream_list(location, "images")):
-        key = str(field(entry, "id", _ID, f"{location}, images[{row}]"))
+        key = id_field(entry, "id", f"{location}, images[{row}]")
         where, found = f"{location}, image {key}", by_image.pop(key, [])
         ids, classes, crowds, boxes = ([instance[i] for instance in found] for i in range(4))
         yield {

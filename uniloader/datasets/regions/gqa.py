@@ -10,12 +10,10 @@ from uniloader.datasets.base import media_path, media_root
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions import text_graphs
 from uniloader.datasets.regions.base import BoxFrame
-from uniloader.datasets.regions.flip_map import FlipPairs
 from uniloader.datasets.regions.text_graphs import TextGraphDataset
-from uniloader.datasets.regions.vocabulary import UnknownLabels
-from uniloader.io.index import Index, open_index
-from uniloader.io.parsing.json_files import field
-from uniloader.io.parsing.json_stream import stream_object
+from uniloader.datasets.regions.vocabulary import FlipPairs, UnknownLabels
+from uniloader.io.index import Index
+from uniloader.io.parsing.json_files import field, id_field, stream_object
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 
@@ -60,18 +58,14 @@ class GqaSceneGraphs(TextGraphDataset):
 
 def _index(location: str) -> Index:
     rows = (_row(key, entry, f"{location}, image {key}") for key, entry in stream_object(location))
-    return open_index(
-        "gqa-1", _SCHEMA, lambda: regions.small_batches(rows, _SCHEMA, location), sources=[location]
-    )
+    return regions.open_region_index("gqa-1", _SCHEMA, rows, [location])
 
 
 def _row(key: str, entry: Any, where: str) -> dict[str, Any]:
     size = regions.listed_size(entry, where)
     objects = list(field(entry, "objects", dict, where).items()) if entry.get("objects") != [] else []
-    return {
-        "key": key,
-        **text_graphs.graph_columns(objects, _relations(objects, where), lambda _: size, where),
-    }
+    columns = text_graphs.graph_columns(objects, _relations(objects, where), lambda _: size, where)
+    return {"key": key, **columns}
 
 
 def _relations(objects: list[tuple[str, Any]], where: str) -> Iterator[tuple[Any, str, str, str]]:
@@ -79,5 +73,5 @@ def _relations(objects: list[tuple[str, Any]], where: str) -> Iterator[tuple[Any
         place = f"{where}, object {subject}"
         listed = field(entry, "relations", (list, dict), place, [])
         for number, relation in listed.items() if isinstance(listed, dict) else enumerate(listed):
-            target = str(field(relation, "object", (str, int), place))
+            target = id_field(relation, "object", place)
             yield f"{number} of object {subject}", subject, target, field(relation, "name", str, place)

@@ -11,16 +11,13 @@ from uniloader.datasets.base import media_path, media_root
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions import coco_instances
 from uniloader.datasets.regions.base import BoxFrame, RegionDataset
-from uniloader.io.index import open_index
-from uniloader.io.parsing.json_files import field
-from uniloader.io.parsing.json_stream import stream_list
+from uniloader.io.parsing.json_files import field, id_field, stream_list
 from uniloader.io.parsing.plain_pickle import load_plain
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, DataError, suggest
 
 _SCHEMA = pa.schema({**coco_instances.COLUMNS, "caption": pa.string(), "referent": pa.int32()})
-_ID = (int, str)
 
 
 @DATASETS.register(built_in=True)
@@ -61,13 +58,7 @@ class RefCoco(RegionDataset):
             instances = paths.absolute(instances or f"{self.annotations.rpartition('/')[0]}/instances.json")
             self.metadata = coco_instances.read_categories(instances, box_frame)
             sources, rows = [self.annotations, instances], self._parse_pickled(split, instances)
-        self.index = open_index(
-            "refcoco-1",
-            _SCHEMA,
-            lambda: regions.small_batches(rows, _SCHEMA, self.annotations),
-            sources=sources,
-            options={"split": split},
-        )
+        self.index = regions.open_region_index("refcoco-1", _SCHEMA, rows, sources, options={"split": split})
         self.log_problems()
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -102,7 +93,7 @@ class RefCoco(RegionDataset):
         refs = self._refs(split)
         images = {image["key"]: image for image in coco_instances.read_instances(instances, self.metadata)}
         for where, ref in refs:
-            image_id, annotation_id = (str(field(ref, name, _ID, where)) for name in ("image_id", "ann_id"))
+            image_id, annotation_id = (id_field(ref, name, where) for name in ("image_id", "ann_id"))
             image = images.get(image_id)
             if image is None or annotation_id not in image["annotation_ids"]:
                 raise DataError(
@@ -112,7 +103,7 @@ class RefCoco(RegionDataset):
             for sentence in field(ref, "sentences", list, where):
                 yield {
                     **image,
-                    "key": str(field(sentence, "sent_id", _ID, where)),
+                    "key": id_field(sentence, "sent_id", where),
                     "caption": field(sentence, ("sent", "raw"), str, where),
                     "referent": image["annotation_ids"].index(annotation_id),
                 }
@@ -125,7 +116,7 @@ class RefCoco(RegionDataset):
             raise DataError(f"{self.annotations}: expected a list of refs. Is this a refs(<scheme>).p file?")
         chosen, splits = [], set()
         for row, ref in enumerate(refs):
-            ref_id = field(ref, "ref_id", _ID, f"{self.annotations}, entry {row}", row)
+            ref_id = id_field(ref, "ref_id", f"{self.annotations}, entry {row}", row)
             where = f"{self.annotations}, ref {ref_id}"
             splits.add(listed := field(ref, "split", str, where))
             if _selects(split, listed):

@@ -9,17 +9,17 @@ import pyarrow as pa
 from uniloader.config import CfgNode
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame, RegionDataset, Size
-from uniloader.datasets.regions.flip_map import FlipPairs, build_flip_map
 from uniloader.datasets.regions.vocabulary import (
+    FlipPairs,
     UnknownLabels,
-    Vocabulary,
     arguments_with_training_names,
+    build_flip_map,
+    choose_vocabulary,
     tidy,
 )
 from uniloader.io.index import Index
-from uniloader.io.parsing.json_files import field
+from uniloader.io.parsing.json_files import field, texts_field
 from uniloader.structures import Metadata
-from uniloader.utils.errors import DataError
 
 _TEXTS = pa.list_(pa.string())
 COLUMNS = {
@@ -32,7 +32,10 @@ COLUMNS = {
 
 
 class TextGraphDataset(RegionDataset):
-    """A format whose index has the `COLUMNS`. It keeps labels as text, so it serves any vocabulary."""
+    """The base of the scene-graph formats with free-text labels.
+
+    The index has the `COLUMNS` and keeps the labels as text, so it serves any vocabulary.
+    """
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -48,9 +51,11 @@ class TextGraphDataset(RegionDataset):
         flip_pairs: FlipPairs | None,
         box_frame: BoxFrame,
     ) -> None:
+        """Open the index of `annotations` with `index_of`, choose the vocabulary, and set the `metadata`."""
         self.index = index_of(annotations)
-        self._vocabulary = Vocabulary.choose(self.index, vocabulary, training, index_of)
-        self._vocabulary.report_unknown(self.index, annotations, unknown_labels)
+        self._vocabulary = choose_vocabulary(
+            self.index, annotations, vocabulary, training, index_of, unknown_labels
+        )
         flip_map = build_flip_map(self._vocabulary.names["predicate_names"], flip_pairs)
         self.metadata = Metadata(**self._vocabulary.names, flip_map=flip_map, box_frame=box_frame)
         self.log_problems()
@@ -99,8 +104,8 @@ def graph_columns(
     for object_id, entry in objects:
         place = f"{where}, object {object_id}"
         boxes.append(corner_box(entry, place))
-        labels.append(next(iter(_texts(field(entry, ("name", "names"), (str, list), place), place)), ""))
-        attributes.append(_texts(field(entry, "attributes", (str, list), place, []), place))
+        labels.append(next(iter(_labels(texts_field(entry, ("name", "names"), place))), ""))
+        attributes.append(_labels(texts_field(entry, "attributes", place, [])))
     ids = [object_id for object_id, _ in objects]
     columns = regions.box_columns(boxes, size_for(boxes), ids, where)
     positions = {object_id: position for position, object_id in reversed(list(enumerate(ids)))}
@@ -121,8 +126,5 @@ def graph_columns(
     return {**columns, "labels": labels, "attributes": attributes, "pairs": pairs, "predicates": predicates}
 
 
-def _texts(value: str | list[Any], where: str) -> list[str]:
-    texts = [value] if isinstance(value, str) else value
-    if not all(isinstance(text, str) for text in texts):
-        raise DataError(f"{where}: names and attributes should be texts, not {value!r:.60}. Fix the entry.")
+def _labels(texts: list[str]) -> list[str]:
     return [label for label in map(tidy, texts) if label]

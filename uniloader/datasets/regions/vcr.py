@@ -11,13 +11,12 @@ from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame
 from uniloader.datasets.regions.vocabulary import (
     UnknownLabels,
-    Vocabulary,
     arguments_with_training_names,
+    choose_vocabulary,
     tidy,
 )
-from uniloader.io.index import Index, open_index
-from uniloader.io.parsing.json_files import field, read_json
-from uniloader.io.parsing.json_lines import read_objects
+from uniloader.io.index import Index
+from uniloader.io.parsing.json_files import as_texts, field, id_field, read_json, read_objects
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError, printable
@@ -69,8 +68,9 @@ class Vcr(IndexedDataset):
         self.annotations = paths.absolute(annotations)
         self.image_root = media_root(image_root)
         self.index = _index(self.annotations)
-        self._vocabulary = Vocabulary.choose(self.index, vocabulary, metadata, _index)
-        self._vocabulary.report_unknown(self.index, self.annotations, unknown_labels)
+        self._vocabulary = choose_vocabulary(
+            self.index, self.annotations, vocabulary, metadata, _index, unknown_labels
+        )
         self.metadata = Metadata(class_names=self._vocabulary.names["class_names"], box_frame=box_frame)
 
     @classmethod
@@ -126,18 +126,13 @@ class Vcr(IndexedDataset):
 
 def _index(location: str) -> Index:
     rows = (_row(entry, number, f"{location}, line {number}") for number, entry in read_objects(location))
-    return open_index(
-        "vcr-1", _SCHEMA, lambda: regions.small_batches(rows, _SCHEMA, location), sources=[location]
-    )
+    return regions.open_region_index("vcr-1", _SCHEMA, rows, [location])
 
 
 def _row(entry: Any, number: int, where: str) -> dict[str, Any]:
-    objects = field(entry, "objects", list, where)
-    if not all(isinstance(name, str) for name in objects):
-        raise DataError(f'{where}: "objects" should list class names, not {objects!r:.60}. Fix the entry.')
-    labels = [tidy(name) for name in objects]
+    labels = [tidy(name) for name in as_texts(field(entry, "objects", list, where), where)]
     row = {
-        "key": str(field(entry, "annot_id", (str, int), where)),
+        "key": id_field(entry, "annot_id", where),
         "line": number,
         "name": field(entry, "img_fn", str, where),
         "metadata_name": field(entry, "metadata_fn", str, where),

@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 from uniloader.config import DATASETS, DataPath, configurable
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame, RegionDataset, Size
-from uniloader.datasets.regions.flip_map import FlipPairs, build_flip_map
-from uniloader.datasets.regions.visual_genome_images import (
+from uniloader.datasets.regions.visual_genome_files import (
+    LONG_SIDE,
+    GraphTables,
     ImageFolders,
     StoredPixels,
     read_arrays,
     read_image_data,
+    read_names,
 )
-from uniloader.datasets.regions.visual_genome_tables import LONG_SIDE, GraphTables, read_names
+from uniloader.datasets.regions.vocabulary import FlipPairs, build_flip_map
 from uniloader.io import storage
-from uniloader.io.index import open_index
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, DataError
@@ -88,19 +89,13 @@ class VisualGenomeH5(RegionDataset):
         names = read_names(self.dicts)
         flip_map = build_flip_map(names["predicate_names"], flip_pairs)
         self.metadata = Metadata(**names, flip_map=flip_map, box_frame=box_frame)
-        choice: dict[str, Any] = {
-            "split": split,
-            "val_size": val_size,
-            "require_relations": require_relations,
-        }
+        choice = {"split": split, "val_size": val_size, "require_relations": require_relations}
         overlap = require_overlap and split == stage == "train"
-        self.index = open_index(
+        self.index = regions.open_region_index(
             "visual-genome-h5-1",
             _SCHEMA,
-            lambda: regions.small_batches(
-                islice(self._parse(choice, overlap), max_images), _SCHEMA, self.graphs
-            ),
-            sources=[self.graphs, self.dicts, *filter(None, [self.image_data])],
+            islice(self._parse(choice, overlap), max_images),
+            [self.graphs, self.dicts, *filter(None, [self.image_data])],
             containers=[self.pixels] if self.pixels else [],
             options={**choice, "rest": [overlap, max_images, self._folders.root, box_frame]},
         )

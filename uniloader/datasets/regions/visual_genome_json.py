@@ -11,19 +11,16 @@ from uniloader.config import DATASETS, DataPath, configurable
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions import text_graphs
 from uniloader.datasets.regions.base import BoxFrame, Size
-from uniloader.datasets.regions.flip_map import FlipPairs
 from uniloader.datasets.regions.text_graphs import TextGraphDataset
-from uniloader.datasets.regions.visual_genome_images import ImageFolders, read_image_data
-from uniloader.datasets.regions.vocabulary import UnknownLabels
-from uniloader.io.index import Index, open_index
-from uniloader.io.parsing.json_files import field
-from uniloader.io.parsing.json_stream import stream_list
+from uniloader.datasets.regions.visual_genome_files import ImageFolders, read_image_data
+from uniloader.datasets.regions.vocabulary import FlipPairs, UnknownLabels
+from uniloader.io.index import Index
+from uniloader.io.parsing.json_files import field, id_field, stream_list
 from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 
 _SCHEMA = pa.schema({**text_graphs.COLUMNS, "image_id": pa.string(), "phrase": pa.string()})
-_ID = (int, str)
 
 
 @DATASETS.register(built_in=True)
@@ -73,18 +70,14 @@ class VisualGenomeJson(TextGraphDataset):
     def _index(self, location: str) -> Index:
         # Training annotations are opened for their labels alone, and this IMAGE_DATA may not cover them.
         image_data = self.image_data if location == self.annotations else None
-        return open_index(
-            "visual-genome-json-1",
-            _SCHEMA,
-            lambda: regions.small_batches(self._parse(location, image_data), _SCHEMA, location),
-            sources=[location, *filter(None, [image_data])],
-            options={"images": [self._images.root, self._images.box_frame] if image_data else None},
-        )
+        rows, sources = self._parse(location, image_data), [location, *filter(None, [image_data])]
+        options = {"images": [self._images.root, self._images.box_frame] if image_data else None}
+        return regions.open_region_index("visual-genome-json-1", _SCHEMA, rows, sources, options=options)
 
     def _parse(self, location: str, image_data: str | None) -> Iterator[dict[str, Any]]:
         sizes = dict(read_image_data(image_data)) if image_data else {}
         for number, entry in enumerate(stream_list(location)):
-            image_id = str(field(entry, ("image_id", "id"), _ID, f"{location}, entry {number}"))
+            image_id = id_field(entry, ("image_id", "id"), f"{location}, entry {number}")
             where = f"{location}, image {image_id}"
             if image_data and image_id not in sizes:
                 raise DataError(f"{where}: {image_data} does not list this image. Use the complete file.")
@@ -99,15 +92,15 @@ class VisualGenomeJson(TextGraphDataset):
 def _graph(entry: Any, size_for: Callable[[Any], Size | None], where: str) -> dict[str, Any]:
     field(entry, ("objects", "relationships"), list, where)
     listed = field(entry, "objects", list, where, [])
-    objects = [(str(field(item, ("object_id", "id"), _ID, where)), item) for item in listed]
+    objects = [(id_field(item, ("object_id", "id"), where), item) for item in listed]
     known = {object_id for object_id, _ in objects}
     relations = []
     for number, relation in enumerate(field(entry, "relationships", list, where, [])):
-        relation_id = field(relation, ("relationship_id", "id"), _ID, where, number)
+        relation_id = id_field(relation, ("relationship_id", "id"), where, number)
         place, ends = f"{where}, relation {relation_id}", []
         for role in ("subject", "object"):
-            end = field(relation, (f"{role}_id", role), (*_ID, dict), place)
-            end_id = str(field(end, ("object_id", "id"), _ID, place) if isinstance(end, dict) else end)
+            end = field(relation, (f"{role}_id", role), (int, str, dict), place)
+            end_id = id_field(end, ("object_id", "id"), place) if isinstance(end, dict) else str(end)
             if isinstance(end, dict) and end_id not in known:  # relationships.json spells out its objects
                 known.add(end_id)
                 objects.append((end_id, end))
@@ -119,7 +112,7 @@ def _graph(entry: Any, size_for: Callable[[Any], Size | None], where: str) -> di
 def _regions(
     image_id: str, entries: list[Any], size_for: Callable[[Any], Size | None], where: str
 ) -> Iterator[dict[str, Any]]:
-    ids = [field(entry, ("region_id", "id"), _ID, where, number) for number, entry in enumerate(entries)]
+    ids = [id_field(entry, ("region_id", "id"), where, number) for number, entry in enumerate(entries)]
     places = [f"{where}, region {region_id}" for region_id in ids]
     boxes = list(map(text_graphs.corner_box, entries, places))
     columns = regions.box_columns(boxes, size_for(boxes), ids, where)

@@ -1,9 +1,10 @@
-"""Ids for free-text labels: built from the training split, and shared with the other splits."""
+"""Ids for free-text labels, which all splits share, and the predicates that swap in a mirror."""
 
 import logging
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -16,26 +17,34 @@ from uniloader.config.components import context_of
 from uniloader.config.tasks import task_config
 from uniloader.datasets.build import build_dataset
 from uniloader.datasets.regions.base import BACKGROUND
-from uniloader.datasets.regions.flip_map import mirrored
 from uniloader.io.index import Index
-from uniloader.io.parsing.json_files import field, read_json
-from uniloader.io.parsing.json_stream import first_key
+from uniloader.io.parsing.json_files import field, first_key, read_json
 from uniloader.structures import Metadata
 from uniloader.structures.traits import DatasetTraits
 from uniloader.utils import paths
-from uniloader.utils.errors import ConfigError, DataError, printable
+from uniloader.utils.errors import ConfigError, DataError, printable, suggest
 from uniloader.utils.keyed import hash_key
 
 logger = logging.getLogger(__name__)
 
 UnknownLabels = Literal["background", "error"]
+Counts = Mapping[str, Counter[str]]
+"""For each column of labels, how often each label occurs."""
 
 _VERSION = 1
 _COLUMNS = {"class_names": "labels", "predicate_names": "predicates", "attribute_names": "attributes"}
 _UNKNOWN_SHOWN = 5
 
+FlipPairs = list[tuple[str, str]]
+
+# "to the left of" and "on right side" are directions; "right next to" and "left on" are not.
+_DIRECTION = re.compile(
+    r"(?<![a-z])(left|right)(?=([ _-]hand)?([ _](side|corner|edge))?([ _](of|to|from))?$)"
+)
+
 
 def tidy(label: str) -> str:
+    """A label in the form in which labels are compared: in lower case, with single spaces."""
     return " ".join(unicodedata.normalize("NFC", label).lower().split())
 
 
@@ -51,27 +60,17 @@ class Vocabulary:
 
     @classmethod
     def of(cls, metadata: Metadata) -> "Vocabulary":
+        """The vocabulary of a dataset's `metadata`."""
         return cls({kind: getattr(metadata, kind) for kind in _COLUMNS})
 
-    @classmethod
-    def choose(
-        cls, own: Index, location: str | None, training: Metadata | None, index_of: Callable[[str], Index]
-    ) -> "Vocabulary":
-        """That of the saved file or annotations at `location`, else the `training` data's, else its own."""
-        if location:
-            location = paths.absolute(location)
-            is_saved = first_key(location) in ("version", *_COLUMNS) if location.endswith(".json") else False
-            return cls._load(location) if is_saved else cls._build(index_of(location))
-        if training and training.class_names:
-            return cls.of(training)
-        return cls._build(own)
-
     def ids(self, column: str, labels: list[str]) -> NDArray[np.int64]:
+        """The ids of `labels` from a column of the index. Unknown ones get 0."""
         return np.array([self._ids[column].get(label, 0) for label in labels], np.int64)
 
-    def report_unknown(self, index: Index, location: str, policy: UnknownLabels) -> None:
+    def report_unknown(self, labels: Counts, location: str, policy: UnknownLabels) -> None:
+        """Warn of the `labels` of the file `location` that have no id, or raise a `DataError`."""
         for column, known in self._ids.items():
-            counts = _count(index, column)
+            counts = labels[column]
             unknown = Counter({label: count for label, count in counts.items() if label not in known})
             if not unknown:
                 continue
@@ -85,16 +84,19 @@ class Vocabulary:
             logger.warning("%s They keep their place, with the background's id 0.", fact)
 
     def fingerprint(self) -> str:
+        """A hash of all the names, in their order."""
         return f"{hash_key(*(part for names in self.names.values() for part in (len(names), *names))):016x}"
 
     @classmethod
-    def _build(cls, index: Index) -> "Vocabulary":
-        found = {kind: set(_count(index, column)) - {"", BACKGROUND} for kind, column in _COLUMNS.items()}
+    def build(cls, labels: Counts) -> "Vocabulary":
+        """The vocabulary of these labels, sorted."""
+        found = {kind: set(labels[column]) - {"", BACKGROUND} for kind, column in _COLUMNS.items()}
         found["predicate_names"] |= set(map(mirrored, found["predicate_names"]))  # a flip produces these
         return cls({kind: (BACKGROUND, *sorted(names)) for kind, names in found.items() if names})
 
     @classmethod
-    def _load(cls, location: str) -> "Vocabulary":
+    def load(cls, location: str) -> "Vocabulary":
+        """Read a saved vocabulary."""
         document = read_json(location)
         if (version := field(document, "version", int, location)) != _VERSION:
             raise DataError(f"{location}: this is a vocabulary of version {version}. Use one of {_VERSION}.")
@@ -105,6 +107,31 @@ class Vocabulary:
             if names and "background" not in names[0].lower():
                 raise DataError(f'{location}: id 0 is the background. Begin "{kind}" with "{BACKGROUND}".')
         return cls(lists)
+
+
+def choose_vocabulary(
+    index: Index,
+    annotations: str,
+    location: str | None,
+    training: Metadata | None,
+    index_of: Callable[[str], Index],
+    policy: UnknownLabels,
+) -> Vocabulary:
+    """The vocabulary for the `index` of `annotations`. Labels outside it are reported as the `policy` says.
+
+    It is that of the saved file or the annotations at `location`, which `index_of` indexes; else that of
+    the `training` data; else one of the index's own labels.
+    """
+    labels = _count_labels(index)
+    location = location and paths.absolute(location)
+    if location and location.endswith(".json") and first_key(location) in ("version", *_COLUMNS):
+        chosen = Vocabulary.load(location)
+    elif location:
+        chosen = Vocabulary.build(labels if location == annotations else _count_labels(index_of(location)))
+    else:
+        chosen = Vocabulary.of(training) if training and training.class_names else Vocabulary.build(labels)
+    chosen.report_unknown(labels, annotations, policy)
+    return chosen
 
 
 def arguments_with_training_names(factory: Callable[..., Any], cfg: CfgNode) -> dict[str, Any]:
@@ -139,6 +166,10 @@ def _tasks_testing(dataset: CfgNode, context: Mapping[str, Any]) -> Iterator[Cfg
             yield task
 
 
+def _count_labels(index: Index) -> Counts:
+    return {column: _count(index, column) for column in _COLUMNS.values()}
+
+
 def _count(index: Index, column: str) -> Counter[str]:
     if column not in index.table.column_names:
         return Counter()
@@ -147,3 +178,25 @@ def _count(index: Index, column: str) -> Counter[str]:
         labels = pc.list_flatten(labels)
     found = pc.value_counts(labels)  # over all chunks at once, so each label becomes a Python text only once
     return Counter(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+
+
+def mirrored(predicate: str) -> str:
+    """What `predicate` becomes in a mirror: itself, unless it names a side."""
+    return _DIRECTION.sub(lambda side: "right" if side[1] == "left" else "left", predicate)
+
+
+def build_flip_map(predicate_names: Sequence[str], pairs: FlipPairs | None = None) -> dict[int, int]:
+    """The map that swaps the named `pairs`, by default the predicates that differ in left and right."""
+    ids = {name: number for number, name in enumerate(predicate_names)}
+    if pairs is None:
+        directional = [name for name in ids if mirrored(name) != name]
+        if lone := [name for name in directional if mirrored(name) not in ids]:
+            logger.warning("The predicates %s have no mirror image, so a flip makes them background.", lone)
+        return {ids[name]: ids.get(mirrored(name), 0) for name in directional}
+    swaps: dict[int, int] = {}
+    for name, other in (ordered for pair in pairs for ordered in (pair, pair[::-1])):
+        if name not in ids:
+            raise ConfigError(f"FLIP_PAIRS names {name!r}, which is no predicate. {suggest(name, ids):.300}")
+        if other in ids and swaps.setdefault(ids[name], ids[other]) != ids[other]:
+            raise ConfigError(f"FLIP_PAIRS has {name!r} in two pairs. Keep one of them.")
+    return swaps

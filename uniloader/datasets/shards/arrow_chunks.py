@@ -32,7 +32,10 @@ _INDEX = pa.schema({"shard": pa.int32(), "row": pa.int32(), **_TEXT})
 class ArrowChunks(GroupedDataset):
     """One record per row of Arrow IPC files with the columns `image` (a name), `caption` and `image_bytes`.
 
-    A folder stands for its `*.pa` files. `ArrowChunks.write` makes them from any dataset.
+    `ArrowChunks.write` makes such files from any dataset.
+
+    Args:
+        files: A path, glob, brace range or list of them. A folder stands for its `*.pa` files.
     """
 
     @configurable
@@ -101,12 +104,9 @@ class ArrowChunks(GroupedDataset):
 def _check(schema: pa.Schema, location: str) -> None:
     if (schema.metadata or {}).get(_VERSION_KEY, _VERSION) != _VERSION:
         raise bad_file(location, "this chunk has a newer format. Upgrade uniloader.")
-    if not {"image", "image_bytes"} <= set(schema.names) or "binary" not in str(
-        schema.field("image_bytes").type
-    ):
-        raise bad_file(
-            location, f"a chunk needs the columns image and image_bytes (binary), not {schema.names}."
-        )
+    kinds = dict(zip(schema.names, map(str, schema.types), strict=True))
+    if "image" not in kinds or "binary" not in kinds.get("image_bytes", ""):
+        raise bad_file(location, f"a chunk needs the columns image and image_bytes (binary), not {[*kinds]}.")
 
 
 def _chunk_row(record: Record) -> dict[str, Any]:

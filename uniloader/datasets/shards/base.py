@@ -12,11 +12,9 @@ import pyarrow as pa
 
 from uniloader.datasets.base import IndexedDataset
 from uniloader.io import storage
-from uniloader.io.images.media import ByteRange
 from uniloader.io.storage.concurrency import RecentValues
 from uniloader.io.storage.errors import bad_file
 from uniloader.utils import paths
-from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError
 
 # A shuffle window of four groups always fits, with room for a batch that runs into the next window.
@@ -34,15 +32,6 @@ def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
     )
 
 
-def base64_cells(tsv: str, row: dict[str, Any]) -> list[ByteRange]:
-    """The images of a TSV row, from the `offsets` and `lengths` in its index entry."""
-    name = f"{redact(tsv)}#{row['row']}"
-    if not row["offsets"]:
-        raise bad_file(f"{tsv}, row {row['row']}", "the row has no image. Separate the columns with tabs.")
-    cells = enumerate(zip(row["offsets"], row["lengths"], strict=True))
-    return [ByteRange(f"{name}.{i}", tsv, offset, length, True) for i, (offset, length) in cells]
-
-
 @contextmanager
 def arrow_errors(location: str, kind: str) -> Iterator[None]:
     """Turn PyArrow's complaints about a file into a `DataError` that names it."""
@@ -55,7 +44,10 @@ def arrow_errors(location: str, kind: str) -> Iterator[None]:
 
 
 class ShardedDataset(IndexedDataset):
-    """A format whose index has the column `shard`, with equal values for records that are stored together."""
+    """The base of the formats that are stored in shards.
+
+    The index has the column `shard`, with equal values for records that are stored together.
+    """
 
     def shard_sizes(self) -> Sequence[int]:
         """The number of records in each run of indices that lies in one shard."""
@@ -71,9 +63,13 @@ class ShardedDataset(IndexedDataset):
 
 
 class GroupedDataset(ShardedDataset):
-    """A format whose images can only be read a group of rows at a time.
+    """The base of the formats whose images can only be read a group of rows at a time.
 
     A subclass gives `read_group`. Each process keeps the groups that it used last.
+
+    Args:
+        files: A path, glob, brace range or list of them.
+        suffix: A folder among them stands for its files that end in this.
     """
 
     default_sampler = "ShardShuffleSampler"
@@ -84,10 +80,11 @@ class GroupedDataset(ShardedDataset):
         self._common_folder = posixpath.commonprefix(self.files).rpartition("/")[0]
 
     def read_group(self, file: int, group: int) -> pa.ChunkedArray:
-        """The group's images: bytes, or structs of `bytes` and `path`."""
+        """Read the images of a `group` of `files[file]`: bytes, or structs of `bytes` and `path`."""
         raise NotImplementedError
 
     def cell(self, file: int, group: int, position: int) -> Any:
+        """One image of a group, as `read_group` gives it. The group is read if this process lacks it."""
         return self._groups.get((file, group), lambda: self.read_group(file, group))[position].as_py()
 
     def row_key(self, file: int, row: int) -> str:
@@ -106,7 +103,7 @@ class GroupCell:
 
     @property
     def cache_version(self) -> str | None:
-        """The index is named after the files' versions. Only a read tells whether the fallback is used."""
+        """The index's version, or None if there is a fallback, as only a read tells whether it is used."""
         return None if self.fallback else self.dataset.index.version
 
     def read(self) -> bytes:

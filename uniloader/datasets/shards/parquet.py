@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
 from uniloader.datasets.base import media_path, media_root
-from uniloader.datasets.media_names import is_media, media_field
+from uniloader.datasets.media_names import is_media, is_video
 from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors
 from uniloader.io import storage
 from uniloader.io.index import open_index
@@ -45,11 +45,17 @@ _SCHEMA = pa.schema(
 
 @DATASETS.register(built_in=True)
 class ParquetDataset(GroupedDataset):
-    """One record per row, but for those whose `status` says that img2dataset failed on them.
+    """One record per row of Parquet files, but for those that img2dataset marks as failed.
 
-    The columns are found by their usual names unless given. `image_column` may hold bytes, Hugging Face's
-    struct of `bytes` and `path`, or paths, which start at `image_root` or else at the table's folder. A table
-    with no such column takes each key's image from the tar of the same name, if there is one.
+    Columns that are not given are found by their usual names. A table with no column of images takes each
+    key's image from the tar of the same name, if there is one.
+
+    Args:
+        files: A path, folder, glob, brace range or list of them.
+        image_column: A column of bytes, of Hugging Face's structs of `bytes` and `path`, or of paths.
+        text_column: The column of captions.
+        key_column: The column of the records' keys.
+        image_root: Where relative paths start; by default the table's folder.
     """
 
     @configurable
@@ -72,7 +78,7 @@ class ParquetDataset(GroupedDataset):
     def record(self, row: dict[str, Any]) -> Record:
         file = self.files[row["file"]]
         media: Any = None
-        is_video = row["is_video"] or "video" in media_field(row["path"])
+        kind = "video" if row["is_video"] or is_video(row["path"]) else "image"
         if row["path"]:
             media = media_path(self.image_root or posixpath.dirname(file), row["path"])
         if row["embedded"]:
@@ -82,8 +88,7 @@ class ParquetDataset(GroupedDataset):
             key=redact(row["key"] or "") or self.row_key(row["file"], row["row"]),
             source=f"{redact(file)}, row {row['row']}",
             captions=row["captions"],
-            image=None if is_video else media,
-            video=media if is_video else None,
+            **{kind: media},
         )
 
     def read_group(self, file: int, group: int) -> pa.ChunkedArray:

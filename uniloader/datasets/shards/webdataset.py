@@ -44,9 +44,12 @@ _SCHEMA = pa.schema(
 class WebDataset(ShardedDataset):
     """One record per group of tar members that share a key, read at random through an index of offsets.
 
-    `media_field` is the image's or video's extension, such as `seg.png`; by default a video is preferred
-    to an image. `text_field` is the caption's extension, or a name in the `json` member; by default it is
-    `txt`, and else the JSON's `caption`.
+    Args:
+        files: A path, folder, glob, brace range or list of them.
+        media_field: The extension of the image or video, such as `seg.png`. By default a video is preferred
+            to an image.
+        text_field: The caption's extension, or a name in the `json` member. By default it is `txt`, and else
+            the JSON's `caption`.
     """
 
     @configurable

@@ -7,8 +7,7 @@ import numpy as np
 
 from uniloader.config import DATASETS, DataPath, configurable
 from uniloader.datasets.base import IndexedDataset, media_path, media_root
-from uniloader.datasets.shards.base import base64_cells
-from uniloader.datasets.tsv.layout import TsvLayout
+from uniloader.datasets.tsv.layout import TsvLayout, base64_cells
 from uniloader.io.parsing.json_files import field
 from uniloader.io.storage.errors import bad_file
 from uniloader.structures import Metadata, Record
@@ -21,12 +20,17 @@ from uniloader.utils.errors import ConfigError
 class TsvDataset(IndexedDataset):
     """The TSVs that a YAML describes, plain or composite: one record per line of its line list, else per row.
 
-    A row holds a base64 image or frames, or names a video, which is looked for in `video_root` or else beside
-    the YAML. `first_frame_column` is by default 1 where that column holds an image, else 2.
+    A row holds a base64 image or frames, or names a video. A record's `extra["label"]` is the label TSV's
+    cell. Its `extra["tag"]` is a space by default, and in MERLOT rows always the transcript.
 
-    `extra["tag"]` is a space, followed by the action label with `use_action_label`, or is the transcript with
-    `use_asr`. In MERLOT rows it is always the transcript; there `pred_mf_cap_only` takes the predicted
-    caption, and `append_pred_mf_cap` adds it after ` [SEP] `. `extra["label"]` is the label TSV's cell.
+    Args:
+        yaml: The YAML file.
+        video_root: The folder of the videos that rows name; by default that of the YAML.
+        first_frame_column: Where the images start; by default 1 if that column holds one, and else 2.
+        use_asr: Make the transcript the tag.
+        use_action_label: Put the action label after the tag's space.
+        pred_mf_cap_only: In MERLOT rows, take the predicted caption.
+        append_pred_mf_cap: In MERLOT rows, add the predicted caption after ` [SEP] `.
     """
 
     @configurable
@@ -66,10 +70,10 @@ class TsvDataset(IndexedDataset):
         entry = self.rows[row["entry"]]
         tsv = self.layout.files["img"][entry["shard"]]
         cell, where = self._cell(entry, "caption")
-        is_merlot = isinstance(cell, dict)
-        caption, extra = (
-            self._merlot_text(cell, where) if is_merlot else self._text(cell, row["caption"], where)
-        )
+        if is_merlot := isinstance(cell, dict):
+            caption, extra = self._merlot_text(cell, where)
+        else:
+            caption, extra = self._text(cell, row["caption"], where)
         if caption is None and self.stage != "train":
             caption = ""
         if "label" in self.layout.files:

@@ -11,12 +11,15 @@ import yaml
 
 from uniloader.datasets.base import media_path
 from uniloader.io import storage
+from uniloader.io.images.media import ByteRange
 from uniloader.io.index import Index, open_index
 from uniloader.io.parsing.lines import read_lines
 from uniloader.io.parsing.tsv import Row, line_indexes, read_rows
 from uniloader.io.storage.concurrency import for_each_file, ordered_map
 from uniloader.io.storage.errors import bad_file
+from uniloader.io.storage.index_cache import record_batches
 from uniloader.utils import paths
+from uniloader.utils.credentials import redact
 
 _TEXT_KINDS = ("caption", "label", "hw")
 _ROWS = pa.schema(
@@ -31,7 +34,6 @@ _ROWS = pa.schema(
     }
 )
 _SAMPLES = pa.schema({"shard": pa.int32(), "entry": pa.int64(), "caption": pa.int32(), "repeat": pa.int32()})
-_ROWS_PER_BATCH = 16384
 _MAX_YAML_BYTES = 1 << 20
 
 
@@ -57,22 +59,18 @@ class TsvLayout:
             self.references = references if storage.exists(references) else None
 
     def find(self, name: str) -> str:
-        """The file beside the YAML, or else the one in the working directory."""
+        """The location of a file that the YAML names: beside it, or else in the working directory."""
         beside, as_written = media_path(self.folder, name), paths.absolute(name.replace("\\", "/"))
-        is_local = not paths.is_url(beside)
-        return (
-            as_written if is_local and not storage.exists(beside) and storage.exists(as_written) else beside
-        )
+        is_beside = paths.is_url(beside) or storage.exists(beside)
+        return beside if is_beside or not storage.exists(as_written) else as_written
 
     def open_rows(self, first_frame_column: int | None) -> Index:
-        """One entry per row of the visual TSVs, with the cells of the files that run parallel to them."""
+        """The index of the rows of the visual TSVs, with the cells of the files that run parallel to them."""
         texts = [file for kind in _TEXT_KINDS for file in self.files.get(kind, ())]
         indexes = for_each_file(line_indexes, [*self.files["img"], *texts])
 
         def scan(shard: int) -> Iterator[pa.RecordBatch]:
-            rows = self._rows(shard, first_frame_column)
-            while chunk := list(itertools.islice(rows, _ROWS_PER_BATCH)):
-                yield pa.RecordBatch.from_pylist(chunk, schema=_ROWS)
+            return record_batches(self._rows(shard, first_frame_column), _ROWS)
 
         def parse() -> Iterator[pa.RecordBatch]:
             shards = range(len(self.files["img"]))
@@ -88,11 +86,10 @@ class TsvLayout:
         )
 
     def open_samples(self, rows: Index) -> Index:
-        """Per sample its `entry` in `rows`, its caption's number, and how often its row came before."""
+        """The index of the samples: each one's `entry` in `rows`, its caption's number, and its repeat."""
         sizes = np.zeros(len(self.files["img"]), np.int64)
         for chunk in rows.table["shard"].chunks:
-            shards, counts = np.unique(chunk.to_numpy(), return_counts=True)
-            sizes[shards] += counts
+            sizes += np.bincount(chunk.to_numpy(), minlength=len(sizes))
         return open_index(
             "tsv-samples-1",
             _SAMPLES,
@@ -143,22 +140,29 @@ class TsvLayout:
 
     def _lines(self, line_list: str, sizes: list[int]) -> Iterator[tuple[int, int, int]]:
         form = "source, row and caption" if self.composite else "row and caption"
+        fix = "Count from 0, or write the list again."
         for number, line in read_lines(line_list):
+            where = f"{line_list}, line {number}"
             cells = line.split() if self.composite else ["0", *line.split()]
             if len(cells) not in (2, 3) or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
                 problem = f"expected the numbers of the {form}, with tabs between, not {line!r:.60}."
-                raise bad_file(f"{line_list}, line {number}", problem)
+                raise bad_file(where, problem)
             shard, row, caption = map(int, [*cells, "0"][:3])
             if shard >= len(sizes):
-                problem = f"there is no source {shard}, as the lists have {len(sizes)}"
-            elif row >= sizes[shard]:
-                problem = f"there is no row {row}, as {self.files['img'][shard]} has {sizes[shard]}"
-            else:
-                yield shard, row, caption
-                continue
-            raise bad_file(
-                f"{line_list}, line {number}", f"{problem}. Count from 0, or write the list again."
-            )
+                raise bad_file(where, f"there is no source {shard}, as the lists have {len(sizes)}. {fix}")
+            if row >= sizes[shard]:
+                tsv = self.files["img"][shard]
+                raise bad_file(where, f"there is no row {row}, as {tsv} has {sizes[shard]}. {fix}")
+            yield shard, row, caption
+
+
+def base64_cells(tsv: str, row: dict[str, Any]) -> list[ByteRange]:
+    """The images of a TSV row, from the `offsets` and `lengths` in its index entry."""
+    name = f"{redact(tsv)}#{row['row']}"
+    if not row["offsets"]:
+        raise bad_file(f"{tsv}, row {row['row']}", "the row has no image. Separate the columns with tabs.")
+    cells = enumerate(zip(row["offsets"], row["lengths"], strict=True))
+    return [ByteRange(f"{name}.{i}", tsv, offset, length, True) for i, (offset, length) in cells]
 
 
 def _describe(row: Row | None) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
-from uniloader.datasets.shards.base import ShardedDataset, base64_cells, shard_files
+from uniloader.datasets.shards.base import ShardedDataset, shard_files
+from uniloader.datasets.tsv.layout import base64_cells
 from uniloader.io.index import open_index
-from uniloader.io.parsing.json_files import field, read_json
+from uniloader.io.parsing.json_files import as_texts, field, id_field, read_json
 from uniloader.io.parsing.tsv import read_rows
 from uniloader.io.storage.errors import bad_file
 from uniloader.structures import Record
@@ -31,12 +32,16 @@ _SCHEMA = pa.schema(
 
 @DATASETS.register(built_in=True)
 class TsvVideoText(ShardedDataset):
-    """Videos as rows of base64 frames in `files`, with the texts of one `split` of `annotations`.
+    """Videos as rows of base64 frames in TSV files, with the texts of one split of a `txt_*.json`.
 
     A split that is a list gives one record per item: a caption, a question, or a paragraph, whose parts are
-    in `extra["sentences"]`. One that maps ids to captions gives one record per row, with its first caption;
-    so does no `annotations`, without text. `split` is by default `train` in training, else `val`.
-    `first_frame_column` is by default 1 where that column holds an image, else 2.
+    in `extra["sentences"]`. One that maps ids to captions gives one record per row, with its first caption.
+
+    Args:
+        files: A path, folder, glob, brace range or list of them.
+        annotations: The JSON file. Without it, each row is a record with no text.
+        split: By default `train` in training, and `val` in evaluation.
+        first_frame_column: Where the images start; by default 1 if that column holds one, and else 2.
     """
 
     @configurable
@@ -102,7 +107,7 @@ class TsvVideoText(ShardedDataset):
         for video in self._videos():
             texts = field(captions, (video["key"], _stem(video["key"])), (list, str), where, None)
             if texts:
-                yield {**video, "captions": [texts] if isinstance(texts, str) else _texts(texts[:1], where)}
+                yield {**video, "captions": [texts] if isinstance(texts, str) else as_texts(texts[:1], where)}
             else:
                 yield {**video, "fault": f"there is no caption for the video {video['key']}. Check SPLIT."}
 
@@ -112,14 +117,12 @@ class TsvVideoText(ShardedDataset):
         repeats: dict[str, int] = {}
         for number, item in enumerate(items):
             where = f"{self.annotations}, {self.split}[{number}]"
-            name = str(field(item, "video", (str, int), where))
+            name = id_field(item, "video", where)
             repeat = repeats[name] = repeats.get(name, -1) + 1
-            absent = {
-                "shard": 0,
-                "fault": f"item {number} names the video {name}, which no TSV in FILES has.",
-            }
+            fault = f"item {number} names the video {name}, which no TSV in FILES has."
+            video = videos.get(name, {"shard": 0, "fault": fault})
             key = f"{name}#{repeat}" if repeat else name
-            yield {**videos.get(name, absent), **_item_text(item, where), "key": key}
+            yield {**video, **_item_text(item, where), "key": key}
 
 
 def _stem(key: str) -> str:
@@ -136,11 +139,5 @@ def _item_text(item: dict[str, Any], where: str) -> dict[str, Any]:
     }
     caption = field(item, "caption", (str, list), where, None)
     if isinstance(caption, list):
-        return {**text, "sentences": _texts(caption, where), "captions": [" ".join(caption)]}
+        return {**text, "sentences": as_texts(caption, where), "captions": [" ".join(caption)]}
     return {**text, "captions": [] if caption is None else [caption]}
-
-
-def _texts(values: list[Any], where: str) -> list[str]:
-    if not all(isinstance(value, str) for value in values):
-        raise bad_file(where, f"a caption should be text, not {values!r:.60}. Fix the entry.")
-    return values

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from uniloader.config import CfgNode, DataPath, configurable, plain_arguments
-from uniloader.datasets.base import media_root
-from uniloader.io import storage
+from uniloader.datasets.media_names import split_folder
 from uniloader.io.index import open_index
 from uniloader.io.video.clip import FrameWindow
 from uniloader.structures import Record
@@ -27,7 +26,16 @@ _SPLITS_OF_STAGE = {"train": ("train",), "test": ("val", "validation", "test"), 
 
 
 class WindowDataset:
-    """Windows are numbered clip by clip. A subclass gives `find_clips` and `video`."""
+    """The base of the formats whose records are windows: runs of consecutive frames, numbered clip by clip.
+
+    A subclass gives `find_clips` and `video`.
+
+    Args:
+        root: The folder of the clips.
+        length: The frames in a window.
+        stride: The frames from one window's start to the next one's.
+        split: The sub-folder to read, or `.` for `root` itself.
+    """
 
     @configurable
     def __init__(
@@ -41,14 +49,12 @@ class WindowDataset:
         if length < 1 or stride < 1:
             raise ConfigError(f"LENGTH is {length} and STRIDE {stride}. Give 1 or more for each.")
         self.length, self.stride = length, stride
-        root = media_root(root)
-        present = (name for name in _SPLITS_OF_STAGE[stage] if storage.is_folder(paths.join(root, name)))
-        split = split or next(present, ".")
-        self.root = root if split == "." else media_root(paths.join(root, split))
+        self.root = split_folder(root, split, _SPLITS_OF_STAGE[stage])
         self.find_clips()
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """The constructor's arguments, from the options in `cfg`."""
         return plain_arguments(cls, cfg)
 
     def find_clips(self) -> None:
@@ -62,7 +68,7 @@ class WindowDataset:
     def index_clips(
         self, kind: str, listing: Iterable[str], parse: Callable[[], Iterator[dict[str, Any]]]
     ) -> None:
-        """`parse` yields each clip's row. It runs only if `listing` has changed."""
+        """Open the index of the clips. `parse` yields a row for each, and runs only if `listing` is new."""
         digest = hashlib.sha256("\0".join(listing).encode(errors="surrogateescape")).hexdigest()
         self.clips = open_index(kind, _SCHEMA, parse, options={"listing": digest})
         counts = self.clips.table["count"].to_numpy()
@@ -95,6 +101,7 @@ class WindowDataset:
         )
 
     def fingerprint(self) -> str:
+        """A text that changes with the clips' names and lengths, and with the windows."""
         clips = [self.clips.table[column].to_pylist() for column in ("name", "count")]
         return hashlib.sha256(repr([self.length, self.stride, *clips]).encode()).hexdigest()[:32]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.media_names import is_media, media_field
+from uniloader.datasets.media_names import is_media, is_video
 from uniloader.datasets.video.base import WindowDataset
 from uniloader.io import storage
 from uniloader.io.video.clip import FrameWindow
@@ -25,11 +25,8 @@ class FrameFolder(WindowDataset):
     """
 
     def find_clips(self) -> None:
-        names = [
-            name
-            for name in storage.list_files(self.root, recursive=True)
-            if "/" in name and is_media(name) and "image" in media_field(name)
-        ]
+        files = storage.list_files(self.root, recursive=True)
+        names = [name for name in files if "/" in name and is_media(name) and not is_video(name)]
         if not names:
             raise WrongPathError(
                 f"there are no folders of frames in {redact(self.root)}. Check ROOT, SPLIT and DATA_ROOT."

@@ -4,13 +4,13 @@ import posixpath
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.media_names import media_field
+from uniloader.datasets.media_names import is_video
 from uniloader.datasets.video.base import WindowDataset
 from uniloader.io import storage
 from uniloader.io.storage.concurrency import for_each_file
 from uniloader.io.video.clip import FrameWindow
 from uniloader.io.video.files import VideoFile
-from uniloader.io.video.scan import index_of
+from uniloader.io.video.index import index_of
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError, WrongPathError
@@ -30,7 +30,7 @@ class VideoFolder(WindowDataset):
 
     def find_clips(self) -> None:
         files = [paths.join(self.root, name) for name in storage.list_files(self.root)]
-        files = [file for file in files if "video" in media_field(file)]
+        files = [file for file in files if is_video(file)]
         if not files:
             raise WrongPathError(
                 f"there are no videos in {redact(self.root)}. Check ROOT, SPLIT and DATA_ROOT."

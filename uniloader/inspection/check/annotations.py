@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uniloader.datasets.regions.base import outside
+from uniloader.datasets.regions.base import BoxProblem, outside
 from uniloader.io.images.orientation import upright_size
 from uniloader.loader.pipeline.plan import BadRelationError, make_sample
 from uniloader.structures import Metadata, Record, Sample
@@ -60,8 +60,8 @@ def caption_faults(record: Record) -> Faults:
 
 
 def noted_fault(problem: str) -> tuple[str, str]:
-    """One that a dataset worked around as it read its files."""
-    return "bad_box" if problem.endswith("clipped.") else "bad_relation", problem
+    """The kind and the message of a fault that a dataset worked around as it read its files."""
+    return "bad_box" if isinstance(problem, BoxProblem) else "bad_relation", problem
 
 
 def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None) -> Faults:

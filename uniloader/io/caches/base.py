@@ -1,32 +1,37 @@
-"""What the media caches share."""
+"""What the media caches share: their store, and the identities under which they keep media."""
 
 import math
 import os
+import struct
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from PIL import Image
 
-from uniloader.io.caches.identity import Identities
+from uniloader.io import storage
 from uniloader.io.caches.store import Store, key_of
 from uniloader.io.images.decoding import open_image
-from uniloader.io.images.media import each_image, remote_url
+from uniloader.io.images.media import ByteRange, each_image, location_of, read_media, remote_url
 from uniloader.io.images.pixels import PixelSource
-from uniloader.io.storage.concurrency import ordered_map
+from uniloader.io.storage.concurrency import RecentValues, ordered_map
 from uniloader.io.storage.settings import cache_dir
-from uniloader.io.video.clip import Clip, clip_in
+from uniloader.io.video.clip import Clip, VideoFrames, clip_in
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import ImageFrames, VideoFrames
 from uniloader.structures import Record
 from uniloader.utils import paths
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, DataError
 
 DEFAULT_MAX_GB = 100.0
 
 _FORMAT = 1  # raise it when the files' layout changes, or the pixels that a miss makes
 _IN_MEMORY = (np.ndarray, Image.Image)
+_NOTE = struct.Struct("<d16s")  # when the source was asked, and a digest of its version
+_BYTES = (bytes, bytearray, memoryview)
 
 
 def media_folder(folder: str | None = None) -> Path:
@@ -52,7 +57,7 @@ class MediaCache:
             raise ConfigError("FOLDER is a URL. Give a folder on this machine, such as /dev/shm/uniloader.")
         name = f"{type(self).__name__}-{_FORMAT}-{key_of(variant).hex()[:12]}"
         self.store = Store(media_folder(folder) / name, int(max_gb * 1e9), variant)
-        self._identities = Identities(self.store)
+        self._identities = _Identities(self.store)
         nearest = next(filter(os.path.exists, [self.store.folder, *self.store.folder.parents]))
         if nearest != self.store.folder and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise ConfigError(
@@ -68,8 +73,8 @@ class MediaCache:
     def open_clip(self, record: Record, decoding: Decoding | None = None) -> Clip:
         """Open the record's `video` through the cache, with the decoder that `decoding` names."""
         if isinstance(record.video, list | tuple | np.ndarray):
-            frames = ImageFrames(record.video, self.open_picture, self.lacking)  # type: ignore[arg-type]
-            return Clip(frames, range(len(frames)), range(len(frames)))
+            images: Any = record.video
+            return Clip.of_images(images, open_frame=self.open_picture, to_read=self.lacking)
         return clip_in(self._open_video(record.video, decoding), record)
 
     def lacking(self, media: Sequence[Any]) -> list[Any]:
@@ -93,3 +98,89 @@ class MediaCache:
 
     def _open_video(self, media: Any, decoding: Decoding | None) -> VideoFrames:
         raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    """A `MediaRef` whose content is at hand."""
+
+    location: str | None
+    content: Any
+
+    def read(self) -> Any:
+        return self.content
+
+
+class _Identities:
+    """Gives media their identities: texts that change whenever their content may have.
+
+    A local file is asked for its version at every visit. What is slow to ask is asked once per loader, and
+    noted in the store, where the other workers and ranks find it. A version is always taken before the
+    content is read, so new content is at worst filed under a version that is gone.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._since = store, time.time()
+        self._remote: RecentValues[str | None] = RecentValues(4096)
+
+    def without_reading(self, media: Any) -> str | None:
+        """The identity of a path, a URL or a `MediaRef`, or None if only its content can tell."""
+        if isinstance(media, str | os.PathLike):
+            return self._of_file(os.fspath(media))
+        if isinstance(media, ByteRange):
+            file = self._of_file(media.file)
+            return file and f"{file}\0{media.offset} {media.length} {media.is_base64}"
+        if isinstance(media, _BYTES):
+            return None
+        if (version := getattr(media, "cache_version", None)) is not None:
+            return f"{media.location}\0{version}"
+        digest = self._noted(_name_of(media))
+        # A new entry must be made of the very bytes that were hashed, so only a held one needs no read.
+        return digest if digest and key_of(digest) in self._store else None
+
+    def by_reading(self, media: Any) -> tuple[str | None, Fetched]:
+        """Read the media, and return the hash of the content, if that is bytes, and the content."""
+        asked = time.time()
+        is_file = isinstance(media, str | os.PathLike)
+        fetched = Fetched(os.fspath(media) if is_file else location_of(media), read_media(media))
+        if not isinstance(fetched.content, _BYTES):
+            return None, fetched
+        digest = xxhash.xxh3_128_digest(fetched.content)
+        if not is_file and not isinstance(media, (ByteRange, *_BYTES)):
+            self._note(_name_of(media), asked, digest)
+        return digest.hex(), fetched
+
+    def _of_file(self, location: str) -> str | None:
+        if "://" in location and paths.is_url(location):
+            return self._remote.get(location, lambda: self._noted(location) or self._ask_store(location))
+        return _stamped(location if location.startswith("/") else os.path.abspath(location))
+
+    def _ask_store(self, url: str) -> str | None:
+        if not self._store.takes_entries and key_of(f"note\0{url}") not in self._store:
+            return None  # it is not held and cannot be added, so the request would be wasted
+        asked = time.time()
+        if (stamped := _stamped(url)) is None:
+            return None
+        self._note(url, asked, key_of(stamped))
+        return key_of(stamped).hex()
+
+    def _noted(self, name: str) -> str | None:
+        if (note := self._store.get(key_of(f"note\0{name}"))) is None:
+            return None
+        asked, digest = _NOTE.unpack(note)
+        return digest.hex() if self._since <= asked <= time.time() else None
+
+    def _note(self, name: str, asked: float, digest: bytes) -> None:
+        self._store.put(key_of(f"note\0{name}"), _NOTE.pack(asked, digest), overwrite=True)
+
+
+def _name_of(reference: Any) -> str:
+    return f"{type(reference).__qualname__}\0{reference.location}"
+
+
+def _stamped(location: str) -> str | None:
+    try:
+        size, version = storage.stamp(location)
+    except DataError:  # the read will say what is wrong, or succeed, as with a URL signed for GET only
+        return None
+    return f"{location}\0{size} {version}" if version else None

@@ -5,16 +5,15 @@ import functools
 from typing import Any
 
 from uniloader.config import CACHES
-from uniloader.io.caches.base import DEFAULT_MAX_GB, MediaCache
-from uniloader.io.caches.identity import Fetched
+from uniloader.io.caches.base import DEFAULT_MAX_GB, Fetched, MediaCache
 from uniloader.io.caches.store import key_of
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import location_of, read_media
 from uniloader.io.images.pixels import PixelSource
 from uniloader.io.storage.ranged_file import open_ranged
+from uniloader.io.video.clip import VideoFrames
 from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import VideoFile, is_read_by_ranges
-from uniloader.io.video.frames import VideoFrames
 from uniloader.utils import activity
 
 _BLOCK = 1 << 20
@@ -33,6 +32,7 @@ class OriginalCache(MediaCache):
         super().__init__(folder, max_gb)
 
     def open_picture(self, media: Any) -> PixelSource:
+        """Open what `Record.image` holds. Bytes that are in memory already are not stored."""
         return open_image(media) if isinstance(media, bytes) else super().open_picture(media)
 
     def _open(self, key: bytes | None, media: Any) -> PixelSource:

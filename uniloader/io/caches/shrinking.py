@@ -13,8 +13,8 @@ from uniloader.io.caches.base import MediaCache
 from uniloader.io.caches.store import key_of
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, Size, resample
+from uniloader.io.video.clip import VideoFrames
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.frames import VideoFrames
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
 

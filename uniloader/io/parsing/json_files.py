@@ -1,18 +1,35 @@
-"""JSON annotation files, and the fields of their entries."""
+"""JSON annotation files, read whole, as a stream or line by line, and the fields of their entries."""
 
+import codecs
+import itertools
 import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
+import ijson
+import jsonlines
+import pyarrow as pa
+import pyarrow.json
+
 from uniloader.io import storage
-from uniloader.utils.errors import DataError
+from uniloader.io.parsing.lines import read_lines
+from uniloader.utils.errors import DataError, printable
+
+Line = tuple[int, str]
 
 _KINDS = {str: "text", int: "a whole number", float: "a number", list: "a list", dict: "an object"}
 _REQUIRED: Any = object()
 _EXACT_FLOATS = 2**53
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SHAPES = {"start_array": "a list", "start_map": "an object"}
+_BLOCK_LENGTH = 1 << 21
 
 
 def read_json(location: str) -> Any:
-    """A whole JSON document."""
+    """Parse a whole JSON file."""
     try:
         return json.loads(storage.read_bytes(location))  # given bytes, it detects the encoding and a BOM
     except json.JSONDecodeError as error:
@@ -31,7 +48,14 @@ def field(
     where: str,
     default: Any = _REQUIRED,
 ) -> Any:
-    """`entry`'s value under the first of `names` that it has. `where` is the file and row, for errors."""
+    """The value of a JSON object under the first of `names` that it has, and that is not null.
+
+    Args:
+        entry: What should be an object.
+        kinds: The types that the value may have.
+        where: The file and the entry's place in it, for messages.
+        default: The result if no name is there. Without one, that is a `DataError`.
+    """
     if not isinstance(entry, dict):
         raise DataError(f"{where}: expected a JSON object, got {entry!r:.60}. Is this the right format?")
     names = (names,) if isinstance(names, str) else names
@@ -51,3 +75,133 @@ def field(
     if default is _REQUIRED:
         raise DataError(f'{where}: "{names[0]}" is missing. Add it, or check that this is the right format.')
     return default
+
+
+def id_field(entry: Any, names: str | tuple[str, ...], where: str, default: Any = _REQUIRED) -> str:
+    """A `field` that identifies something by a number or a text, as a text."""
+    return str(field(entry, names, (int, str), where, default))
+
+
+def texts_field(entry: Any, names: str | tuple[str, ...], where: str, default: Any = _REQUIRED) -> list[str]:
+    """A `field` that holds one text or a list of them, as a list."""
+    return as_texts(field(entry, names, (str, list), where, default), where)
+
+
+def as_texts(value: str | list[Any], where: str) -> list[str]:
+    """One text or a list of them, as a list. Anything else in the list is a `DataError`."""
+    texts = [value] if isinstance(value, str) else value
+    for text in texts:
+        if not isinstance(text, str):
+            raise DataError(f"{where}: expected a text or a list of texts, got {value!r:.60}. Fix the entry.")
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            raise DataError(f"{where}: the text holds {half[0]!r}, half of a Unicode character. Remove it.")
+    return texts
+
+
+def size_fields(entry: Any, where: str) -> tuple[int, int]:
+    """An entry's "height" and "width" in pixels. One that is absent is 0."""
+    sides = {name: field(entry, name, (int, float), where, 0) for name in ("height", "width")}
+    for name, pixels in sides.items():
+        if not 0 <= pixels < 2**31:
+            raise DataError(f'{where}: "{name}" is {pixels!r:.60}. Give a number of pixels, or leave it out.')
+    return int(sides["height"]), int(sides["width"])
+
+
+def stream_list(location: str, key: str | None = None) -> Iterator[Any]:
+    """The items of the list that is the document, or of the one under its `key`, if it has that."""
+    _require_shape(location, "start_map" if key else "start_array")
+    with _utf8(location) as file:
+        yield from ijson.items(file, f"{key}.item" if key else "item", use_float=True)
+
+
+def stream_object(location: str) -> Iterator[tuple[str, Any]]:
+    """The keys and values of the object that is the document."""
+    _require_shape(location, "start_map")
+    with _utf8(location) as file:
+        yield from ijson.kvitems(file, "", use_float=True)
+
+
+def first_key(location: str) -> str | None:
+    """The document's first key, if it is an object that has one."""
+    return next((value for event, value in _opening(location) if event == "map_key"), None)
+
+
+def _opening(location: str) -> list[tuple[str, Any]]:
+    with _utf8(location) as file:
+        return list(itertools.islice(ijson.basic_parse(file), 2))
+
+
+def _require_shape(location: str, event: str) -> None:
+    if _opening(location)[0][0] != event:
+        raise DataError(f"{location}: the document should be {_SHAPES[event]}. Is this the right format?")
+
+
+@contextmanager
+def _utf8(location: str) -> Iterator[Any]:
+    """The file as UTF-8 without a byte order mark, which is the only input that ijson takes."""
+    with storage.open_binary(location) as file:
+        encoding = json.detect_encoding(file.read(4))
+        file.seek(0)
+        try:
+            text = codecs.getreader(encoding)(file)
+            recoded = SimpleNamespace(read=lambda size: text.read(size, size).encode())
+            yield file if encoding == "utf-8" else recoded
+        except (ijson.JSONError, UnicodeError) as error:
+            detail = error.args[0]
+            reason = detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)
+            context = printable(" ".join(reason.replace("(right here) ------^", "").split()))
+            raise DataError(
+                f"{location}: broken JSON ({context:.160}). Fix the file and save it as UTF-8, "
+                "or copy it again if it was cut short."
+            ) from None
+
+
+def read_objects(location: str, lines: Iterable[Line] | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The object on each line of the file, or on each of its given `lines`, after the line's number."""
+    numbered, texts = itertools.tee(read_lines(location) if lines is None else lines)
+    reader = jsonlines.Reader(text for _, text in texts)
+    for number, text in numbered:
+        try:
+            entry = reader.read(type=dict)
+        except (jsonlines.InvalidLineError, RecursionError) as error:
+            cause = f" ({error.__cause__.msg})" if isinstance(error.__cause__, json.JSONDecodeError) else ""
+            raise DataError(
+                f"{location}, line {number}: broken JSON, or not an object{cause}: {text!r:.60}. "
+                "Each line must hold one whole {...}. Fix the line, or check that this is the right format."
+            ) from None
+        yield number, entry
+
+
+def line_blocks(location: str) -> Iterator[list[Line]]:
+    """The file's numbered lines, a few megabytes at a time."""
+    block, length = [], 0
+    for line in read_lines(location):
+        block.append(line)
+        length += len(line[1])
+        if length >= _BLOCK_LENGTH:
+            yield block
+            block, length = [], 0
+    if block:
+        yield block
+
+
+def parse_columns(lines: Sequence[Line], schema: pa.Schema) -> list[pa.Array] | None:
+    """The lines' fields by pyarrow's faster parser, or None unless every line has them all, with these types.
+
+    `read_objects` can then say what is wrong, and where.
+    """
+    if not all(text[0] == "{" and text[-1] == "}" for _, text in lines):
+        return None
+    data = "\n".join([text for _, text in lines]).encode()
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != len(lines) or any(column.null_count for column in table.columns):
+        return None
+    return [column.combine_chunks() for column in table.columns]

@@ -10,7 +10,7 @@ from uniloader.utils.errors import DataError, printable
 
 
 class _NotPlainError(Exception):
-    pass
+    """Its message names what the pickle holds besides plain data."""
 
 
 def _bytes_from_text(text: str, encoding: str) -> bytes:

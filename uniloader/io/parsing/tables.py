@@ -40,6 +40,7 @@ class TextTable:
         self.head = [(number, line.strip("\n")) for number, line in head if line.strip()]
 
     def lines(self) -> Iterator[str]:
+        """Every line of the file, decoded."""
         return raw_lines(self.location, self._encoding)
 
     def splits(self) -> Iterator[tuple[int, str, list[str]]]:

@@ -23,6 +23,8 @@ _IMAGE = re.compile(rb"(/9j/|iVBOR|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A|AAAA..Z0eX)[A-
 
 
 class Row(NamedTuple):
+    """A line of a TSV file, which starts at byte `offset`."""
+
     key: str
     offset: int
     line: bytes
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     """The start and end in `line` of each trimmed cell, the key's first."""
 
     def cell(self, column: int) -> bytes:
+        """The trimmed bytes of a cell. Column 0 is the key's."""
         return self.line[slice(*self.cells[column])]
 
     def image_cells(self, first_column: int | None = None) -> dict[str, list[int]]:

@@ -3,11 +3,10 @@
 import functools
 from typing import Any, BinaryIO
 
-from uniloader.io.storage import clients
+from uniloader.io.storage.clients import is_s3, is_web, request, status_of
 from uniloader.io.storage.concurrency import RecentValues
 from uniloader.io.storage.errors import MissingFileError, bad_file
 from uniloader.io.storage.ranged_file import open_ranged
-from uniloader.io.storage.retries import request, status_of
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
 _PAST_THE_END = 416
@@ -47,7 +46,7 @@ def _ignores_ranges(url: str) -> bool:
         return client.cat_file(path, start=0, end=1)
 
     host = url.split("/")[2]
-    return clients.is_web(url) and _hosts_without_ranges.get(host, lambda: len(request(url, first_byte)) > 1)
+    return is_web(url) and _hosts_without_ranges.get(host, lambda: len(request(url, first_byte)) > 1)
 
 
 def stamp(url: str) -> tuple[int, str]:
@@ -71,7 +70,7 @@ def exists(url: str) -> bool:
 
 def is_folder(url: str) -> bool:
     """Whether `url` is a folder. On the web, that is whatever answers with a page or with nothing."""
-    if clients.is_web(url):  # the web has no folders to ask about
+    if is_web(url):  # the web has no folders to ask about
         return "?" not in url and _web_type(url) in (None, "text/html")
     try:
         return _info(url.rstrip("/"))["type"] == "directory"
@@ -81,7 +80,7 @@ def is_folder(url: str) -> bool:
 
 def list_files(url: str, recursive: bool) -> list[str]:
     """The names of the files in the folder `url`, relative to it."""
-    if clients.is_web(url):
+    if is_web(url):
         raise bad_file(url, "a web server's folders cannot be listed. Name the files, or use a brace range.")
 
     def walk(client: Any, folder: str) -> list[str]:
@@ -95,7 +94,7 @@ def list_files(url: str, recursive: bool) -> list[str]:
         return names
 
     def relative_names(client: Any, folder: str) -> list[str]:
-        found = client.find(folder) if recursive and clients.is_s3(url) else walk(client, folder)
+        found = client.find(folder) if recursive and is_s3(url) else walk(client, folder)
         names = (name.removeprefix(folder).lstrip("/") for name in found)
         return [name for name in names if name and not name.endswith("/")]
 

@@ -1,6 +1,7 @@
 """Where the members of a zip file lie, and how to read one with a single request.
 
-`zipfile` would hold a Python object per member in every process.
+On a million members, `zipfile` takes 4.1 times the memory and 2.5 times the CPU time, as it holds a Python
+object for each (benchmarks/archive_directories.py).
 """
 
 import io

@@ -1,21 +1,24 @@
-"""A record's video as pixels that are not decoded yet."""
+"""A record's video as pixels that are not decoded yet: a clip of frames from a file, or from images."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.io.images.pixels import Interpolation, Pixels, Window
+from uniloader.io.images.decoding import open_image
+from uniloader.io.images.media import read_ahead
+from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, Size, Window, resample
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.decoding import Decoding
-from uniloader.io.video.files import is_read_by_ranges
-from uniloader.io.video.frames import Frames, ImageFrames, VideoFrames
+from uniloader.io.video.files import VideoFile, is_read_by_ranges
+from uniloader.io.video.index import index_of
 from uniloader.structures import Record
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, DataError
 
 BLANK = -1
 """In place of a frame's number: a black frame."""
@@ -25,6 +28,86 @@ TIME_SLACK = 1e-3
 
 _MAX_BYTES = 2 << 30
 _FEW_FRAMES = 8
+
+
+class Frames(Protocol):
+    """The frames of a video, any of which can be read by its number."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width), upright. Frames of another size than the first are resized to it."""
+
+    @property
+    def times(self) -> NDArray[np.float64] | None:
+        """Each frame's timestamp in seconds, if known."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
+        """The distinct frames `numbers` at `size`."""
+
+
+class VideoFrames:
+    """The frames of a path, a URL, bytes, a `MediaRef` or a `VideoFile`."""
+
+    def __init__(self, media: Any, decoding: Decoding | None = None) -> None:
+        self.file = media if isinstance(media, VideoFile) else VideoFile.of(media)
+        self.index = index_of(self.file)
+        self.size, self.times = self.index.size, self.index.frames["time"]
+        self._decoding = decoding or Decoding()
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def read(
+        self, numbers: Sequence[int], size: Size | None = None, interpolation: Interpolation = "bilinear"
+    ) -> Pixels:
+        return self._decoding.read(self.file, self.index, numbers, size or self.size, interpolation)
+
+
+def _opened(image: Any) -> PixelSource:
+    return image if hasattr(image, "orientation") else open_image(image)
+
+
+class ImageFrames:
+    """The frames in a list of images, each of which is what `Record.image` may hold, or a `PixelSource`.
+
+    A cache gives its own `open_frame`, and `to_read`, which picks the images that it will have to fetch.
+    """
+
+    times = None
+
+    def __init__(
+        self,
+        images: Sequence[Any],
+        open_frame: Callable[[Any], PixelSource] = _opened,
+        to_read: Callable[[list[Any]], list[Any]] = list,
+    ) -> None:
+        if not len(images):
+            raise DataError("its list of frames is empty. Complete or remove the record.")
+        self._images, self._open, self._to_read = images, open_frame, to_read
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._first.size
+
+    def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
+        pixels = np.empty((len(numbers), *size, 3), np.uint8)
+        with read_ahead(self._to_read([self._images[number] for number in numbers if number])):
+            for row, number in enumerate(numbers):
+                image = self._open(self._images[number]) if number else self._first
+                height, width = image.size
+                decoded, scale_x, scale_y = image.decode(max(size[0] / height, size[1] / width))
+                window = (0, 0, width * scale_x, height * scale_y)
+                pixels[row] = resample(decoded, window, size, interpolation)
+        return pixels
+
+    @cached_property
+    def _first(self) -> PixelSource:
+        return self._open(self._images[0])
 
 
 class FrameWindow(NamedTuple):
@@ -45,9 +128,9 @@ class Clip:
     orientation = 1
 
     @classmethod
-    def of_images(cls, images: Sequence[Any]) -> "Clip":
-        """The clip of all these images."""
-        return cls(ImageFrames(images), range(len(images)), range(len(images)))
+    def of_images(cls, images: Sequence[Any], **cache: Callable[[Any], Any]) -> "Clip":
+        """The clip of all these images. `cache` holds further arguments of `ImageFrames`."""
+        return cls(ImageFrames(images, **cache), range(len(images)), range(len(images)))
 
     @property
     def size(self) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""What is known of a video without decoding it. It is found once, and kept in the cache."""
+"""A video's frames, their times and their keyframes: found in one pass, and kept in the cache."""
 
 import dataclasses
 import functools
@@ -6,7 +6,9 @@ import hashlib
 import json
 import logging
 import mmap
-from collections.abc import Callable
+import zlib
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uniloader.io.images.decoding import MAX_PIXELS
 from uniloader.io.images.orientation import upright_size
+from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.index_cache import unwritable_index
 from uniloader.io.storage.settings import cache_dir
+from uniloader.io.video.files import VideoFile, open_stream, packets_of
+from uniloader.utils.activity import still_alive
 from uniloader.utils.atomic import atomic_path
+from uniloader.utils.credentials import redact
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +34,16 @@ PACKET = np.dtype([("offset", "<i8"), ("seek_time", "<i8"), ("size", "<u4"), ("c
 """In the order of decoding. The checksum tells where a seek has landed."""
 FRAME = np.dtype([("time", "<f8"), ("packet", "<i4"), ("keyframe", "<i4")])
 """In the order of display: seconds, the packet that holds the frame, and the one to start decoding at."""
+
+_NO_TIME = -(1 << 63)
+_COLUMNS = ("offset", "size", "checksum", "pts", "dts", "duration", "is_key", "is_hidden", "has_side_data")
+_ROW = np.dtype([(name, np.int64) for name in _COLUMNS])
+# With these, each packet is one frame and carries its time of display. Other files are decoded to find out.
+_TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts"}
+_TIMED_CODECS = {"h264", "hevc", "av1", "vp9", "mpeg2video", "mjpeg", "prores"}
+_PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive"
+_DEFAULT_RATE = 25
+_SLICE, _IDR_SLICE, _I_SLICE = 1, 5, 2  # in H.264, two types of NAL unit and a type of slice
 
 
 @dataclass(frozen=True)
@@ -60,22 +77,19 @@ class VideoIndex:
         return upright_size((self.header.height, self.header.width), self.header.orientation)
 
 
-def cached_video_index(identity: str, scan: Callable[[], VideoIndex]) -> VideoIndex:
-    """The index of the video `identity`, which `scan()` gives if the cache has none.
-
-    Processes that race write the same bytes, so they need no lock.
-    """
-    digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()[:32]
+def index_of(video: VideoFile, warn: bool = True) -> VideoIndex:
+    """A video's index, from the cache or else from a scan. With `warn`, what the scan noted is logged."""
+    digest = hashlib.sha256(video.identity.encode(errors="surrogateescape")).hexdigest()[:32]
     path = cache_dir() / f"video-{_VERSION}" / digest[:2] / digest[2:]
-    index = _load(path)
-    if index is None:
-        _store(path, index := scan())
+    if (index := _load(path)) is None:  # processes that race write the same bytes, so they need no lock
+        _store(path, index := _scan(video, decode_all=False))
+    if warn and index.header.warning:
+        _warn_once(f"{redact(video.name)}: {index.header.warning}")
     return index
 
 
 @functools.lru_cache(maxsize=4096)
-def warn_once(message: str) -> None:
-    """Log a warning, unless this process has just logged the same."""
+def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
@@ -103,3 +117,174 @@ def _store(path: Path, index: VideoIndex) -> None:
             temporary.write_bytes(line.encode() + index.packets.tobytes() + index.frames.tobytes())
     except OSError as error:
         raise unwritable_index(path, error) from error
+
+
+def _scan(video: VideoFile, decode_all: bool) -> VideoIndex:
+    with open_stream(video) as stream:
+        container, decoder = stream.container.format.name.partition(",")[0], stream.codec_context
+        codec = decoder.codec.canonical_name
+        if decoder.width * decoder.height > MAX_PIXELS:
+            raise bad_file(video.name, f"a frame has more than {MAX_PIXELS:,} pixels. Scale it down.")
+        is_timed = container in _TIMED_CONTAINERS and codec in _TIMED_CODECS
+        decode_all = decode_all or not is_timed or decoder.field_order not in _PROGRESSIVE
+        can_skip_container = container == "mov" and codec in ("h264", "hevc")
+        bare_decoder = _decoder_settings(decoder) if can_skip_container else None
+        rows, decoded, first = _read_through(video, stream, decode_all)
+        shown = decoded if decode_all else _shown_by_timestamps(rows, decoded, decoder.has_b_frames)
+        if shown is not None:
+            step = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
+            frames = _frame_table(rows, shown, float(stream.time_base), step)
+            end = frames["time"][-1] + (float(rows["duration"][shown[-1]] * stream.time_base) or step)
+            header = Header(
+                stream=stream.index,
+                codec=codec,
+                height=first.height,
+                width=first.width,
+                orientation=_orientation(first),
+                end=float(end),
+                bare_decoder=None if rows["has_side_data"].any() else bare_decoder,
+                warning="" if rows["is_hidden"].any() else _overstatement(stream, frames, end),
+            )
+            return VideoIndex(header, _packet_table(rows), frames)
+    return _scan(video, decode_all=True)
+
+
+def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDArray[Any], NDArray[Any], Any]:
+    """A row per packet, the packets of the frames that were decoded, and the first of those frames."""
+    rows, decoded, first = array("q"), array("q"), None
+
+    def decode(packet: Any) -> None:
+        nonlocal first
+        for frame in stream.codec_context.decode(packet) if decode_all or first is None else ():
+            first = first or frame
+            decoded.append(-1 if frame.pts is None else frame.pts)
+
+    cut_short = bad_file(video.name, "the file is cut short. Fetch it again, or remove it.")
+    entries = stream.index_entries
+    if len(entries) and entries[len(entries) - 1].pos + entries[len(entries) - 1].size > video.size:
+        raise cut_short
+    for number, packet in enumerate(packets_of(stream)):
+        still_alive()
+        if packet.is_corrupt and (packet.pos or 0) + packet.size >= video.size:
+            raise cut_short
+        times = (_NO_TIME if time is None else time for time in (packet.pts, packet.dts))
+        rows.extend((packet.pos or 0, packet.size, zlib.crc32(packet), *times, packet.duration or 0))
+        is_key = _is_keyframe(packet, stream.codec_context)
+        rows.extend((is_key, packet.is_discard, packet.has_sidedata("new_extradata")))
+        packet.pts = number  # the decoder hands it on to the frame
+        decode(packet)
+    decode(None)  # drains the decoder
+    if first is None:
+        raise bad_file(video.name, "it has no frame that can be decoded. Replace or remove it.")
+    if min(decoded) < 0 or len(np.unique(decoded)) < len(decoded):
+        raise bad_file(video.name, "its frames cannot be told apart. Convert it, to H.264 in MP4 for one.")
+    return np.frombuffer(rows, _ROW), np.frombuffer(decoded, np.int64), first
+
+
+def _is_keyframe(packet: Any, decoder: Any) -> bool:
+    return packet.is_keyframe and (decoder.name != "h264" or _is_h264_intra(bytes(packet), decoder.extradata))
+
+
+def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any], reorders: bool) -> NDArray[Any] | None:
+    """The frames' packets in order, or None where timestamps do not tell, as in a file cut inside a GOP."""
+    shown = np.flatnonzero(rows["is_hidden"] == 0)
+    shown = shown[np.argsort(rows["pts"][shown], kind="stable")]
+    times = rows["pts"][shown]
+    if not len(shown) or times[0] == _NO_TIME or (np.diff(times) == 0).any():
+        return None
+    if reorders and (np.diff(shown) > 0).all():  # as after a copy from AVI, which has no times of display
+        return None
+    return shown if np.array_equal(shown[: len(decoded)], decoded) and not _restarts_its_clock(rows) else None
+
+
+def _restarts_its_clock(rows: NDArray[Any]) -> bool:
+    """As a file of joined recordings may."""
+    return bool((np.diff(rows["pts"][rows["is_key"] == 1]) <= 0).any())
+
+
+def _frame_table(rows: NDArray[Any], shown: NDArray[Any], time_base: float, step: float) -> NDArray[Any]:
+    frames = np.zeros(len(shown), FRAME)
+    frames["packet"] = shown
+    times = np.sort(rows["pts"][shown])
+    is_untimed = times[0] == _NO_TIME or _restarts_its_clock(rows)
+    frames["time"] = np.arange(len(shown)) * step if is_untimed else times * time_base
+    # A frame that is stored after a keyframe but shown before it leans on the GOP before.
+    place = np.full(len(rows), -1)
+    place[shown] = np.arange(len(shown))
+    keys = np.union1d([0], np.flatnonzero(rows["is_key"]))
+    keys = keys[(place[keys] >= 0) | (keys <= shown[0])]
+    latest = np.searchsorted(keys, shown, side="right") - 1
+    latest -= place[keys[latest]] > np.arange(len(shown))
+    frames["keyframe"] = keys[latest.clip(0)]
+    return frames
+
+
+def _packet_table(rows: NDArray[Any]) -> NDArray[Any]:
+    packets = np.zeros(len(rows), PACKET)
+    for name in ("offset", "size", "checksum"):
+        packets[name] = rows[name]
+    packets["seek_time"] = np.where(rows["pts"] == _NO_TIME, rows["dts"], rows["pts"])
+    return packets
+
+
+def _decoder_settings(decoder: Any) -> dict[str, Any]:
+    names = ("width", "height", "colorspace", "color_range", "reorder_depth")
+    return {"extradata": (decoder.extradata or b"").hex(), **{n: int(getattr(decoder, n)) for n in names}}
+
+
+def _orientation(frame: Any) -> int:
+    """The EXIF orientation nearest to the frame's display matrix."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        return (5, 6, 8, 7)[(c < 0) + 2 * (b < 0)]
+    return (1, 2, 4, 3)[(a < 0) + 2 * (d < 0)]
+
+
+def _overstatement(stream: Any, frames: NDArray[Any], end: float) -> str:
+    import av
+
+    container, found = stream.container, end - min(frames["time"][0], 0)
+    claims = [float((stream.duration or 0) * stream.time_base)]
+    if stream.average_rate:
+        claims.append(float(stream.frames / stream.average_rate))
+    if len(container.streams) == 1:
+        claims.append((container.duration or 0) / av.time_base)
+    elif (tag := stream.metadata.get("DURATION", "")).replace(":", "").replace(".", "", 1).isdecimal():
+        claims.append(sum(float(part or 0) * 60**i for i, part in enumerate(reversed(tag.split(":")))))
+    if max(claims) <= found + max(0.1, 2 * found / len(frames)):
+        return ""
+    return (
+        f"its header promises {max(claims):.2f} s, but its {len(frames)} frames end after {found:.2f} s. "
+        "Those are used. If it was cut short, fetch it again."
+    )
+
+
+def _is_h264_intra(packet: bytes, extradata: bytes | None) -> bool:
+    """Whether the packet's first slice needs no earlier frame.
+
+    FFmpeg flags H.264's true keyframes and those that only begin a gradual refresh alike.
+    """
+    for unit in _nal_units(packet, extradata or b""):
+        kind = unit[0] & 0x1F if unit else 0
+        if kind == _IDR_SLICE:
+            return True
+        if kind == _SLICE:
+            # Two Exp-Golomb numbers: the first macroblock, which is 0 and so one bit, and the slice's type.
+            bits = "".join(f"{byte:08b}" for byte in unit[1:3])[1:]
+            length = 2 * bits.find("1") + 1
+            return length > 0 and (int(bits[:length], 2) - 1) % 5 == _I_SLICE
+    return False
+
+
+def _nal_units(packet: bytes, extradata: bytes) -> Iterator[bytes]:
+    """The beginnings of the NAL units, which follow start codes or, as in MP4, their lengths."""
+    if len(extradata) < 5 or extradata[0] != 1:
+        yield from packet.split(b"\0\0\1")[1:]
+        return
+    position, width = 0, (extradata[4] & 3) + 1
+    while position + width < len(packet):
+        yield packet[position + width : position + width + 3]
+        position += width + int.from_bytes(packet[position : position + width])

@@ -16,13 +16,13 @@ from uniloader.io.video.files import VideoFile, ffmpeg_errors, open_stream, pack
 from uniloader.io.video.index import VideoIndex
 from uniloader.utils.activity import still_alive
 
+PacketRun = Callable[[int, int], Iterator[Any]]
+"""Gives the packets from one number to another, inclusive."""
+
 # Not HEVC, whose "non-reference" frames may serve higher temporal layers.
 _MARK_UNREFERENCED_FRAMES = {"h264", "mpeg2video"}
 _CONVERT_QUICKLY = {"yuv420p", "yuvj420p"}
 _FILTERS = {"nearest": "POINT", "bilinear": "BILINEAR", "bicubic": "BICUBIC", "lanczos": "LANCZOS"}
-PacketRun = Callable[[int, int], Iterator[Any]]
-"""Gives the packets from one number to another, inclusive."""
-
 _BYTES_PER_READ = 1 << 22
 
 

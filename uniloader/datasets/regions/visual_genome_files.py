@@ -1,22 +1,131 @@
-"""The arrays of `VG-SGG.h5` and the names in its dictionaries, checked against each other."""
+"""Visual Genome's files: the list and folders of its images, and the HDF5 files of its graphs and pixels."""
 
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from PIL import ExifTags, Image
 
-from uniloader.datasets.regions.base import BACKGROUND
-from uniloader.datasets.regions.visual_genome_images import read_arrays
-from uniloader.io.parsing.json_files import field, read_json
+from uniloader.datasets.base import media_path, media_root
+from uniloader.datasets.regions.base import BACKGROUND, BoxFrame, Size, listed_size, outside
+from uniloader.io import storage
+from uniloader.io.images.orientation import known_orientation, upright_size
+from uniloader.io.parsing.json_files import field, id_field, read_json
 from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError, DataError
 
+_OPEN_PIXEL_FILES = 4
 LONG_SIDE = 1024
 
 _TRAIN_CODE, _TEST_CODE = 0, 2
 _PER_IMAGE = ("split", "img_to_first_box", "img_to_last_box", "img_to_first_rel", "img_to_last_rel")
 _PER_BOX = ("boxes_1024", "labels")
 _PER_RELATION = ("relationships", "predicates")
+
+
+def read_image_data(location: str) -> list[tuple[str, Size]]:
+    """The id and the (height, width) of each entry of an `image_data.json`."""
+    entries = read_json(location)
+    if not isinstance(entries, list):
+        raise DataError(f"{location}: expected a list of images. Is this Visual Genome's image_data.json?")
+    images = []
+    for row, entry in enumerate(entries):
+        where = f"{location}, entry {row}"
+        if (size := listed_size(entry, where)) is None:
+            raise DataError(f'{where}: "width" or "height" is missing. Is this image_data.json?')
+        images.append((id_field(entry, ("image_id", "id"), where), size))
+    return images
+
+
+class ImageFolders:
+    """Finds `<id>.jpg` in `image_root`, or in the two folders that Visual Genome unpacks to."""
+
+    def __init__(self, image_root: str | None, box_frame: BoxFrame) -> None:
+        self.box_frame = box_frame
+        self.root = media_root(image_root)
+        halves = [media_path(self.root, name) for name in ("VG_100K", "VG_100K_2")] if self.root else []
+        self._halves = [folder for folder in halves if storage.is_folder(folder)]
+
+    def path(self, image_id: str) -> str | None:
+        """The location of an image's file, or None without an `image_root`."""
+        if not self.root:
+            return None
+        candidates = (media_path(folder, f"{image_id}.jpg") for folder in self._halves)
+        return next(filter(storage.exists, candidates), media_path(self.root, f"{image_id}.jpg"))
+
+    def size_for(self, image_id: str, listed: Size | None, boxes: ArrayLike) -> Size | None:
+        """The `listed` size. Some are wrong, so where `boxes` do not fit it the image's header decides."""
+        if listed is None or not outside(boxes, listed).any() or (path := self.path(image_id)) is None:
+            return listed
+        try:
+            with storage.open_binary(path) as file, Image.open(file) as image:
+                tag = image.getexif().get(ExifTags.Base.Orientation) if self.box_frame == "upright" else 1
+                return upright_size((image.height, image.width), known_orientation(tag))
+        except (DataError, OSError, Image.DecompressionBombError):
+            return listed  # the stream reports the image when it gets there
+
+
+@contextmanager
+def _hdf5_errors(location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{location}: not readable as HDF5 ({error}). Copy the file again.") from error
+
+
+def read_arrays(location: str, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Whole arrays of an HDF5 file, by name."""
+    import h5py
+
+    with storage.open_binary(location) as raw, _hdf5_errors(location), h5py.File(raw, "r") as file:
+        if missing := [name for name in required if name not in file]:
+            raise DataError(f'{location}: there is no array "{missing[0]}". Is this the right file?')
+        return {name: file[name][()] for name in (*required, *optional) if name in file}
+
+
+@functools.lru_cache(maxsize=_OPEN_PIXEL_FILES)
+def _pixel_array(location: str, process: int, stamp: storage.Stamp) -> Any:
+    """Cached by process, as a forked worker may not share its parent's file position."""
+    import h5py
+
+    file = h5py.File(storage.open_binary(location), "r")
+    if "images" not in file or file["images"].ndim != 4 or file["images"].shape[1] != 3:
+        raise DataError(f'{location}: expected an array "images" of shape (N, 3, H, W). Is it imdb_1024.h5?')
+    return file["images"]
+
+
+@dataclass(frozen=True)
+class StoredPixels:
+    """One row of `imdb_1024.h5`, as a `MediaRef` that reads to an RGB array."""
+
+    file: str
+    stamp: storage.Stamp
+    row: int
+    size: Size
+    bgr: bool
+
+    @property
+    def location(self) -> str:
+        """The file and the row, for messages."""
+        return f"{self.file}@/images/{self.row}"
+
+    @property
+    def cache_version(self) -> str:
+        """A text that changes whenever the pixels may have."""
+        return f"{self.stamp} {self.size} {self.bgr}"
+
+    def read(self) -> NDArray[np.uint8]:
+        with _hdf5_errors(self.location):
+            images = _pixel_array(self.file, os.getpid(), self.stamp)
+            if self.row >= len(images):
+                raise DataError(f"{self.location}: there are only {len(images)} images. Copy the file again.")
+            planes = images[self.row, :, : self.size[0], : self.size[1]]
+        return np.stack(list(planes[::-1] if self.bgr else planes), axis=-1)
 
 
 def read_names(location: str) -> dict[str, Any]:
@@ -81,6 +190,7 @@ class GraphTables:
         return chosen
 
     def box_rows(self, row: int) -> range:
+        """The rows of an image's boxes in the arrays that have one per box."""
         return self._span(row, "box", len(self._arrays["labels"]))
 
     def boxes(self, box_rows: range) -> NDArray[np.float64]:
@@ -99,13 +209,13 @@ class GraphTables:
         boxes, span = self.box_rows(row), self._span(row, "rel", len(self._arrays["predicates"]))
         pairs = self._arrays["relationships"][span.start : span.stop].astype(np.int64).reshape(-1, 2)
         predicates = self._arrays["predicates"][span.start : span.stop].astype(np.int64).ravel()
-        sound = ((pairs >= boxes.start) & (pairs < boxes.stop)).all(axis=1)
+        inside = ((pairs >= boxes.start) & (pairs < boxes.stop)).all(axis=1)
         problems = [
             f"{where}: relation {span[i]} joins the boxes {pairs[i, 0]} and {pairs[i, 1]}, but the image has "
             f"only {boxes[0]} to {boxes[-1]}. The dangling relation was skipped."
-            for i in np.flatnonzero(~sound)
+            for i in np.flatnonzero(~inside)
         ]
-        return np.column_stack([pairs - boxes.start, predicates])[sound], problems
+        return np.column_stack([pairs - boxes.start, predicates])[inside], problems
 
     def _span(self, row: int, kind: str, total: int) -> range:
         first, last = (int(self._arrays[f"img_to_{end}_{kind}"][row]) for end in ("first", "last"))
