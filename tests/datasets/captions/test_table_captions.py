@@ -9,8 +9,8 @@ from uniloader.datasets.captions.table import TableCaptions
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, encoding="utf-8", **options):
-        (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
+    def read(text, saved_as="utf-8", **options):
+        (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode(saved_as))
         return [(r.key, *r.captions) for r in TableCaptions(tmp_path / "t.csv", tmp_path, **options)]
 
     return read
@@ -57,6 +57,43 @@ def test_a_spreadsheet_s_export(read, encoding, separator, quoting):
 )
 def test_layouts(read, text, expected):
     assert read(text) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("plain_rows", [0, 5000])
+@pytest.mark.parametrize("caption", ["é", "café", "ää öö", "¿qué?", "ÉTÉ À PARIS", "“½” – 5 €…", "™"])
+def test_a_little_text_beyond_ascii_is_found_and_read(read, caplog, encoding, plain_rows, caption):
+    rows = [*((f"{i}.jpg", "a dog") for i in range(plain_rows)), ("z.jpg", caption)]
+    assert read("image|caption\n" + "\n".join(map("|".join, rows)), encoding) == rows
+    assert ("is read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_utf_8_stays_utf_8_however_odd_it_looks(read):
+    assert read("a.jpg,Ωж中ñ★→é\u200d·") == [("a.jpg", "Ωж中ñ★→é\u200d·")]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "captions"),
+    [
+        ("gbk", ["一只狗在草地上奔跑", "两个孩子在海边玩耍", "桌子上有一杯咖啡"]),
+        ("cp1251", ["Собака бежит по траве", "Двое детей играют на пляже", "На столе стоит чашка кофе"]),
+    ],
+)
+def test_another_encoding_is_refused_until_it_is_named(read, encoding, captions):
+    rows = [(f"{i}.jpg", caption) for i, caption in enumerate(captions)]
+    text = "image,caption\n" + "\n".join(map(",".join, rows))
+    with pytest.raises(DataError, match=r"t\.csv: the text is neither UTF-8 .* set ENCODING"):
+        read(text, encoding)
+    assert read(text, encoding, encoding=encoding) == rows
+
+
+def test_the_encoding_is_checked_and_is_part_of_the_index(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes(b"a.jpg,\xe6")
+    captions = [TableCaptions(path, tmp_path, encoding=name)[0].captions[0] for name in (None, "cp1251")]
+    assert captions == ["æ", "ж"]
+    for name in ("klingon", "hex"):
+        with pytest.raises(ConfigError, match=f"ENCODING '{name}' is unknown"):
+            TableCaptions(path, tmp_path, encoding=name)
 
 
 def test_the_user_names_the_columns(read):

@@ -43,6 +43,8 @@ class TableCaptions(CaptionDataset):
         image_column: The column of file names.
         path_template: In its place, a name made from columns, such as `{page_dir}/{videoid}.mp4`.
         text_column: The column of captions.
+        encoding: A Python codec, such as `gbk` or `cp1251`. By default UTF-8, Windows-1252, and UTF-16 or
+            UTF-32 with a byte order mark are detected.
     """
 
     kind = "table-captions-1"
@@ -57,7 +59,12 @@ class TableCaptions(CaptionDataset):
         text_column: str | None = None,
         replace: dict[str, str] | None = None,
         add_full_stop: bool = False,
+        encoding: str | None = None,
     ) -> None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ConfigError(f"ENCODING {encoding!r} is unknown. Name a codec, such as gbk.") from None
         if image_column and path_template:
             raise ConfigError("IMAGE_COLUMN and PATH_TEMPLATE both say how files are named. Keep one.")
         if path_template and not _PLACEHOLDER.search(path_template):
@@ -65,13 +72,14 @@ class TableCaptions(CaptionDataset):
         template = f"{{{image_column}}}" if image_column else path_template
         self._template = template and _PLACEHOLDER.sub(lambda name: f"{{{column_name(name[1])}}}", template)
         self._text_column = text_column and column_name(text_column)
-        self.parse_options = {"template": self._template, "caption": self._text_column}
+        self._encoding = encoding
+        self.parse_options = {"template": self._template, "caption": self._text_column, "encoding": encoding}
         super().__init__(annotations, image_root, replace, add_full_stop)
 
     def parse(self) -> Iterator[pa.RecordBatch]:
+        table = TextTable(self.annotations, self._encoding, ", or set ENCODING, such as to gbk or cp1251")
         # Grouped in Arrow, as the rows of one image may lie anywhere among millions.
-        rows = table_of(self._rows(TextTable(self.annotations)), _ROW_SCHEMA)
-        groups = rows.group_by("name", use_threads=False)
+        groups = table_of(self._rows(table), _ROW_SCHEMA).group_by("name", use_threads=False)
         records = groups.aggregate([("line", "min"), ("caption", "list")]).sort_by("line_min")
         for start in range(0, len(records), _ROWS_PER_BATCH):
             batch = records.take(list(range(start, min(start + _ROWS_PER_BATCH, len(records)))))

@@ -1,7 +1,7 @@
 """Text files, read line by line in bounded memory, however an editor or a spreadsheet saved them."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 
 from uniloader.io import storage
@@ -10,12 +10,6 @@ from uniloader.utils.errors import DataError
 MAX_LINE_LENGTH = 1 << 24  # characters
 
 _HEAD_BYTES = 8
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKED_ENCODINGS = {
-    "utf-8": (codecs.BOM_UTF8,),
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _PACKED_FORMATS = {
     b"\x1f\x8b": "a gzip file. Unpack it",
     b"\x28\xb5\x2f\xfd": "a zstd file. Unpack it",
@@ -63,7 +57,8 @@ def _encoding_of(head: bytes, location: str) -> str | None:
     for magic, advice in _PACKED_FORMATS.items():
         if head.startswith(magic):
             raise DataError(f"{location}: this is not text, but {advice}.")
-    return next((name for name, marks in _MARKED_ENCODINGS.items() if head.startswith(marks)), None)
+    encoding = json.detect_encoding(head)  # it names a byte order only where it guesses, for lack of a mark
+    return {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}.get(encoding)
 
 
 def _not_a_line(line: str, where: str) -> DataError:

@@ -3,9 +3,12 @@
 import csv
 import itertools
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from uniloader.io.parsing.lines import EncodingError, raw_lines
 from uniloader.utils.credentials import redact
@@ -15,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 _SEPARATORS = "\t,;|"
 _HEAD_LINES = 50
+_SAMPLED_LINES = 100
+# Odd but real Western text, such as a "¿" in mid-word, scores up to 1. Cyrillic and Chinese score more.
+_MAX_CHAOS = 1.05
 
 
 class Layout(NamedTuple):
@@ -31,11 +37,16 @@ def column_name(text: str) -> str:
 
 
 class TextTable:
-    """A file in UTF-8, UTF-16 or Windows-1252, separated by tabs, commas, semicolons or bars."""
+    """A text file whose cells are separated by tabs, commas, semicolons or bars.
 
-    def __init__(self, location: str) -> None:
+    Args:
+        encoding: The name of a Python codec. By default it is detected. A byte order mark overrules both.
+        advice: Another fix than saving the file again, for the message when detection fails.
+    """
+
+    def __init__(self, location: str, encoding: str | None = None, advice: str = "") -> None:
         self.location = location
-        self._encoding = _guess_encoding(location)
+        self._encoding = encoding or _detect_encoding(location, advice)
         head = enumerate(itertools.islice(self.lines(), _HEAD_LINES), 1)
         self.head = [(number, line.strip("\n")) for number, line in head if line.strip()]
 
@@ -46,9 +57,8 @@ class TextTable:
     def splits(self) -> Iterator[tuple[int, str, list[str]]]:
         """Each of the first lines, cut by each separator in turn: its number, the separator, the cells."""
         for (number, line), separator in itertools.product(self.head, _SEPARATORS):
-            cells = next(
-                csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
-            )
+            start = line[: csv.field_size_limit()]
+            cells = next(csv.reader([start], delimiter=separator, skipinitialspace=True))
             yield number, separator, [cell.strip() for cell in cells]
 
     def find_header(self, suits: Callable[[list[str]], object]) -> Layout | None:
@@ -106,7 +116,7 @@ class TextTable:
 
 
 class _QuotingError(DataError):
-    pass
+    """The quotes in a file do not follow CSV rules."""
 
 
 def _without_trailing_spaces(lines: Iterable[str]) -> Iterator[str]:
@@ -119,13 +129,21 @@ def _repeats_header(cells: list[str], layout: Layout) -> bool:
     )
 
 
-def _guess_encoding(location: str) -> str:
-    """The first line beyond ASCII decides, so that later damage to a UTF-8 file is reported as such."""
+def _detect_encoding(location: str, advice: str) -> str:
+    """UTF-8, or what a byte order mark says, or else Windows-1252 if the text makes sense in that."""
+    # A strict decode settles Unicode. Judged by its looks, UTF-8 that is rich in symbols or has one damaged
+    # line would pass for Windows-1252.
     try:
         next((line for line in raw_lines(location) if not line.isascii()), None)
+        return "utf-8"
     except EncodingError:
-        logger.warning(
-            "%s is not UTF-8, and is read as Windows-1252 unless it says otherwise.", redact(location)
+        lines = itertools.dropwhile(str.isascii, raw_lines(location, "latin-1"))
+    sample = "".join(itertools.islice(lines, _SAMPLED_LINES)).encode("latin-1")
+    # With a threshold, the library would give up at the first odd words.
+    match = from_bytes(sample, cp_isolation=["cp1252"], threshold=math.inf, preemptive_behaviour=False).best()
+    if match is None or match.chaos > _MAX_CHAOS:
+        raise EncodingError(
+            f"{location}: the text is neither UTF-8 nor Windows-1252. Save it as UTF-8{advice}."
         )
-        return "cp1252"
-    return "utf-8"
+    logger.warning("%s is not UTF-8, and is read as Windows-1252.", redact(location))
+    return match.encoding
