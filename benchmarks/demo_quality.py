@@ -28,7 +28,7 @@ METRICS = {
     "mlm": ("accuracy",),
     "scene_graph": ("PredCls_R@20", "PredCls_mR@20"),
 }
-NEEDS_PICTURES = ("caption", "retrieval")
+NEEDS_IMAGES = ("caption", "retrieval")
 
 
 def score(setup: TaskSetup, batches: list[dict[str, Any]], predict: Predictor) -> dict[str, float]:
@@ -79,7 +79,7 @@ def best_possible(setup: TaskSetup, batches: list[dict[str, Any]]) -> dict[str, 
     return dict.fromkeys(METRICS[setup.name], 100.0)
 
 
-def with_shuffled_pictures(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_shuffled_images(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
     images = torch.cat([batch["images"] for batch in batches])
     images = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(0))]
     parts = images.split([len(batch["images"]) for batch in batches])
@@ -95,7 +95,7 @@ def report(cfg: CfgNode, model: Any, task: str) -> bool:
 
     setup, batches = RunSetup(cfg).task(task, SPLIT), list(build_test_loader(cfg, task, SPLIT))
     low, high, own = baseline(setup, batches), best_possible(setup, batches), score(setup, batches, predict)
-    shuffled = score(setup, with_shuffled_pictures(batches), predict) if task in NEEDS_PICTURES else None
+    shuffled = score(setup, with_shuffled_images(batches), predict) if task in NEEDS_IMAGES else None
     passed = True
     for metric in METRICS[task]:
         gain = own[metric] - low[metric]

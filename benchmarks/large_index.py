@@ -24,7 +24,7 @@ BATCH_SIZE = 256
 WORKERS = 2
 WARM_UP_BATCHES = 20
 MB = 1e6
-PICTURE_NAME = "images/%09d.jpg"
+IMAGE_NAME = "images/%09d.jpg"
 
 
 @TASKS.register()
@@ -41,11 +41,11 @@ class CaptionLengths:
         return {"lengths": [item["length"] for item in items]}
 
 
-def write_rows(path: Path, rows: int, pictures: int | None = None) -> None:
-    """Each row names an image of its own, or else the next of that many `pictures`."""
-    line = json.dumps({"image": PICTURE_NAME, "caption": "photo %d of a café by the sea, seen at dusk"})
+def write_rows(path: Path, rows: int, images: int | None = None) -> None:
+    """Each row names an image of its own, or else the next of that many `images`."""
+    line = json.dumps({"image": IMAGE_NAME, "caption": "photo %d of a café by the sea, seen at dusk"})
     with path.open("w") as file:
-        file.writelines(line % (row % (pictures or rows), row) + "\n" for row in range(rows))
+        file.writelines(line % (row % (images or rows), row) + "\n" for row in range(rows))
 
 
 def status_bytes(pid: int | None, name: str) -> int:

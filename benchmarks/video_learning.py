@@ -26,15 +26,15 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "shape", "moves", *C
 
 
 def draw_video(path: Path, colour: str, direction: str, rng: np.random.Generator) -> None:
-    picture = Image.new("RGB", (SIDE, SIDE), (int(rng.integers(20, 70)),) * 3)
-    draw, extent = ImageDraw.Draw(picture), int(rng.integers(12, 20))
+    image = Image.new("RGB", (SIDE, SIDE), (int(rng.integers(20, 70)),) * 3)
+    draw, extent = ImageDraw.Draw(image), int(rng.integers(12, 20))
     (draw.ellipse, draw.rectangle)[rng.integers(2)]((0, 0, extent, extent), COLOURS[colour])
     start, step = rng.integers(SIDE, size=2), np.array(DIRECTIONS[direction]) * rng.integers(2, 4)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=8, width=SIDE, height=SIDE, options={"crf": "12"})
         stream.codec_context.thread_count = 1
         for number in range(FRAMES):
-            pixels = np.roll(np.asarray(picture), start + number * step, axis=(0, 1))
+            pixels = np.roll(np.asarray(image), start + number * step, axis=(0, 1))
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
 

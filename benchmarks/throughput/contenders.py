@@ -38,7 +38,7 @@ def torchvision_steps() -> Callable[[Image.Image], torch.Tensor]:
     return transforms.Compose([*geometry, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
 
-class Pictures(torch.utils.data.Dataset):
+class Images(torch.utils.data.Dataset):
     def __init__(self, folder: Path) -> None:
         self.files, self.steps = [image["file_name"] for image in listed(folder)], torchvision_steps()
 
@@ -48,11 +48,11 @@ class Pictures(torch.utils.data.Dataset):
 
 
 def pillow(folder: Path, workers: int) -> Batches:
-    pictures = Pictures(folder)
-    sampler = endless(list(range(len(pictures.files))))
+    images = Images(folder)
+    sampler = endless(list(range(len(images.files))))
     return iter(
         torch.utils.data.DataLoader(
-            pictures, BATCH, sampler=sampler, num_workers=workers, persistent_workers=True
+            images, BATCH, sampler=sampler, num_workers=workers, persistent_workers=True
         )
     )
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from gauges import Stream, Usage, argument_parser, in_fresh_process, spread, take_turn, tree_usage
-from pictures import write_set
+from image_sets import write_set
 from PIL import Image
 
 TASKS = ("caption", "retrieval", "mlm", "scene_graph")

@@ -12,12 +12,12 @@ from typing import Any
 
 from contenders import BATCH, listed, uniloader_config
 from gauges import Usage, argument_parser, in_fresh_process, spread, take_turn, tree_usage
-from pictures import write_set
+from image_sets import write_set
 
 from uniloader import build_train_loader
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from large_index import PICTURE_NAME, write_rows
+from large_index import IMAGE_NAME, write_rows
 
 FEW_ROWS = 10_000
 READINGS = 10
@@ -27,7 +27,7 @@ def numbered_set(name: str, data: Path, scratch: Path) -> Path:
     """The set, with links to its images under the names that the rows use."""
     folder = write_set(name, data, scratch)
     for number, image in enumerate(listed(folder)):
-        link = folder / (PICTURE_NAME % number)
+        link = folder / (IMAGE_NAME % number)
         link.parent.mkdir(exist_ok=True)
         link.symlink_to(image["file_name"])
     return folder
@@ -83,7 +83,7 @@ def main() -> None:
         originals, small = (numbered_set(name, args.data, Path(scratch)) for name in ("COCO", "pre-resized"))
         files = {rows: Path(scratch, f"{rows}.json") for rows in (FEW_ROWS, args.rows)}
         for rows, lines in files.items():
-            write_rows(lines, rows, pictures=len(listed(originals)))
+            write_rows(lines, rows, images=len(listed(originals)))
         compare_speed(files, originals, args.workers, args.rounds, args.seconds)
         setting = (files[args.rows], small, args.workers, args.batch_size)
         show_readings(in_fresh_process(watch, args.steps, *setting))

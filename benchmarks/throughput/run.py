@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from contenders import BATCH, CONTENDERS, SIDE
-from pictures import write_set
+from image_sets import write_set
 
 PEERS = ["Pillow", "SPDL", "DALI"]
 CASES = {

@@ -18,7 +18,7 @@ from typing import Any
 
 from contenders import uniloader_config
 from gauges import argument_parser, spread, take_turn
-from pictures import write_set
+from image_sets import write_set
 
 from uniloader import build_train_loader
 
@@ -67,10 +67,10 @@ def proxy(port: int, delay: float) -> Iterator[str]:
             process.join()
 
 
-def remote_config(folder: Path, pictures: Path, workers: int, profile: str, endpoint: str) -> Any:
+def remote_config(folder: Path, root: Path, workers: int, profile: str, endpoint: str) -> Any:
     document = json.loads((folder / "captions.json").read_text())
     for image in document["images"]:
-        image["file_name"] = str(Path(image["file_name"]).relative_to(pictures))
+        image["file_name"] = str(Path(image["file_name"]).relative_to(root))
     (folder / f"{profile}.json").write_text(json.dumps(document))
     data = {"ANNOTATIONS": f"{profile}.json", "IMAGE_ROOT": f"{profile}:s3://{BUCKET}"}
     store = {"ENDPOINT_URL": endpoint, "KEY": KEY, "SECRET": SECRET}
@@ -97,7 +97,7 @@ def main() -> None:
         parser.error("SeaweedFS's `weed` is missing. .ci/run installs it.")
     forget_aws_settings()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        pictures, storage = args.data / "coco-mini", Path(scratch, "server")
+        root, storage = args.data / "coco-mini", Path(scratch, "server")
         storage.mkdir()
         server = S3Server(storage)
         server.start()
@@ -106,8 +106,8 @@ def main() -> None:
         configs = {"local files": uniloader_config(folder, args.workers)}
         for profile, delay in {"prompt": 0, "delayed": args.delay}.items():
             endpoint = stack.enter_context(proxy(server.ports["s3"], delay / 1000))
-            configs[f"S3, {profile}"] = remote_config(folder, pictures, args.workers, profile, endpoint)
-        server.upload(pictures, BUCKET)
+            configs[f"S3, {profile}"] = remote_config(folder, root, args.workers, profile, endpoint)
+        server.upload(root, BUCKET)
         loaders = [stack.enter_context(build_train_loader(cfg)) for cfg in configs.values()]
         rounds = [
             [take_turn(loader, args.workers, args.seconds)["caption"] for loader in loaders]

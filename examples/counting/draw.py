@@ -13,14 +13,14 @@ def draw(folder: Path, count: int, rng: random.Random) -> None:
     (folder / "images").mkdir(parents=True, exist_ok=True)
     (folder / "labels").mkdir(exist_ok=True)
     for number in range(count):
-        picture, lines = Image.new("RGB", (SIDE, SIDE)), []
+        image, lines = Image.new("RGB", (SIDE, SIDE)), []
         for cell in rng.sample(range(CELLS**2), rng.randint(1, 6)):  # a cell each, so that none overlap
             x, y = ((place + rng.uniform(0.4, 0.6)) / CELLS for place in divmod(cell, CELLS))
             radius = rng.uniform(0.2, 0.4) / CELLS
             corners = [SIDE * edge for edge in (x - radius, y - radius, x + radius, y + radius)]
-            ImageDraw.Draw(picture).ellipse(corners, rng.choice(["red", "orange", "cyan", "white"]))
+            ImageDraw.Draw(image).ellipse(corners, rng.choice(["red", "orange", "cyan", "white"]))
             lines.append(f"0 {x:.4f} {y:.4f} {2 * radius:.4f} {2 * radius:.4f}\n")
-        picture.save(folder / "images" / f"{number}.jpg", quality=90)
+        image.save(folder / "images" / f"{number}.jpg", quality=90)
         (folder / "labels" / f"{number}.txt").write_text("".join(lines))
 
 

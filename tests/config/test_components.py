@@ -6,7 +6,7 @@ import pytest
 from uniloader import ConfigError, DataError, configurable
 from uniloader.config import DataPath, DataPaths, Registry
 from uniloader.config.components import build_component
-from uniloader.config.context import Lazy
+from uniloader.config.context import CONTEXT_NAMES, BuildContext, Lazy
 from uniloader.config.tasks import task_config
 
 THINGS = Registry("THINGS")
@@ -110,3 +110,36 @@ def test_an_inherited_list_item_keeps_its_line(load):
     cfg = load("TASK_DEFAULTS:\n  TRANSFORMS:\n    - Plain\n    - Plane\nTASKS: {t: {TYPE: T, TRAIN: d}}")
     with pytest.raises(ConfigError, match=r"main.yaml:4: TASK_DEFAULTS.TRANSFORMS.1: THINGS has no Plane"):
         build_component(THINGS, task_config(cfg, "t").components("TRANSFORMS")[1], {})
+
+
+@THINGS.register()
+class Curious:
+    def __init__(self, run: BuildContext, processor: str = "mine", in_worker: bool = False):
+        self.run, self.options = run, (processor, in_worker)
+
+
+@THINGS.register()
+class Unresolved:
+    def __init__(self, size: "KnownOnlyToMypy" = 1, context: "BuildContext | None" = None):  # noqa: F821
+        self.run = context
+
+
+def test_new_context_is_reached_only_through_the_annotation(build):
+    context = {"processor": Lazy(lambda: "the run's"), "in_worker": print, "dataset": Lazy(pytest.fail)}
+    assert build("NAME: Curious", **context).options == ("mine", False)
+    thing = build("NAME: Curious", "PROCESSOR: given", **context)
+    assert thing.options == ("given", False)
+    assert (thing.run.processor, thing.run.stage) == ("the run's", "test")
+    assert build("NAME: Unresolved").run.stage == "test"
+    with pytest.raises(AttributeError, match=r"context has no stag\. Did you mean stage"):
+        _ = thing.run.stag
+    with pytest.raises(AttributeError, match="read-only"):
+        thing.run.stage = "train"
+    with pytest.raises(ConfigError, match="Curious has no option RUN"):
+        build("NAME: Curious", "RUN: 1")
+
+
+def test_the_context_names_are_those_of_the_first_release():
+    released = """root_cfg stage topology stream_key batch_size tokenizer metadata dataset train_dataset task
+        task_name task_transforms task_weights task_sizes sizing encoders output_dir"""
+    assert set(released.split()) == CONTEXT_NAMES

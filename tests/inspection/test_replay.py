@@ -151,7 +151,7 @@ def edit_rows(run, edit):
         (lambda run, file: edit_rows(run, lambda rows: rows[1:]), "has changed"),
         (lambda run, file: edit_rows(run, lambda rows: [r | {"captions": ["x"]} for r in rows]), "tokens"),
         (lambda run, file: Image.open(file).rotate(180).save(file), "the pixels differ"),
-        (lambda run, file: file.unlink(), "a record fails that was sound then"),
+        (lambda run, file: file.unlink(), "a record fails that could be loaded then"),
     ],
 )
 def test_changed_data_is_refused_unless_forced(run, capsys, change, message):

@@ -6,9 +6,11 @@ import random
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.transforms import v2
 
 from tests.transforms.records import encoded, load, picture_of, stored
 from uniloader import TASKS, TRANSFORMS, Metadata, Record
+from uniloader.transforms.torchvision_ops import _MOVING_PIXELS
 
 LEFT_OF, RIGHT_OF, NEAR = 1, 2, 3
 FLIP_MAP = {LEFT_OF: RIGHT_OF, RIGHT_OF: LEFT_OF}
@@ -147,3 +149,11 @@ def test_a_users_transform_may_remove_boxes_but_must_keep_their_labels_in_step(t
     assert run(True)["labels"].tolist() == [1, 2]
     with pytest.raises(RuntimeError, match="DropLastBox left 2 boxes, but 3 labels"):
         run(False)
+
+
+def test_every_geometric_transform_of_torchvision_is_known_to_move_pixels():
+    classes = {name: kind for name, kind in vars(v2).items() if isinstance(kind, type)}
+    moving = {
+        name for name, kind in classes.items() if kind.__module__.endswith(("_geometry", "_auto_augment"))
+    }
+    assert "RandomRotation" in moving and moving <= _MOVING_PIXELS

@@ -14,9 +14,12 @@ BUILT_IN: list[type] = []
 
 
 class Registry(FvcoreRegistry):
-    """Names to components. The built-in ones load on first use, and a user's may shadow them.
+    """A table of components by name. The built-in ones load on first use, and a user's may shadow them.
 
-    Building a component that lacks one of the attributes in `must_have` is an error.
+    Args:
+        name: Of the registry, for messages.
+        package: The package whose import registers the built-in components.
+        must_have: The attributes that each built component needs.
     """
 
     def __init__(self, name: str, package: str | None = None, must_have: Sequence[str] = ()) -> None:
@@ -52,7 +55,7 @@ class Registry(FvcoreRegistry):
         self._families[prefix] = lookup
 
     def get(self, name: str) -> Any:
-        """The component called `name`."""
+        """Return the component called `name`, or raise a `ConfigError` that is also a `KeyError`."""
         load_plugins()
         if name in self._obj_map:
             return self._obj_map[name]
@@ -89,12 +92,22 @@ class _UnknownNameError(ConfigError, KeyError):
 
 
 DATASETS = Registry("DATASETS", "uniloader.datasets", ("__len__", "__getitem__"))
+"""The formats, which `TRAIN`, `TEST` and `DATASETS` name."""
 SAMPLERS = Registry("SAMPLERS", "uniloader.samplers", ("__len__", "order"))
+"""The orders that a task's `SAMPLER` names."""
 TRANSFORMS = Registry("TRANSFORMS", "uniloader.transforms", ("__call__",))
+"""What a task's `TRANSFORMS` and `TEST_TRANSFORMS` list."""
 TOKENIZERS = Registry("TOKENIZERS", "uniloader.text")
+"""What `TOKENIZER` names."""
 TASKS = Registry("TASKS", "uniloader.tasks", ("requires", "encode", "collate"))
+"""The objectives that a task's `TYPE` names."""
 MIXERS = Registry("MIXERS", "uniloader.loader.schedule.mixers", ("weights",))
+"""The ways to share the steps among tasks, which `DATALOADER.MIXER` names."""
 CACHES = Registry("CACHES", "uniloader.io.caches")
+"""The media caches that a task's `CACHE` names."""
 MODELS = Registry("MODELS", "uniloader.modeling")
+"""What `MODEL` names."""
 HEADS = Registry("HEADS", "uniloader.modeling.heads")
+"""The reference model's heads, which a task's `HEAD` names."""
 EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation", ("reset", "process", "evaluate"))
+"""What a task's `EVALUATOR` names."""

@@ -9,47 +9,56 @@ from uniloader.structures.record import Record
 from uniloader.structures.sample import Sample
 
 Batch = dict[str, Any]
+"""What a loader yields: the result of the task's `collate`, with the loader's own keys added."""
 
 IGNORE_LABEL = -100
+"""In `labels`, marks a position that has no loss."""
 
 
 class Dataset(Protocol):
-    """May also have `metadata`, `fingerprint()` and `default_sampler`."""
+    """A sequence of records. It may also have `metadata`, `fingerprint()`, `default_sampler` and shards."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Record: ...
 
 
 class Sampler(Protocol):
-    """`order` gives one pass: `len(self)` dataset indices, which may be computed lazily."""
+    """The order in which a task visits its dataset. Its length is that of one pass."""
 
     def __len__(self) -> int: ...
-    def order(self, pass_index: int, rng: Generator, /) -> Sequence[int]: ...
+    def order(self, pass_index: int, rng: Generator, /) -> Sequence[int]:
+        """Return the dataset indices of one pass, for all ranks together. They may be computed lazily."""
 
 
 class Transform(Protocol):
-    """May also have `for_test()`, giving its deterministic twin, or None to be dropped in evaluation."""
+    """Changes a sample, in place if it likes, and returns it. It is called once for each image or clip.
+
+    It may also have `for_test()`, which returns its form for evaluation, or None to be dropped there.
+    """
 
     def __call__(self, sample: Sample, rng: Generator, /) -> Sample: ...
 
 
 class Task(Protocol):
-    """The loader adds `keys`, `group_ids`, `images` and their sizes to what `collate` returns.
+    """One training objective: it turns samples into a batch.
 
-    May also have `default_head`, `default_evaluator`, `uses_pixels = False` to skip decoding, and
-    `finish(batch)`, which runs last, in the consuming process.
+    It may also have `default_head`, `default_evaluator`, `uses_pixels = False` to skip decoding,
+    `single_image = True` to refuse records with several, and `finish(batch)`, which runs last, on the device.
     """
 
     @property
     def requires(self) -> Sequence[str]:
-        """The fields that every record must have. A video counts as an `image`."""
+        """The fields that every record must have. `image` stands for exactly one image or video."""
 
-    def encode(self, sample: Sample, rng: Generator, /) -> dict[str, Any]: ...
-    def collate(self, items: list[dict[str, Any]], /) -> Batch: ...
+    def encode(self, sample: Sample, rng: Generator, /) -> dict[str, Any]:
+        """Return what `collate` needs to know of one transformed sample."""
+
+    def collate(self, items: list[dict[str, Any]], /) -> Batch:
+        """Join the results of `encode` into a batch. The loader adds `keys`, `images` and their sizes."""
 
 
 class Tokenizer(Protocol):
-    """A text is encoded as `prefix_ids`, its tokens, then `suffix_ids`."""
+    """Turns text into ids and back. A text is encoded as `prefix_ids`, its tokens, then `suffix_ids`."""
 
     vocab_size: int
     pad_id: int
@@ -59,28 +68,40 @@ class Tokenizer(Protocol):
     special_ids: frozenset[int]
 
     def tokenize(self, text: str, /) -> tuple[list[int], list[int]]:
-        """The text's token ids, with nothing added, and for each the number of its word."""
+        """Return the text's token ids, with nothing added, and for each the number of its word."""
 
     def decode(self, ids: Sequence[int], /) -> str:
-        """The text of `ids`, without special tokens."""
+        """Return the text of `ids`, without special tokens."""
 
 
 class Mixer(Protocol):
-    """May also have `next_change(step)`: the first later step with other weights, or None for never."""
+    """Shares the steps among the tasks.
 
-    def weights(self, step: int, /) -> Mapping[str, float]: ...
+    It may also have `next_change(step)`, which returns the first later step with other weights, or None.
+    """
+
+    def weights(self, step: int, /) -> Mapping[str, float]:
+        """Return each task's weight at `step`. Its share of the steps is its weight over the sum."""
 
 
 class Model(Protocol):
-    """A `torch.nn.Module`. A loss is a mean, or a (sum, count) that the trainer averages exactly."""
+    """A `torch.nn.Module` that serves every task of a config."""
 
-    def forward(self, task_name: str, batch: Batch, /) -> Mapping[str, Any]: ...
-    def predict(self, task_name: str, batch: Batch, /) -> Any: ...
+    def forward(self, task_name: str, batch: Batch, /) -> Mapping[str, Any]:
+        """Return the losses by name. Each is a mean, or a (sum, count) that the trainer averages exactly."""
+
+    def predict(self, task_name: str, batch: Batch, /) -> Any:
+        """Return what the task's evaluator scores."""
 
 
 class Evaluator(Protocol):
-    """`process` sees each rank's batches; `evaluate` is called on all ranks and answers on rank 0."""
+    """Scores a model's predictions on one test set."""
 
-    def reset(self) -> None: ...
-    def process(self, batch: Batch, outputs: Any, /) -> None: ...
-    def evaluate(self) -> Mapping[str, float] | None: ...
+    def reset(self) -> None:
+        """Forget the last evaluation."""
+
+    def process(self, batch: Batch, outputs: Any, /) -> None:
+        """Take one of this rank's batches, and what the model's `predict` returned for it."""
+
+    def evaluate(self) -> Mapping[str, float] | None:
+        """Return the scores by name. It is called on all ranks, and only rank 0's answer is used."""

@@ -46,10 +46,13 @@ _this_thread = threading.local()
 @contextmanager
 def thread_pool() -> Iterator[ThreadPoolExecutor]:
     """A pool of threads for one block, whose end does not wait for them but makes `abandoned()` true."""
-    ended = threading.Event()
-    pool = ThreadPoolExecutor(
-        storage_settings().concurrency, "uniloader-read", lambda: setattr(_this_thread, "ended", ended)
-    )
+    ended, settings = threading.Event(), storage_settings()
+
+    def start_thread() -> None:
+        _this_thread.ended = ended
+        settings.use_in_this_thread()
+
+    pool = ThreadPoolExecutor(settings.concurrency, "uniloader-read", start_thread)
     try:
         yield pool
     finally:

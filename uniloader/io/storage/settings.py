@@ -45,6 +45,10 @@ class StorageSettings:
         finally:
             _in_use.reset(token)
 
+    def use_in_this_thread(self) -> None:
+        """Read with these settings until the thread ends. A new thread does not inherit them."""
+        _in_use.set(self)
+
     def make_default(self) -> None:
         """Read with these settings wherever no others are in use. For a process that serves one run."""
         global _default

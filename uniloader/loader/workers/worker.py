@@ -58,6 +58,7 @@ class Inheritance:
 
     def unpack(self) -> tuple[Mapping[str, Any], list[Slot]]:
         """Make this process ready to work, and return its handlers and slots."""
+        self.storage.use_in_this_thread()
         self.storage.make_default()  # for the threads that users' code starts
         import_all(self.imports)
         handlers = pickle.loads(self.handlers) if isinstance(self.handlers, bytes) else self.handlers
@@ -114,16 +115,15 @@ def _serve(
     keep_freed_memory()
     activity.post_to(board)
     parent: Any = multiprocessing.parent_process()
-    with inheritance.storage.in_use():
-        handlers, slots = inheritance.unpack()
-        while parent.sentinel not in wait([pipe, parent.sentinel]):
-            try:
-                message = pipe.recv()
-                started = time.monotonic()
-                answer = _answer(message, handlers, slots) if message.generation == generation.value else None
-                pipe.send((answer, time.monotonic() - started))
-            except (EOFError, ConnectionError):  # the parent has gone
-                return
+    handlers, slots = inheritance.unpack()
+    while parent.sentinel not in wait([pipe, parent.sentinel]):
+        try:
+            message = pipe.recv()
+            started = time.monotonic()
+            answer = _answer(message, handlers, slots) if message.generation == generation.value else None
+            pipe.send((answer, time.monotonic() - started))
+        except (EOFError, ConnectionError):  # the parent has gone
+            return
 
 
 def _answer(message: Message, handlers: Mapping[str, Any], slots: Sequence[Slot]) -> Answer:

@@ -1,0 +1,110 @@
+"""The pool alone, with requests that have nothing to do with batches."""
+
+import dataclasses
+import gc
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from uniloader import get_cfg
+from uniloader.loader.run_setup import RunSetup
+from uniloader.loader.workers.pool import WorkerPool
+from uniloader.loader.workers.request import Call, Request, WorkerError
+
+TORCH_TYPES = [
+    *(torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float32),
+    *(torch.float64, torch.complex64, torch.float8_e4m3fn),
+]
+NUMPY_TYPES = [bool, np.uint8, ">i4", np.float16, np.complex128, "U3", "datetime64[s]", "u1,f4", object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Filled(Request):
+    value: int
+
+    def run(self, handler, skip):
+        return torch.full((handler,), self.value, dtype=torch.uint8)
+
+
+@dataclasses.dataclass
+class Nested:
+    inner: list
+
+
+def pool(handlers, **options):
+    return WorkerPool(dataclasses.replace(RunSetup(get_cfg()).pool_options, **options), handlers)
+
+
+def through_a_worker(value):
+    with pool({"it": lambda: value}, workers=1) as one:
+        return one.fetch(Call("it"))
+
+
+def is_in_shared_memory(address):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if line.split()[1].endswith("s")]
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+def shared_bytes(one):
+    return sum(os.fstat(slot.descriptor).st_size for slot in one._slots)
+
+
+@pytest.mark.parametrize("side", [0, 1, 5, 1100], ids="side {}".format)
+def test_tensors_and_arrays_of_every_type_and_layout_arrive_unchanged(side):
+    numbers = np.arange(side * side).reshape(side, side) % 7
+    tensors = [torch.from_numpy(numbers).to(dtype) for dtype in TORCH_TYPES]
+    tensors += [tensors[3].T, tensors[3][::2], tensors[3][:1].expand(side, side), tensors[8].conj()]
+    tensors += [tensors[6].clone().requires_grad_(), torch.tensor(side)]
+    small = numbers[:300, :900]
+    arrays = [small.astype(dtype) for dtype in NUMPY_TYPES] + [numbers.T, numbers[::-1, ::2], np.array(side)]
+    got = through_a_worker({"tensors": tensors, "nested": Nested([(array,) for array in arrays])})
+    for arrived, sent in zip(got["tensors"], tensors, strict=True):
+        assert (arrived.dtype, arrived.shape) == (sent.dtype, sent.shape)
+        assert torch.equal(arrived.to(torch.complex64), sent.to(torch.complex64))
+    for (arrived,), sent in zip(got["nested"].inner, arrays, strict=True):
+        assert arrived.dtype == sent.dtype and np.array_equal(arrived, sent) and arrived.flags.writeable
+
+
+def test_what_is_no_plain_tensor_arrives_as_itself():
+    sparse, masked = torch.eye(600).to_sparse(), np.ma.masked_less(np.arange(100_000), 5)
+    got = through_a_worker([sparse, masked, torch.nn.Parameter(torch.ones(300, 300))])
+    assert got[0].is_sparse and torch.equal(got[0].to_dense(), torch.eye(600))
+    assert got[1].count() == 99_995 and isinstance(got[2], torch.nn.Parameter)
+
+
+def test_large_arrays_are_not_copied_and_outlive_the_pool():
+    tensor, array, small = through_a_worker([torch.ones(10**6), np.ones(10**6), torch.ones(10)])
+    assert is_in_shared_memory(tensor.data_ptr()) and is_in_shared_memory(array.ctypes.data)
+    assert not is_in_shared_memory(small.data_ptr())
+    assert tensor.sum() == array.sum() == 10**6
+
+
+def test_a_slot_is_held_until_the_last_view_of_its_result_is_dropped():
+    with pool({"a": 2**20}, workers=2) as one:
+        results = one.map([Filled("a", value) for value in range(60)])
+        kept = [next(results)[5:9].numpy() for _ in range(20)]
+        assert [view.tolist() for view in kept] == [[value] * 4 for value in range(20)]
+        assert [is_in_shared_memory(view.ctypes.data) for view in kept] == [True] * 4 + [False] * 16
+        kept.clear()
+        gc.collect()
+        for value, result in enumerate(results, 20):
+            assert is_in_shared_memory(result.data_ptr()) and (result == value).all()
+
+
+@pytest.mark.parametrize("results_in_budget", [0, 1, 2, 3, 5])
+def test_held_results_count_against_the_budget(results_in_budget):
+    one_slot = 1.07 * 2**20
+    with pool({"a": 2**20}, workers=2, max_bytes=int(results_in_budget * one_slot)) as one:
+        kept = []
+        for value, result in enumerate(one.map([Filled("a", value) for value in range(40)])):
+            kept = [*kept, (value, result)][-(value % 7) :]
+            assert shared_bytes(one) <= max(1, results_in_budget) * one_slot
+            assert all((result == value).all() for value, result in kept)
+
+
+def test_a_bug_names_its_request():
+    with pool({"halves": lambda: 1 / 0}, workers=1) as one, pytest.raises(WorkerError, match="halves: Zero"):
+        one.fetch(Call("halves"))
