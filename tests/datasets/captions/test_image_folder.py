@@ -58,7 +58,7 @@ def test_sub_folders_are_classes(tmp_path):
     assert [dataset.metadata.class_names[record.labels[0]] for record in dataset] == ["cat", "sea_lion"]
 
 
-def test_text_files_beside_the_pictures_are_captions(tmp_path):
+def test_text_files_beside_the_images_are_captions(tmp_path):
     fill(tmp_path, "00/1.jpg", "01/2.jpg", **{"00/1.txt": "\ufeffa door\r\n\r\nblue"})
     assert summary(ImageFolder(tmp_path)) == [("00/1.jpg", "a door", "blue"), ("01/2.jpg",)]
 

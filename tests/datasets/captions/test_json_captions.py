@@ -150,7 +150,7 @@ def test_random_caption_mode_offers_title_and_description(load):
     assert [record.captions for record in dataset] == [["Pier", "At dusk"], ["Boats"], ["image"]]
 
 
-def test_coco_refuses_two_pictures_with_one_id(load):
+def test_coco_refuses_two_images_with_one_id(load):
     images = [{"id": 1, "file_name": name} for name in ("a.jpg", "a.jpg", "b.jpg")]
     document = {"images": images, "annotations": [{"id": 1, "image_id": 1, "caption": "a"}]}
     with pytest.raises(DataError, match=r"images\[2\]: the id 1 is also that of a.jpg"):

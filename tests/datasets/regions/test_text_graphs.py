@@ -144,7 +144,7 @@ def test_regions_are_referring_records(tmp_path):
     assert dataset[3].media_id == record.media_id != dataset[2].media_id
 
 
-def test_pictures_are_found_in_either_half(tmp_path):
+def test_images_are_found_in_either_half(tmp_path):
     files = write_visual_genome_json(tmp_path, scenes(2)) | {"image_root": str(tmp_path)}
     (tmp_path / "VG_100K_2").mkdir()
     shutil.move(tmp_path / "VG_100K/11.jpg", tmp_path / "VG_100K_2")

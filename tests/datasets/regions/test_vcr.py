@@ -27,7 +27,7 @@ def test_a_question(tmp_path):
     }
 
 
-def test_a_test_file_without_pictures_takes_the_training_classes(tmp_path):
+def test_a_test_file_without_images_takes_the_training_classes(tmp_path):
     train = write_vcr(tmp_path, scenes(1))["annotations"]
     test = write_vcr(tmp_path, [Scene(5, labels=["person"] * 3)], "test.jsonl")["annotations"]
     record = Vcr(test, vocabulary=train)[0]

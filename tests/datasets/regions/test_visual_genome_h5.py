@@ -60,7 +60,7 @@ def test_the_overlap_filter_acts_only_in_training(tmp_path):
     assert keys(VisualGenomeH5(**files, split="train", stage="test")) == [1, 2]
 
 
-def test_neither_a_missing_nor_a_corrupt_picture_shifts_later_graphs(tmp_path):
+def test_neither_a_missing_nor_a_corrupt_image_shifts_later_graphs(tmp_path):
     rows = [Scene(1), Scene(2), Scene(3, labels=["desk"] * 3)]
     files = write_visual_genome_h5(tmp_path, rows)
     write_image_data(tmp_path, [rows[0], Scene(1592), *rows[1:]])
@@ -89,7 +89,7 @@ def test_faults_are_reported_by_file_and_id_on_every_opening(tmp_path, caplog):
     assert record.relations.tolist() == [[0, 1, 1]]
 
 
-def test_a_swapped_size_in_image_data_gives_way_to_the_picture(tmp_path):
+def test_a_swapped_size_in_image_data_gives_way_to_the_image(tmp_path):
     files = write_visual_genome_h5(tmp_path, [Scene(1)])
     write_image_data(tmp_path, [Scene(1, size=(128, 64))])
     record = VisualGenomeH5(**files, val_size=0)[0]

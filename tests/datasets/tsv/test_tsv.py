@@ -147,7 +147,7 @@ def test_files_as_people_save_them(tmp_path, save):
         ("train.v1.yaml", b"caption: x", "names the visual TSV"),
     ],
 )
-def test_refusals_also_after_a_sound_start(tmp_path, name, content, message):
+def test_refusals_also_after_a_good_start(tmp_path, name, content, message):
     TsvDataset(spec := plain(tmp_path))
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):

@@ -118,7 +118,7 @@ def test_a_cache_at_its_limit_serves_what_it_holds(tmp_path, files, cache, priva
 
 
 @each_cache
-def test_a_write_that_fails_half_way_changes_no_picture(tmp_path, cache, private_cache):
+def test_a_write_that_fails_half_way_changes_no_image(tmp_path, cache, private_cache):
     paths, transforms = [tmp_path / f"{seed}.jpg" for seed in range(8)], [{"NAME": "Resize", "SIZE": 200}]
     for seed, path in enumerate(paths):
         path.write_bytes(picture(seed, (300, 400), quality=98))
@@ -143,7 +143,7 @@ def test_a_write_that_fails_half_way_changes_no_picture(tmp_path, cache, private
 
 @each_cache
 @pytest.mark.parametrize("written", [0, 1, 100, -1])
-def test_a_filler_killed_within_an_entry_changes_no_picture(tmp_path, files, cache, written, private_cache):
+def test_a_filler_killed_within_an_entry_changes_no_image(tmp_path, files, cache, written, private_cache):
     cfg = config(tmp_path, files, cache)
 
     def die_in_the_third_entry():
@@ -196,7 +196,7 @@ def test_a_users_reference_is_read_once_per_loader(tmp_path, cache):
 
 
 @each_cache
-def test_pictures_in_memory_and_references_to_arrays_work(tmp_path, cache):
+def test_images_in_memory_and_references_to_arrays_work(tmp_path, cache):
     image = Image.open(io.BytesIO(picture(0)))
     media = [np.array(image), image, Counted("a", np.array(image)), bytearray(picture(0))]
     assert psnr(images(config(tmp_path, media, cache)), images(config(tmp_path, media))) > 30

@@ -29,7 +29,7 @@ def as_pillow_shows_it(file):
     return colours[..., :3] * opacity + 255 * (1 - opacity)
 
 
-def test_real_pictures_decode_as_pillow_shows_them(real_data):
+def test_real_images_decode_as_pillow_shows_them(real_data):
     paths, refused = sorted(real_data.glob("images-[pe][ix]*/*.*")), []
     for path in paths:
         try:
@@ -56,7 +56,7 @@ def test_real_pictures_decode_as_pillow_shows_them(real_data):
         ("RGB", "BMP", (1, 2, 3), (1, 2, 3)),
     ],
 )
-def test_each_kind_of_picture_has_the_right_tones(mode, kind, colour, expected):
+def test_each_kind_of_image_has_the_right_tones(mode, kind, colour, expected):
     assert np.abs(decoded(encoded(Image.new(mode, (9, 7), colour), kind)) - expected).max() <= 1
 
 

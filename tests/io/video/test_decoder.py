@@ -263,7 +263,7 @@ def test_a_file_that_overstates_its_length_gives_the_frames_that_it_has(tmp_path
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_a_store_that_goes_down_is_not_blamed_on_the_video(tmp_path, monkeypatch, name):
+def test_a_store_that_goes_down_is_no_fault_of_the_video(tmp_path, monkeypatch, name):
     path = write_video(tmp_path / name, COUNT)
     media = ByteRange("a", path, 0, os.path.getsize(path))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from uniloader.datasets.base import IndexedDataset
 from uniloader.io import storage
@@ -51,15 +52,10 @@ class ShardedDataset(IndexedDataset):
 
     def shard_sizes(self) -> Sequence[int]:
         """The number of records in each run of indices that lies in one shard."""
-        sizes: list[int] = []
-        last = None
-        for chunk in self.index.table["shard"].chunks:
-            shards = chunk.to_numpy()
-            starts = np.flatnonzero(np.diff(shards, prepend=-1))
-            for shard, size in zip(shards[starts], np.diff(starts, append=len(shards)), strict=True):
-                sizes.append(int(size) + (sizes.pop() if shard == last else 0))
-                last = shard
-        return sizes
+        shards = self.index.table["shard"]
+        is_last = pc.not_equal(shards[:-1], shards[1:]).combine_chunks()
+        ends = pc.indices_nonzero(is_last).to_numpy().astype(np.int64) + 1
+        return np.diff(ends, prepend=0, append=len(shards)).tolist() if len(shards) else []
 
 
 class GroupedDataset(ShardedDataset):
