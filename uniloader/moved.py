@@ -35,11 +35,18 @@ MOVED = {
     "evaluation.multiple_choice": "evaluation.accuracy",
     "loader.mixers": "loader.schedule.mixers",
     "loader.mixers.loss_driven": "loader.schedule.mixers.loss_driven",
-    "loader.mixers.round_robin": "loader.schedule.mixers.round_robin",
+    "loader.mixers.round_robin": "loader.schedule.mixers.weighted",
     "loader.mixers.scheduled": "loader.schedule.mixers.scheduled",
-    "loader.mixers.temperature": "loader.schedule.mixers.temperature",
+    "loader.mixers.temperature": "loader.schedule.mixers.weighted",
     "loader.mixers.weighted": "loader.schedule.mixers.weighted",
+    "samplers.limited": "samplers.shuffle",
+    "samplers.node_distributed": "samplers.per_rank",
+    "samplers.node_split": "samplers.per_rank",
+    "samplers.sequential": "samplers.shuffle",
+    "samplers.shard_shuffle": "samplers.shuffle",
     "tasks.text_task": "tasks.base",
+    "transforms.compose": "transforms.canvas",
+    "transforms.pad": "transforms.resize",
 }
 """Each released path below `uniloader`, and where that module is now."""
 

@@ -8,8 +8,7 @@ import torch
 from tests.io.caches.streams import CachedPixels, config, picture, write_pictures
 from uniloader import MODELS, TASKS, TRANSFORMS
 from uniloader.cli import main
-from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes, measure
-from uniloader.inspection.bench_report import limiting_stage, report
+from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes, limiting_stage, measure, report
 
 DELAY = 0.03
 

@@ -5,10 +5,8 @@ import pytest
 
 from tests.samplers.sharded import Plain, Runs, Scattered
 from uniloader import ConfigError
-from uniloader.samplers.limited import LimitedSampler
-from uniloader.samplers.node_distributed import NodeDistributedSampler
-from uniloader.samplers.node_split import NodeSplitSampler
-from uniloader.samplers.shard_shuffle import ShardShuffleSampler
+from uniloader.samplers.per_rank import NodeDistributedSampler, NodeSplitSampler
+from uniloader.samplers.shuffle import LimitedSampler, ShardShuffleSampler
 from uniloader.utils.keyed import keyed_rng
 from uniloader.utils.topology import Topology
 

@@ -9,8 +9,7 @@ from uniloader import ConfigError, DataError, Metadata, Record, Sample
 from uniloader.evaluation import MultipleChoiceEvaluator
 from uniloader.loader.pipeline.plan import make_sample
 from uniloader.tasks.multiple_choice import MultipleChoice
-from uniloader.transforms.labels import move_labels
-from uniloader.transforms.view import View
+from uniloader.transforms.view import View, move_labels
 
 
 def plain(question="a ?", choices=("b", "c"), answer=1, **extra):

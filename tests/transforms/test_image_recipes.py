@@ -13,8 +13,7 @@ from uniloader.transforms.choice import RandomChoice
 from uniloader.transforms.crop import CenterCrop, RandomCrop
 from uniloader.transforms.flip import RandomFlip
 from uniloader.transforms.imagenet import ImageNetRecipe
-from uniloader.transforms.pad import PadResize
-from uniloader.transforms.resize import Resize, ResizeShortestEdge
+from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
 from uniloader.transforms.text import Paragraph
 from uniloader.utils.global_rng import seed_globals
 

@@ -23,7 +23,6 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= args.seconds < math.inf or args.num_gpus < 1:
         raise ConfigError("give 0 or more --seconds, and 1 or more --num-gpus.")
 
-    from uniloader.inspection.bench import measure
-    from uniloader.inspection.bench_report import report
+    from uniloader.inspection.bench import measure, report
 
     print(report(measure(cfg, args.task, args.seconds, not args.no_model, args.num_gpus)))

@@ -36,8 +36,13 @@ def run(args: argparse.Namespace) -> None:
         cfg = get_cfg()
         cfg.merge_from_list(args.opts)
 
-    from uniloader.inspection.cache_filling import fill_caches
-    from uniloader.inspection.cache_stores import all_stores, clear_stores, describe_stores, stores_of_tasks
+    from uniloader.inspection.caches import (
+        all_stores,
+        clear_stores,
+        describe_stores,
+        fill_caches,
+        stores_of_tasks,
+    )
 
     for filled in fill_caches(cfg, args.task) if action == "fill" else ():
         print(printable(str(filled)), flush=True)

@@ -26,8 +26,7 @@ def run(args: argparse.Namespace) -> None:
     folder = Path(args.folder).expanduser().absolute()
     output = checked_output(args.output or folder / f"replay_{args.step}.html", *PAGE_SUFFIXES, ".pt", ".pth")
 
-    from uniloader.inspection.replay import replay_step
-    from uniloader.inspection.replay_output import replay_page, save_tensors
+    from uniloader.inspection.replay import replay_page, replay_step, save_tensors
 
     replay = replay_step(folder, args.step, args.opts, args.attempt, args.rank, args.force)
     page = replay_page(replay) if output.suffix.lower() in PAGE_SUFFIXES else None

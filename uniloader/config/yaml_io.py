@@ -4,16 +4,17 @@ import ast
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from uniloader.config.recipes import SCHEME, recipe_file
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, suggest
 
 _BASE_KEY = "_BASE_"
 _TAG = "tag:yaml.org,2002:"
 _TUPLE_TAG = "!tuple"
+SCHEME = "uniloader://"
 
 
 class Located(dict[str, Any]):
@@ -200,3 +201,19 @@ def _merged_anchors(node: yaml.MappingNode) -> list[yaml.MappingNode]:
         if not isinstance(item, yaml.MappingNode):
             raise yaml.MarkedYAMLError(problem="<< needs a mapping", problem_mark=item.start_mark)
     return anchored
+
+
+def recipes() -> dict[str, Path]:
+    """Each recipe's file, by its name with the scheme."""
+    package = Path(__file__).resolve().parents[1]
+    # Building a wheel copies them into the package. A checkout has them at its root.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    return {SCHEME + file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*.yaml"))}
+
+
+def recipe_file(name: str, named_at: str = "") -> str:
+    known = recipes()
+    if name not in known:
+        hint = suggest(name.removeprefix(SCHEME), (other.removeprefix(SCHEME) for other in known))
+        raise ConfigError(f"{named_at}there is no recipe {name}. {hint}")
+    return str(known[name])

@@ -16,8 +16,8 @@ from torch import nn
 from uniloader import config
 from uniloader.config.components import _annotations, context_parameters
 from uniloader.config.context import CONTEXT
-from uniloader.config.recipes import recipes
 from uniloader.config.registry import BUILT_IN
+from uniloader.config.yaml_io import recipes
 from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError, suggest
 

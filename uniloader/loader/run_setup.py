@@ -13,13 +13,13 @@ from uniloader.config.context import Lazy
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.datasets.build import build_dataset
+from uniloader.datasets.wrappers.concat import Part, parts_of, with_parts
 from uniloader.datasets.wrappers.exclusion import (
     Excluding,
     exclusion_files,
     read_exclusions,
     without_excluded,
 )
-from uniloader.datasets.wrappers.parts import Part, parts_of, with_parts
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
@@ -29,8 +29,7 @@ from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Call
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
-from uniloader.transforms.canvas import evaluation_forms
-from uniloader.transforms.compose import flattened
+from uniloader.transforms.canvas import evaluation_forms, flattened
 from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames

@@ -1,15 +1,10 @@
 """Orders in which a task visits its dataset, and two torch samplers for a `DataLoader` of your own."""
 
 from uniloader.samplers.aspect_group import AspectGroupSampler
-from uniloader.samplers.infinite_concat import InfiniteConcatDistributedSampler
-from uniloader.samplers.iteration_based import IterationBasedBatchSampler
-from uniloader.samplers.limited import LimitedSampler
 from uniloader.samplers.mixture import MixtureSampler
-from uniloader.samplers.node_distributed import NodeDistributedSampler
-from uniloader.samplers.node_split import NodeSplitSampler
-from uniloader.samplers.sequential import SequentialSampler
-from uniloader.samplers.shard_shuffle import ShardShuffleSampler
-from uniloader.samplers.shuffle import ShuffleSampler
+from uniloader.samplers.per_rank import NodeDistributedSampler, NodeSplitSampler
+from uniloader.samplers.shuffle import LimitedSampler, SequentialSampler, ShardShuffleSampler, ShuffleSampler
+from uniloader.samplers.torch_samplers import InfiniteConcatDistributedSampler, IterationBasedBatchSampler
 
 __all__ = [
     "AspectGroupSampler",

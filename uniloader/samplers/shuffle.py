@@ -1,12 +1,14 @@
-"""A new order on every pass."""
+"""The plain orders: a shuffle, the dataset's own order, a fixed part, and a shuffle by shards."""
 
 from collections.abc import Sequence
 
 from numpy.random import Generator
 
 from uniloader.config import SAMPLERS
+from uniloader.samplers.orders import ComputedOrder, Shards
 from uniloader.structures import Dataset
-from uniloader.utils.keyed import Permutation, draw_key
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
 
 
 @SAMPLERS.register(built_in=True)
@@ -21,3 +23,60 @@ class ShuffleSampler:
 
     def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
         return Permutation(self._size, draw_key(rng))
+
+
+@SAMPLERS.register(built_in=True)
+class SequentialSampler:
+    """Every record in order. A tail that does not fill a batch is never seen."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._size = len(dataset)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
+        return range(self._size)
+
+
+@SAMPLERS.register(built_in=True)
+class LimitedSampler:
+    """The same random `limit` records in every pass, each time in a new order.
+
+    Args:
+        limit: Counted over all ranks. Below 1, there is no limit.
+    """
+
+    def __init__(self, dataset: Dataset, limit: int = 0, stream_key: int = 0) -> None:
+        self._size = min(limit, len(dataset)) if limit >= 1 else len(dataset)
+        self._records, self.stream_key = len(dataset), stream_key
+
+    def __len__(self) -> int:
+        return self._size
+
+    def order(self, pass_index: int, rng: Generator) -> LazyOrder:
+        choice = Permutation(self._records, hash_key(self.stream_key, "limited"))
+        shuffle = Permutation(self._size, draw_key(rng))
+        return ComputedOrder(self._size, lambda positions: choice.take(shuffle.take(positions)))
+
+
+@SAMPLERS.register(built_in=True)
+class ShardShuffleSampler:
+    """Shuffles the shards, then the records within each window of shards. For slow storage and row groups.
+
+    Args:
+        window: The number of shards that are mixed. More gives a better shuffle and more scattered reads.
+    """
+
+    def __init__(self, dataset: Dataset, window: int = 4) -> None:
+        if window < 1:
+            raise ConfigError(f"WINDOW is {window}. Give the number of shards to mix, at least 1.")
+        self._size = len(dataset)
+        self._shards = Shards(dataset)
+        self._window = window
+
+    def __len__(self) -> int:
+        return self._size
+
+    def order(self, pass_index: int, rng: Generator) -> LazyOrder:
+        return self._shards.shuffled(self._window, draw_key(rng))

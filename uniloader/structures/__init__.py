@@ -12,8 +12,7 @@ from uniloader.structures.contracts import (
     Tokenizer,
     Transform,
 )
-from uniloader.structures.record import MediaRef, Metadata, Record
-from uniloader.structures.sample import Sample
+from uniloader.structures.record import MediaRef, Metadata, Record, Sample
 
 __all__ = [
     "IGNORE_LABEL",

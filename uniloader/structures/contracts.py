@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from numpy.random import Generator
 
-from uniloader.structures.record import Record
-from uniloader.structures.sample import Sample
+from uniloader.structures.record import Record, Sample
 
 Batch = dict[str, Any]
 """What a loader yields: the result of the task's `collate`, with the loader's own keys added."""

@@ -6,8 +6,7 @@ from uniloader.transforms.crop import CenterCrop, RandomCrop, RandomResizedCrop
 from uniloader.transforms.flip import RandomFlip
 from uniloader.transforms.imagenet import ImageNetRecipe
 from uniloader.transforms.normalize import Normalize
-from uniloader.transforms.pad import PadResize
-from uniloader.transforms.resize import Resize, ResizeShortestEdge
+from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import JoinText, Paragraph, RandomSwapText, TextTransform
 

@@ -9,8 +9,7 @@ from uniloader.io.images.pixels import Decoded, Pixels, PixelSource
 from uniloader.io.video.clip import Clip
 from uniloader.structures import Sample, Transform
 from uniloader.structures.traits import TransformTraits
-from uniloader.transforms.labels import check_rows, move_labels
-from uniloader.transforms.view import View, locate_window
+from uniloader.transforms.view import View, check_rows, locate_window, move_labels
 from uniloader.utils import activity
 
 
@@ -142,3 +141,25 @@ def _check_result(transform: Transform, sample: Sample) -> None:
     is_rgb = isinstance(image, np.ndarray) and image.ndim in (3, 4) and image.shape[-1] == 3
     if image is not None and not (is_rgb and image.dtype == np.uint8):
         raise TypeError(f"{name} must leave sample.image an (H, W, 3) uint8 array, or come after Normalize.")
+
+
+class Compose(Deferred):
+    """A chain whose geometry fuses with that of its neighbours."""
+
+    def __init__(self, transforms: Sequence[Transform]) -> None:
+        self.transforms = list(transforms)
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        return run_chain(self.transforms, canvas, sample, rng)
+
+    def _members(self) -> Sequence[Transform]:
+        return self.transforms
+
+    def for_test(self) -> "Compose":
+        """Return the chain of its members' forms for evaluation."""
+        return Compose(evaluation_forms(self.transforms))
+
+
+def flattened(transforms: Sequence[Transform]) -> list[Transform]:
+    """The same chain with each `Compose` replaced by its members."""
+    return [m for t in transforms for m in (flattened(t.transforms) if isinstance(t, Compose) else [t])]

@@ -7,11 +7,9 @@ from numpy.random import Generator
 from uniloader.config import TRANSFORMS
 from uniloader.io.images.pixels import Interpolation, Window
 from uniloader.structures import Sample
-from uniloader.transforms.canvas import Geometric
-from uniloader.transforms.compose import Compose
-from uniloader.transforms.labels import protected_region
+from uniloader.transforms.canvas import Compose, Geometric
 from uniloader.transforms.resize import Size, as_size
-from uniloader.transforms.view import View
+from uniloader.transforms.view import View, protected_region
 from uniloader.utils.errors import ConfigError
 
 _ATTEMPTS = 10

@@ -9,7 +9,7 @@ from PIL import Image
 from uniloader.config import TRANSFORMS
 from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Sample, Transform
-from uniloader.transforms.compose import Compose
+from uniloader.transforms.canvas import Compose
 from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
 from uniloader.transforms.flip import RandomFlip
 from uniloader.transforms.normalize import Normalize

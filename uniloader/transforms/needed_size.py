@@ -8,12 +8,11 @@ from typing import Any
 from uniloader.io.caches.shrinking import Size, Sizing
 from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Transform
+from uniloader.transforms.canvas import flattened
 from uniloader.transforms.choice import RandomChoice
-from uniloader.transforms.compose import flattened
 from uniloader.transforms.crop import CenterCrop, RandomCrop, RandomResizedCrop
 from uniloader.transforms.flip import RandomFlip
-from uniloader.transforms.pad import PadResize
-from uniloader.transforms.resize import Resize, ResizeShortestEdge
+from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import TextTransform
 

@@ -64,3 +64,19 @@ class ResizeShortestEdge(Geometric):
     def for_test(self) -> "ResizeShortestEdge":
         """Return the resize to the largest of the sizes."""
         return ResizeShortestEdge(max(self.sizes), self.max_size, self.interpolation)
+
+
+@TRANSFORMS.register(built_in=True)
+class PadResize(Geometric):
+    """Add equal black bars on two sides until the image has the shape of `size`, and resize it to that."""
+
+    def __init__(self, size: Size = 224, interpolation: Interpolation = "bilinear") -> None:
+        self.size = as_size(size)
+        self.interpolation = interpolation
+
+    def view(self, size: tuple[int, int], sample: Sample, rng: Generator) -> View:
+        (height, width), (new_height, new_width) = size, self.size
+        bar_x = max(0, height * new_width // new_height - width) // 2
+        bar_y = max(0, width * new_height // new_width - height) // 2
+        window = (-bar_x, -bar_y, width + bar_x, height + bar_y)
+        return View(window, self.size, interpolation=self.interpolation)

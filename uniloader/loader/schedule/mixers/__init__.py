@@ -1,9 +1,7 @@
 """Ways to share the steps among tasks."""
 
 from uniloader.loader.schedule.mixers.loss_driven import LossMixer
-from uniloader.loader.schedule.mixers.round_robin import RoundRobinMixer
 from uniloader.loader.schedule.mixers.scheduled import ScheduleMixer
-from uniloader.loader.schedule.mixers.temperature import TemperatureMixer
-from uniloader.loader.schedule.mixers.weighted import WeightedMixer
+from uniloader.loader.schedule.mixers.weighted import RoundRobinMixer, TemperatureMixer, WeightedMixer
 
 __all__ = ["LossMixer", "RoundRobinMixer", "ScheduleMixer", "TemperatureMixer", "WeightedMixer"]
