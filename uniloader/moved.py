@@ -55,10 +55,12 @@ class MovedModules(MetaPathFinder, Loader):
     """An import hook that answers an old path with the very module that is at the new one."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Claim the old paths, and leave all others to Python."""
         package, _, old = name.partition(".")
         return ModuleSpec(name, self) if package == "uniloader" and old in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
+        """Put the moved module in the place of the empty `module`."""
         # An import returns whatever its module has left in `sys.modules`.
         new = MOVED[module.__name__.partition(".")[2]]
         sys.modules[module.__name__] = importlib.import_module(f"uniloader.{new}")

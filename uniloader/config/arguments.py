@@ -7,6 +7,7 @@ from uniloader.config.node import CfgNode
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Add `--config-file` and the trailing overrides to `parser`."""
     parser.add_argument(
         "--config-file", default="", required=required, metavar="FILE", help="the YAML config"
     )
@@ -14,6 +15,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, required: bool = True)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that resume, evaluate and launch a run to `parser`."""
     add = parser.add_argument
     add("--resume", action="store_true", help="go on from the last checkpoint in OUTPUT_DIR, if there is one")
     add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, or else the last checkpoint")

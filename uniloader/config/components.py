@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +15,6 @@ from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, UserError, WrongPathError, nearest, suggest
 
 _IS_DATA_PATH = object()
-_STARTS_WITH_PLACE = re.compile(r"(override |[^\n]*?:\d+: )?[A-Z_]{4,}(\.[^\s:]+)*: ")
 
 DataPath = Annotated[str, _IS_DATA_PATH]
 """Marks a parameter whose option is a path, to be resolved against `DATA_ROOT`."""
@@ -39,8 +37,8 @@ class Options(CfgNode):
         if key not in self:
             near = [k for k in self if k not in self._asked and nearest(k, [key])]
             if near:
-                raise ConfigError(f"{self.place(near[0])}: unknown option. Did you mean {key}?")
-            raise ConfigError(f"{self.place('NAME')}: {self['NAME']} needs the option {key}. Add it.")
+                raise ConfigError.at(self.place(near[0]), f"unknown option. Did you mean {key}?")
+            raise ConfigError.at(self.place("NAME"), f"{self['NAME']} needs the option {key}. Add it.")
         return dict.__getitem__(self, key)
 
     def __getattr__(self, name: str) -> Any:
@@ -51,9 +49,11 @@ class Options(CfgNode):
         return dict.__contains__(self, key)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the option `key`, or `default`, and note that it was asked for."""
         return self[key] if key in self else default  # noqa: SIM401
 
     def items(self) -> Any:
+        """Return all options, and note that they were asked for."""
         self._asked.update(self)
         return dict.items(self)
 
@@ -66,7 +66,7 @@ class Options(CfgNode):
         for key in self:
             if key not in self._asked:
                 hint = suggest(key, self._asked - {"NAME"})
-                raise ConfigError(f"{self.place(key)}: {self['NAME']} has no option {key}. {hint}")
+                raise ConfigError.at(self.place(key), f"{self['NAME']} has no option {key}. {hint}")
 
     def _data_root(self) -> str:
         root_cfg = self.context.get("root_cfg")
@@ -155,12 +155,15 @@ def located(place: str) -> Iterator[None]:
     """Put `place` before the message of a user's mistake inside the block, unless it has a place already."""
     try:
         yield
-    except UserError as error:
-        if _STARTS_WITH_PLACE.match(str(error)):
+    except (UserError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+        if not isinstance(error, UserError):
+            placed: UserError = WrongPathError(f"{place}: {error}. Check the path, and DATA_ROOT.")
+        elif error.place:
             raise
-        raise type(error)(f"{place}: {error}") from error
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-        raise WrongPathError(f"{place}: {error}. Check the path, and DATA_ROOT.") from error
+        else:
+            placed = type(error)(f"{place}: {error}")
+        placed.place = place
+        raise placed from error
 
 
 def _named_context(

@@ -30,7 +30,7 @@ def convert(value: Any, annotation: Any, place: str) -> Any:
         hint = ""
         if typing.get_origin(annotation) is Literal and isinstance(value, str):
             hint = " " + suggest(value, map(str, typing.get_args(annotation)))
-        raise ConfigError(f"{place}: expected {_describe(annotation)}, got {value!r}.{hint}") from None
+        raise ConfigError.at(place, f"expected {_describe(annotation)}, got {value!r}.{hint}") from None
 
 
 def _convert(value: Any, annotation: Any) -> Any:

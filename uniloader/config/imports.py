@@ -29,15 +29,15 @@ def import_all(entries: Iterable[tuple[str, str]]) -> None:
         if name.endswith(".py"):
             _import_file(os.path.realpath(name), place)
             continue
-        missing = f"{place}: there is no module {name}. Install it, or give the path of a .py file."
+        missing = ConfigError.at(place, f"there is no module {name}. Install it, or give a .py file's path.")
         if not name or name.startswith("."):
-            raise ConfigError(missing)
+            raise missing
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-            raise ConfigError(missing) from None
+            raise missing from None
 
 
 def load_plugins() -> None:
@@ -68,7 +68,7 @@ def _import_file(path: str, place: str) -> None:
         return
     spec = importlib.util.spec_from_file_location(name, path)
     if not os.path.isfile(path) or spec is None or spec.loader is None:
-        raise ConfigError(f"{place}: there is no file {path}. Give its path relative to the YAML file.")
+        raise ConfigError.at(place, f"there is no file {path}. Give its path relative to the YAML file.")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

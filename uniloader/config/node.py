@@ -57,19 +57,23 @@ class CfgNode(FvcoreCfgNode):
 
     # dict's own versions of these go round __setitem__ and __delitem__.
     def update(self, *args: Any, **kwargs: Any) -> None:
+        """Set keys as `dict.update` does, unless the node is frozen."""
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
 
     def setdefault(self, key: str, default: Any = None) -> Any:
+        """Return the value under `key`, after setting it to `default` if there is none."""
         if key not in self:
             self[key] = default
         return self[key]
 
     def pop(self, key: str, *default: Any) -> Any:
+        """Remove `key` and return its value, unless the node is frozen."""
         self._refuse_if_frozen(key)
         return dict.pop(self, key, *default)
 
     def clear(self) -> None:
+        """Remove all keys, unless the node is frozen."""
         for key in list(self):
             del self[key]
 
@@ -119,7 +123,7 @@ class CfgNode(FvcoreCfgNode):
         for layer in yaml_io.load_with_bases(os.fspath(cfg_filename)):
             version = layer.get("VERSION")
             if isinstance(version, int) and version > CONFIG_VERSION:
-                raise ConfigError(f"{layer.place('VERSION')}: this config is newer. Upgrade uniloader.")
+                raise ConfigError.at(layer.place("VERSION"), "this config is newer. Upgrade uniloader.")
             self.merge(layer)
         self._end_merge()
 
@@ -207,9 +211,10 @@ class CfgNode(FvcoreCfgNode):
         if isinstance(value, str):
             value = Located({"NAME": value}, {"NAME": self.place(key)})
         if not isinstance(value, Mapping) or not isinstance(value.get("NAME"), str):
-            raise ConfigError(
-                f"{self.place(key)}: expected a component, got {_plain(value)!r}. "
-                "Write its name, or a mapping such as {NAME: its name, OPTION: value}."
+            raise ConfigError.at(
+                self.place(key),
+                f"expected a component, got {_plain(value)!r}. "
+                "Write its name, or a mapping such as {NAME: its name, OPTION: value}.",
             )
         return CfgNode(value, [self._dotted(key)], new_allowed=True).without_nulls()
 
@@ -239,13 +244,13 @@ class CfgNode(FvcoreCfgNode):
 
     def _merged_declared(self, key: str, new: Any, place: str) -> Any:
         if key not in self:
-            raise ConfigError(f"{place}: unknown key. {suggest(str(key), self)}")
+            raise ConfigError.at(place, f"unknown key. {suggest(str(key), self)}")
         old, default = self[key], self._defaults.get(key)
         if isinstance(old, CfgNode):
             if new is None:
                 return old if "NAME" in old or not old.is_new_allowed() else {}
             if not isinstance(new, Mapping) and not (isinstance(new, str) and "NAME" in old):
-                raise ConfigError(f"{place}: expected a mapping of keys, got {new!r}.")
+                raise ConfigError.at(place, f"expected a mapping of keys, got {new!r}.")
         elif new is None:
             return copy.deepcopy(default)
         merged = self._merged(old, new, key, place)
@@ -268,8 +273,8 @@ class CfgNode(FvcoreCfgNode):
     def _merged_into_list(self, items: list[Any], new: Mapping[str, Any], key: str, place: str) -> list[Any]:
         ((index, value),) = new.items()
         if not index.isdecimal() or int(index) >= len(items):
-            raise ConfigError(
-                f"{place}: {key} is a list of {len(items)}, so {index} is not in it. Give an index from 0."
+            raise ConfigError.at(
+                place, f"{key} is a list of {len(items)}, so {index} is not in it. Give an index from 0."
             )
         if value is None:
             del items[int(index)]

@@ -33,8 +33,8 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
     if name not in cfg.TASKS:
         raise ConfigError(f"TASKS has no {name}. {suggest(name, cfg.TASKS)}")
     if not isinstance(cfg.TASKS[name], CfgNode):
-        raise ConfigError(
-            f"{cfg.TASKS.place(name)}: a task is a mapping, such as {{TYPE: Caption, TRAIN: ...}}."
+        raise ConfigError.at(
+            cfg.TASKS.place(name), "a task is a mapping, such as {TYPE: Caption, TRAIN: ...}."
         )
     task = CfgNode({"TOKENIZER": cfg.TOKENIZER}, ["TASKS", name], new_allowed=True)
     task.merge(cfg.TASK_DEFAULTS)
@@ -42,9 +42,9 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
     task = task.without_nulls()
     for key in task:
         if key not in TASK_KEYS:
-            raise ConfigError(f"{task.place(key)}: unknown key. {suggest(key, TASK_KEYS)}")
+            raise ConfigError.at(task.place(key), f"unknown key. {suggest(key, TASK_KEYS)}")
     if not isinstance(task.get("TEST", {}), dict) or "NAME" in task.get("TEST", {}):
-        raise ConfigError(f"{task.place('TEST')}: give each test set a name, as in {{val: my_dataset}}.")
+        raise ConfigError.at(task.place("TEST"), "give each test set a name, as in {val: my_dataset}.")
     for key, default in {**TASK_KEYS, "TOKENIZER": cfg.TOKENIZER}.items():
         if key not in task:
             task[key] = default
@@ -55,25 +55,32 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
     return task
 
 
+def task_configs(cfg: CfgNode) -> dict[str, CfgNode]:
+    """The `task_config` of each task, by name. There must be at least one."""
+    if not cfg.TASKS:
+        raise ConfigError.at(cfg.place("TASKS"), "the config has no task. Add one, with a TYPE and data.")
+    return {name: task_config(cfg, name) for name in cfg.TASKS}
+
+
 def require_at_least(node: CfgNode, key: str, least: float) -> Any:
     """The number under `key`, which must be finite and no less than `least`."""
     if not math.isfinite(node[key]) or node[key] < least:
-        raise ConfigError(f"{node.place(key)}: {node[key]} is out of range. Give {least} or more.")
+        raise ConfigError.at(node.place(key), f"{node[key]} is out of range. Give {least} or more.")
     return node[key]
 
 
 def require_choice(node: CfgNode, key: str, choices: Any) -> Any:
     """The name under `key`, which must be among `choices`."""
     if node[key] not in choices:
-        raise ConfigError(f"{node.place(key)}: unknown value {node[key]!r}. {suggest(node[key], choices)}")
+        raise ConfigError.at(node.place(key), f"unknown value {node[key]!r}. {suggest(node[key], choices)}")
     return node[key]
 
 
 def _check_values(task: CfgNode, place: str, hint: str) -> None:
     if task.TYPE is None:
-        raise ConfigError(f"{place}: the task has no TYPE. Add one, such as `TYPE: Caption`.{hint}")
+        raise ConfigError.at(place, f"the task has no TYPE. Add one, such as `TYPE: Caption`.{hint}")
     if not task.TRAIN and not task.TEST:
-        raise ConfigError(f"{place}: the task has no data. Add TRAIN, or TEST.{hint}")
+        raise ConfigError.at(place, f"the task has no data. Add TRAIN, or TEST.{hint}")
     for key in ("BATCH_FRAMES", "MAX_BATCH_SIZE"):
         require_at_least(task, key, 0)
     for key, least in {"WEIGHT": 0, "LOSS_WEIGHT": 0, "BATCH_SIZE": 1, "TEST_BATCH_SIZE": 0}.items():

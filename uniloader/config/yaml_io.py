@@ -25,6 +25,7 @@ class Located(dict[str, Any]):
         self._origins = dict(origins)
 
     def place(self, key: str) -> str:
+        """Where `key` was written, for messages."""
         return self._origins[key]
 
 
@@ -65,6 +66,7 @@ _Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar(_TU
 
 
 def dump(tree: Mapping[str, Any], **kwargs: Any) -> str:
+    """Plain data as YAML text."""
     options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, **kwargs}
     return yaml.dump(tree, Dumper=_Dumper, **options)
 
@@ -99,6 +101,7 @@ def absolute_imports(names: list[Any], file: str) -> list[Any]:
 
 
 def override_pairs(arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Each (dotted key, value) of overrides that are written as `KEY VALUE` or as `KEY=VALUE`."""
     remaining = list(arguments)
     while remaining:
         key, equals, value = str(remaining.pop(0)).partition("=")
@@ -116,6 +119,7 @@ def parse_override(text: str, dotted: str) -> Any:
 
 
 def nest(dotted: str, value: Any) -> OverridePath:
+    """`value` inside a mapping for each part of the key `dotted`."""
     for key in reversed(dotted.split(".")):
         value = OverridePath({key: value}, {key: f"override {dotted}"})
     return value
@@ -129,7 +133,7 @@ def _as_names(layer: Located, key: str) -> list[str]:
     value = layer.get(key) or []
     names = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(name, str) for name in names):
-        raise ConfigError(f"{layer.place(key)}: expected a name or a list of names, got {value!r}.")
+        raise ConfigError.at(layer.place(key), f"expected a name or a list of names, got {value!r}.")
     return names
 
 
@@ -212,6 +216,7 @@ def recipes() -> dict[str, Path]:
 
 
 def recipe_file(name: str, named_at: str = "") -> str:
+    """The file of the recipe `name`. An error begins with `named_at`."""
     known = recipes()
     if name not in known:
         hint = suggest(name.removeprefix(SCHEME), (other.removeprefix(SCHEME) for other in known))

@@ -37,7 +37,7 @@ def _build_part(spec: CfgNode, context: Mapping[str, Any]) -> Dataset:
     if name not in DATASETS:
         hint = suggest(name, [*named, *(registered for registered, _ in DATASETS)])
         problem = f"{name} contains itself." if name in inside else f"there is no dataset {name}. {hint}"
-        raise ConfigError(f"{spec.place('NAME')}: {problem} Name one from DATASETS, or a registered format.")
+        raise ConfigError.at(spec.place("NAME"), f"{problem} Name one from DATASETS, or a registered format.")
     dataset = build_component(DATASETS, spec, context)
     if not isinstance(metadata := getattr(dataset, "metadata", None), Metadata | None):
         logger.warning(

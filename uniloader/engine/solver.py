@@ -45,7 +45,7 @@ def build_optimizer(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimiz
             factor = next((factors[prefix] for prefix in _prefixes(name) if prefix in factors), 1.0)
             groups[base_rate * factor, decay if parameter.ndim > 1 else 0.0].append(parameter)
     if not groups:
-        raise ConfigError("MODEL: it has no trainable parameter. Unfreeze a part of it.")
+        raise ConfigError.at("MODEL", "it has no trainable parameter. Unfreeze a part of it.")
     options = {"momentum": solver.MOMENTUM} if "momentum" in inspect.signature(kind).parameters else {}
     param_groups = [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in groups.items()]
     return kind(param_groups, **options)
@@ -68,9 +68,10 @@ def _head_factors(cfg: CfgNode, model: Any) -> dict[str, float]:
         with located(place):
             head = model.head(name) if has_lookup else modules.get(f"heads.{name}")
         if not (prefix := next((own for own, module in modules.items() if module is head), None)):
-            raise ConfigError(
-                f"{place}: the model has no head for {name}. Name the parameters in SOLVER.LR_FACTORS "
-                "instead, or give the model a method head(task_name) that returns the task's module."
+            raise ConfigError.at(
+                place,
+                f"the model has no head for {name}. Name the parameters in SOLVER.LR_FACTORS "
+                "instead, or give the model a method head(task_name) that returns the task's module.",
             )
         factors[prefix] = require_at_least(task, "LR_FACTOR", 0)
     return factors
@@ -89,7 +90,7 @@ def _prefix_factors(cfg: CfgNode, model: torch.nn.Module) -> dict[str, float]:
             logger.warning("%s: %s is unused, as the model has no such head. %s", place, prefix, advice)
         elif prefix not in known:
             hint = suggest(prefix, (name for name in known if name.count(".") == prefix.count(".")))
-            raise ConfigError(f"{place}: the model has no {prefix}. {hint}")
+            raise ConfigError.at(place, f"the model has no {prefix}. {hint}")
     return factors
 
 
@@ -100,7 +101,7 @@ def build_lr_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> "Warmu
     milestones = convert(solver.STEPS, list[int], place := solver.place("STEPS"))
     decay = _DECAYS[require_choice(solver, "LR_SCHEDULE", _DECAYS)]
     if milestones and solver.LR_SCHEDULE != "multistep":
-        raise ConfigError(f"{place}: these take effect only with LR_SCHEDULE multistep. Set it.")
+        raise ConfigError.at(place, "these take effect only with LR_SCHEDULE multistep. Set it.")
     return WarmupAndDecay(optimizer, decay, max(1, solver.MAX_ITER), warmup, milestones, solver.GAMMA)
 
 

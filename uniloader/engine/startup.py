@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from uniloader.config import CfgNode
-from uniloader.config.tasks import task_config
+from uniloader.config.tasks import task_config, task_configs
 from uniloader.datasets.wrappers.exclusion import exclusion_files
 from uniloader.engine.reporting.terminal import setup_logger
 from uniloader.loader.run_setup import RunSetup
@@ -49,10 +49,7 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
         ConfigError: There is no task, a task's entry is wrong, or `OUTPUT_DIR` cannot be written.
     """
     RunSetup(cfg).storage.make_default()
-    if not cfg.TASKS:
-        raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
-    for name in cfg.TASKS:
-        task_config(cfg, name)
+    task_configs(cfg)
     dumped = output_dir(cfg) / "config.yaml"
     try:
         dumped.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +57,9 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
         if comm.is_main_process() and not (getattr(args, "eval_only", False) and dumped.exists()):
             write_text(dumped, portable(cfg).dump())
     except OSError as error:
-        raise ConfigError(f"{cfg.place('OUTPUT_DIR')}: cannot write there ({error}). Use another.") from error
+        raise ConfigError.at(
+            cfg.place("OUTPUT_DIR"), f"cannot write there ({error}). Use another."
+        ) from error
     setup_logger(dumped.parent, comm.get_rank())
     seed_all(cfg.SEED, "rank", comm.get_rank())
     logger.info("%d rank(s), writing to %s", comm.get_world_size(), dumped.parent)

@@ -63,14 +63,15 @@ class DefaultTrainer(TrainerBase):
             require_at_least(cfg.SOLVER, key, 0)
         output_dir(cfg).mkdir(parents=True, exist_ok=True)
         self.device = current_device()
-        self.data_loader = self.build_train_loader(cfg)
-        self.cfg = cfg = solver.with_run_length(cfg, self.data_loader)
-        for task, split in all_test_sets(cfg):
-            self.build_test_loader(cfg, task, split)
-        self._evaluators = {f"{t}/{s}": self.build_evaluator(cfg, t, s) for t, s in all_test_sets(cfg)}
-        self.max_iter = cfg.SOLVER.MAX_ITER
-        self.results: Results = {}
-        self.model = self.build_parallel_model(cfg)
+        with RunSetup(cfg, comm.current_topology()).active():
+            self.data_loader = self.build_train_loader(cfg)
+            self.cfg = cfg = solver.with_run_length(cfg, self.data_loader)
+            for task, split in all_test_sets(cfg):
+                self.build_test_loader(cfg, task, split)
+            self._evaluators = {f"{t}/{s}": self.build_evaluator(cfg, t, s) for t, s in all_test_sets(cfg)}
+            self.max_iter = cfg.SOLVER.MAX_ITER
+            self.results: Results = {}
+            self.model = self.build_parallel_model(cfg)
         self.optimizer = self.build_optimizer(cfg, self.model)
         self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
@@ -227,7 +228,8 @@ class DefaultTrainer(TrainerBase):
             {task: {split: {metric: value}}}, on every rank.
         """
         builders = partial(cls.build_test_loader, cfg), partial(cls.build_evaluator, cfg)
-        return score_test_sets(model, all_test_sets(cfg), evaluators, *builders, output_dir(cfg))
+        with RunSetup(cfg, comm.current_topology()).active():  # a new one, in case the files have changed
+            return score_test_sets(model, all_test_sets(cfg), evaluators, *builders, output_dir(cfg))
 
     def _evaluate(self) -> Results:
         self.results = self.test(self.cfg, self.model, self._evaluators)
@@ -240,7 +242,7 @@ class DefaultTrainer(TrainerBase):
         if not test.BEST_METRIC.startswith(tuple(f"{name}/" for name in self._evaluators)):
             place, test_set = test.place("BEST_METRIC"), test.BEST_METRIC.rpartition("/")[0]
             hint = suggest(test_set, self._evaluators)
-            raise ConfigError(f"{place}: write task/split/metric, with a known test set. {hint}")
+            raise ConfigError.at(place, f"write task/split/metric, with a known test set. {hint}")
         mode = require_choice(test, "BEST_MODE", ("max", "min"))
         return hooks.BestCheckpointer(self.checkpointer, test.BEST_METRIC, mode)
 
@@ -274,7 +276,7 @@ def run_arguments(args: argparse.Namespace) -> None:
 
 def _evaluate_only(cfg: CfgNode, resume: bool) -> Results:
     if not all_test_sets(cfg):
-        raise ConfigError(f"{cfg.place('TASKS')}: no task has a test set. Add TEST: {{val: my_data}} to one.")
+        raise ConfigError.at(cfg.place("TASKS"), "no task has a test set. Add TEST: {val: my_data} to one.")
     model = DefaultTrainer.build_parallel_model(cfg)
     checkpointer = Checkpointer(model, str(output_dir(cfg)), tasks=cfg.TASKS)
     weights = cfg.MODEL.get("WEIGHTS")

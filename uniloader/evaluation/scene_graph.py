@@ -14,6 +14,7 @@ from uniloader.evaluation import scene_graph_metrics as metrics
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, in_original_pixels, to_numpy
 from uniloader.evaluation.scene_graph_metrics import DEFAULT_KS, Matches, Triple
 from uniloader.structures import Batch, Dataset, Metadata
+from uniloader.structures.traits import TaskTraits
 
 _FILES_VERSION = 1
 _ROUNDING_PIXELS = 0.01
@@ -46,7 +47,7 @@ class SceneGraphEvaluator(DatasetEvaluator):
         zero_shot: bool = True,
     ) -> None:
         super().__init__(output_dir)
-        self.mode = getattr(task, "mode", "PredCls")
+        self.mode = TaskTraits.of(task).mode
         metrics.check_protocol(self.mode, ks, iou_threshold)
         self.ks, self.iou_threshold = sorted(set(ks)), iou_threshold
         self.predicate_names = list(getattr(metadata, "predicate_names", ()))

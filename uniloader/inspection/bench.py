@@ -19,6 +19,9 @@ from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.inspection.caches import chosen_tasks
+from uniloader.io.caches.base import MediaCache
+from uniloader.io.caches.resized import ResizedCache
+from uniloader.io.caches.shrinking import ShrinkingCache
 from uniloader.loader.build import build_device_stage, build_stream
 from uniloader.loader.pipeline.collate import HostBatch
 from uniloader.loader.pipeline.device import Buffers
@@ -37,7 +40,6 @@ WORKER_STAGES = ("read", "decode", "cache", "transform", "tokenise", "collate")
 
 _SHOWN_AS = {"sample": "read", "encode": "tokenise"}
 _WARM_UP_ROUNDS = 2
-_PIXEL_CACHES = ("ResizedCache", "DecodedCache")
 
 
 @dataclass
@@ -49,13 +51,15 @@ class TaskTimes:
     samples: int
     loader: float
     stages: dict[str, float]
-    cache: str | None = None
+    cache: MediaCache | None = None
     substitutes: int = 0
     model: float | None = None
 
 
 @dataclass
 class Measurement:
+    """The times of all tasks, and the settings that they were measured with."""
+
     tasks: list[TaskTimes]
     device: str
     cores: int
@@ -133,9 +137,10 @@ def _time_loader(
         pool.close()
         activity.stop_laps()
     stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
-    cache = None if setup.cache is None else type(setup.cache).__name__
     samples = setup.batch_size // setup.topology.world_size
-    return TaskTimes(name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, cache, len(faults)), batch
+    return TaskTimes(
+        name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, setup.cache, len(faults)
+    ), batch
 
 
 def _time_model(
@@ -246,11 +251,15 @@ def _advice_on_task(task: TaskTimes, stage: str, exact: bool) -> Iterator[str]:
             yield "For remote files, a higher STORAGE.CONCURRENCY keeps more reads in flight."
         else:
             yield f"{key}.CACHE.FOLDER under /dev/shm keeps the cache in memory."
-    elif stage in ("decode", "transform") and task.stages["decode"] and task.cache not in _PIXEL_CACHES:
+    elif (
+        stage in ("decode", "transform")
+        and task.stages["decode"]
+        and not isinstance(task.cache, ShrinkingCache)
+    ):
         yield f"{key}.CACHE ResizedCache decodes and resizes each large image only once."
         if exact:
             yield "DATALOADER.DECODE fast decodes at a smaller scale, and resizes once."
-    elif stage == "decode" and task.cache == "ResizedCache":
+    elif stage == "decode" and isinstance(task.cache, ResizedCache):
         yield f"{key}.CACHE DecodedCache needs no decoding, and several times the space."
     if stage == "transform":
         yield f"In {key}.TRANSFORMS, put resizes and crops before the transforms that work on pixels."

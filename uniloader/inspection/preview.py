@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from uniloader.config import CfgNode
+from uniloader.config.tasks import task_configs
 from uniloader.datasets.base import spread_indices
 from uniloader.engine.solver import with_run_length
 from uniloader.inspection.page.batches import batch_view
@@ -23,10 +24,8 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
     """The first `samples` of each task's first `batches`, as a lone rank gets them."""
     if min(batches, samples) < 1:
         raise ConfigError(f"cannot show {samples} samples of {batches} batches. Ask for 1 or more of each.")
-    if not cfg.TASKS:
-        raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
     run = RunSetup(cfg)
-    setups = {name: run.task(name) for name in cfg.TASKS}
+    setups = {name: run.task(name) for name in task_configs(cfg)}
     trained, lead = _mixture(cfg, setups) if training_tasks(run)[0] else ([], [])
     sections, lengths = [], []
     for title, rebuilder, shown in _first_batches(setups, trained, cfg.SEED, batches, samples):

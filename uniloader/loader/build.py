@@ -69,8 +69,8 @@ def build_train_parts(
     limit = require_at_least(options, "MAX_FAILURE_RATE", 0)
     setups, mixer = training_tasks(run)
     if not setups:
-        raise ConfigError(
-            f"{cfg.place('TASKS')}: nothing to train. Give a task TRAIN data and a WEIGHT above 0."
+        raise ConfigError.at(
+            cfg.place("TASKS"), "nothing to train. Give a task TRAIN data and a WEIGHT above 0."
         )
     buffers = Buffers()
     source = TaskSource(
@@ -135,7 +135,7 @@ def training_tasks(run: RunSetup) -> tuple[dict[str, TaskSetup], MixerTraits]:
     for task in mixer.tasks or ():
         if task not in setups:
             hint = suggest(task, setups)
-            raise ConfigError(f"{spec.place('NAME')}: there is no task {task} with TRAIN data. {hint}")
+            raise ConfigError.at(spec.place("NAME"), f"there is no task {task} with TRAIN data. {hint}")
     return {
         name: setup for name, setup in setups.items() if mixer.tasks is None or name in mixer.tasks
     }, mixer
@@ -144,14 +144,15 @@ def training_tasks(run: RunSetup) -> tuple[dict[str, TaskSetup], MixerTraits]:
 def build_pipeline(setup: TaskSetup) -> Pipeline:
     """Put together the stages that run in a worker, and share the task's transforms among them."""
     if len(setup.dataset) == 0:
-        raise ConfigError(f"{setup.data_place}: the dataset has no records. Check its files and options.")
+        raise ConfigError.at(setup.data_place, "the dataset has no records. Check its files and options.")
     name, task, training = setup.name, setup.traits, setup.stage == "train"
     frames, chain, _ = _split_chain(setup)
     planned = list(itertools.takewhile(lambda transform: not needs_pixels(transform), chain))
     rest = chain[len(planned) :]
-    cache = setup.cache if setup.cache and (training or not setup.cache.changes_pixels) else None
+    shrinks = setup.cache is not None and setup.cache.changes_pixels
+    cache = setup.cache if training or not shrinks else None
     # A cache that shrinks images has done the exact resize. Done view by view, it would first be undone.
-    exact = (setup.run.decodes_exactly or not training) and not (cache and cache.changes_pixels)
+    exact = (setup.run.decodes_exactly and not shrinks) or not training
     choice = frames or DefaultFrames(task.keeps_frames, training)
     return Pipeline(
         setup.read,
@@ -174,14 +175,16 @@ def build_stream(setup: TaskSetup) -> TaskStream:
     pipeline = build_pipeline(setup)
     batch_size, ranks, place = setup.batch_size, setup.topology.world_size, setup.cfg.place("BATCH_SIZE")
     if batch_size % ranks:
-        raise ConfigError(
-            f"{place}: the batch of {batch_size} for task {setup.name} is global, and cannot be divided "
-            f"among {ranks} ranks. Use a multiple of {ranks}, such as {batch_size + -batch_size % ranks}."
+        raise ConfigError.at(
+            place,
+            f"the batch of {batch_size} for task {setup.name} is global, and cannot be divided "
+            f"among {ranks} ranks. Use a multiple of {ranks}, such as {batch_size + -batch_size % ranks}.",
         )
     if batch_size > (available := len(setup.sampler)):
-        raise ConfigError(
-            f"{place}: the batch of {batch_size} is larger than the {available} samples in a pass of task "
-            f"{setup.name}, whose data has {len(setup.dataset)} records. Lower BATCH_SIZE, or add data."
+        raise ConfigError.at(
+            place,
+            f"the batch of {batch_size} is larger than the {available} samples in a pass of task "
+            f"{setup.name}, whose data has {len(setup.dataset)} records. Lower BATCH_SIZE, or add data.",
         )
     schedule = RowSchedule(setup.name, setup.sampler, batch_size, setup.topology)
     return TaskStream(pipeline, setup.data_place, schedule)
@@ -191,7 +194,7 @@ def _split_chain(setup: TaskSetup) -> tuple[SampleFrames | None, list[Transform]
     """The `SampleFrames`, which acts first; the other transforms before `Normalize`; and those from there."""
     frames = [transform for transform in setup.transforms if isinstance(transform, SampleFrames)]
     if len(frames) > 1:
-        raise ConfigError(f"{setup.cfg.place('TRANSFORMS')}: SampleFrames is listed twice. Keep one.")
+        raise ConfigError.at(setup.cfg.place("TRANSFORMS"), "SampleFrames is listed twice. Keep one.")
     others = [transform for transform in setup.transforms if not isinstance(transform, SampleFrames)]
     early = list(itertools.takewhile(lambda transform: not isinstance(transform, Normalize), others))
     return frames[0] if frames else None, early, others[len(early) :]

@@ -131,8 +131,8 @@ class TaskSetup:
         self.stage = "train" if split is None else "test"
         self._for_model = for_model
         if split is not None and split not in self.cfg.TEST:
-            raise ConfigError(
-                f"{self.cfg.place('TEST')}: there is no {split}. {suggest(split, self.cfg.TEST)}"
+            raise ConfigError.at(
+                self.cfg.place("TEST"), f"there is no {split}. {suggest(split, self.cfg.TEST)}"
             )
 
     @property
@@ -188,8 +188,8 @@ class TaskSetup:
         """What `TYPE` names."""
         task = self._build(TASKS, self.cfg.component("TYPE"), without="task")
         if isinstance(task.requires, str):  # as ("image") is, for want of a comma
-            raise ConfigError(
-                f"{self.cfg.place('TYPE')}: its requires is a text. Write a list: [{task.requires!r}]."
+            raise ConfigError.at(
+                self.cfg.place("TYPE"), f"its requires is a text. Write a list: [{task.requires!r}]."
             )
         return task
 
@@ -239,8 +239,8 @@ class TaskSetup:
         """Build the task's HEAD or EVALUATOR, by default its TYPE's, with further `context`."""
         default = self.traits.default_head if key == "HEAD" else self.traits.default_evaluator
         if self.cfg[key] is None and default is None:
-            raise ConfigError(
-                f"{self.cfg.place('TYPE')}: this type has no default {key.lower()}. Set the task's {key}."
+            raise ConfigError.at(
+                self.cfg.place("TYPE"), f"this type has no default {key.lower()}. Set the task's {key}."
             )
         with self.run.storage.in_use():  # unseeded, as a head's first weights follow from the trainer's seed
             return build_component(registry, self._spec(key, default), {**self._context(), **context})

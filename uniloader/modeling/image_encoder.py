@@ -161,7 +161,9 @@ def _create_backbone(name: str, pretrained: bool, options: Mapping[str, Any]) ->
     if not name:
         name, options = _SMALL_BACKBONE, {**_SMALL_OPTIONS, **options}
     if ":" not in name and not timm.is_model(name):
-        raise ConfigError(f"BACKBONE: timm has no model {name}. {suggest(name, timm.list_models()):.200}")
+        raise ConfigError.at(
+            "BACKBONE", f"timm has no model {name}. {suggest(name, timm.list_models()):.200}"
+        )
     if name.partition(".")[0] in timm.list_models(module=["vision_transformer", "deit", "eva"]):
         options = {"dynamic_img_size": True, "dynamic_img_pad": True, **options}
     try:

@@ -105,7 +105,7 @@ class MultiTaskModel(nn.Module):
             encoders = Encoders(self.image_encoder, partial(text_encoder_for, setup), setup.normalize)
             head = setup.build_from_key(HEADS, "HEAD", encoders=encoders)
             if not isinstance(head, nn.Module):
-                raise ConfigError(f"{setup.cfg.place('HEAD')}: a head must derive from torch.nn.Module.")
+                raise ConfigError.at(setup.cfg.place("HEAD"), "a head must derive from torch.nn.Module.")
             self.heads[key] = head
             encoders._seal()
 

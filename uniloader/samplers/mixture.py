@@ -54,6 +54,7 @@ class MixtureSampler:
         return records - records % self._batch_size or records
 
     def fingerprint(self) -> str:
+        """Return the shares in words, so that a resume notices if they have changed."""
         shares = zip(self._spans, self._shares.shares, strict=True)
         return ", ".join(f"{share:.9g} from record {span.start}" for span, share in shares)
 

@@ -100,6 +100,8 @@ class TaskTraits(Traits):
     default_evaluator: Any = None
     text: Any = None
     """The `TextEncoder` of a built-in task on text."""
+    mode: str = "PredCls"
+    """What a scene-graph task gives the model."""
 
     @property
     def takes_lists(self) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from uniloader.config import CfgNode, plain_arguments
-from uniloader.config.components import Options
+from uniloader.config.components import build_options
 from uniloader.structures import Batch, Sample
 from uniloader.text.encoding import Template, TextEncoder
 from uniloader.utils.errors import ConfigError
@@ -23,8 +23,8 @@ class TextTask:
         arguments = plain_arguments(cls, cfg)
         if "template" in arguments:
             if not isinstance(arguments["template"], CfgNode):
-                raise ConfigError(f"{cfg.place('TEMPLATE')}: expected a mapping, such as {{PROMPT: a text}}.")
-            arguments["template"] = from_mapping(Template, arguments["template"], "TEMPLATE")
+                raise ConfigError.at(cfg.place("TEMPLATE"), "expected a mapping, such as {PROMPT: a text}.")
+            arguments["template"] = build_options(Template, arguments["template"], "TEMPLATE")
         return arguments
 
     def collate_rows(self, items: list[dict[str, Any]], stage: str) -> Batch:
@@ -33,15 +33,6 @@ class TextTask:
         if stage != "train":
             batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])
         return batch
-
-
-def from_mapping(kind: type, mapping: CfgNode, name: str) -> Any:
-    """Build `kind` from an option that is itself a mapping of options. Errors call it `name`."""
-    options = Options.of(mapping, {})
-    options["NAME"] = name
-    arguments = plain_arguments(kind, options)
-    options.refuse_unread()
-    return kind(**arguments)
 
 
 def as_target(**arrays: Any) -> dict[str, torch.Tensor]:

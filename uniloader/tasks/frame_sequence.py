@@ -12,12 +12,11 @@ import torch
 from numpy.random import Generator
 
 from uniloader.config import TASKS, CfgNode, configurable
-from uniloader.config.components import located
+from uniloader.config.components import build_options, located
 from uniloader.io.images.media import location_of
 from uniloader.io.images.pixels import Pixels
 from uniloader.io.video.clip import window_of
 from uniloader.structures import Batch, Sample
-from uniloader.tasks.base import from_mapping
 from uniloader.transforms.view import View
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -144,7 +143,7 @@ class FrameSequence:
         """Read `OUTPUTS` into `SequenceOutput`s, and find the function that `LABELS` names."""
         outputs = cfg.get("OUTPUTS") or CfgNode()
         if not isinstance(outputs, CfgNode):
-            raise ConfigError(f"{cfg.place('OUTPUTS')}: give a mapping, such as {{frames: {{WIDTH: 256}}}}.")
+            raise ConfigError.at(cfg.place("OUTPUTS"), "give a mapping, such as {frames: {WIDTH: 256}}.")
         with located(cfg.place("LABELS")):
             labels = _function(str(cfg["LABELS"]), root_cfg) if cfg.get("LABELS") else None
         return {"outputs": {name: _output(outputs, name) for name in outputs}, "labels": labels}
@@ -186,7 +185,7 @@ def _output(outputs: CfgNode, name: str) -> SequenceOutput:
     with located(outputs.place(name)):
         if not isinstance(outputs[name], CfgNode):
             raise ConfigError("give the output's options as a mapping, or {} for the defaults.")
-        return from_mapping(SequenceOutput, outputs[name], "an output")
+        return build_options(SequenceOutput, outputs[name], "an output")
 
 
 def _function(name: str, root_cfg: CfgNode | None) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ class MaskedLM(TextTask):
     """
 
     requires = ("captions",)
+    single_image = True
     default_head = "MaskedLMHead"
     default_evaluator = "MaskedLMEvaluator"
 

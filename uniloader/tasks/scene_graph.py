@@ -22,6 +22,7 @@ class SceneGraph:
     `original_targets`, in the original pixels, and `to_original`, which leads there.
     """
 
+    single_image = True
     default_head = "SceneGraphHead"
     default_evaluator = "SceneGraphEvaluator"
 

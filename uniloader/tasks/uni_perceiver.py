@@ -6,10 +6,11 @@ import torch
 from numpy.random import Generator
 
 from uniloader.config import TASKS, CfgNode, configurable, plain_arguments
-from uniloader.config.components import build_component
+from uniloader.config.components import build_component, context_of
 from uniloader.config.tasks import task_config
 from uniloader.io.images.media import location_of
 from uniloader.structures import IGNORE_LABEL, Batch, Sample
+from uniloader.structures.traits import TaskTraits
 from uniloader.tasks.caption import Caption
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.retrieval import Retrieval
@@ -34,6 +35,8 @@ class UniPerceiverLayout:
         task_name: By default the task's name in the config.
     """
 
+    single_image = True
+
     @configurable
     def __init__(
         self,
@@ -54,7 +57,7 @@ class UniPerceiverLayout:
         self.task_info = {"task_type": task_type, "dataset_name": task_name, **(task_info or {})}
         self.text, self.requires = task.text, task.requires
         self.default_head, self.default_evaluator = task.default_head, task.default_evaluator
-        self.uses_pixels = getattr(task, "uses_pixels", True)
+        self.uses_pixels = TaskTraits.of(task).uses_pixels
 
     @classmethod
     def from_config(
@@ -69,7 +72,7 @@ class UniPerceiverLayout:
             "sampling_weight": entry.WEIGHT,
             **arguments.pop("task_info", {}),
         }
-        task = build_component(TASKS, cfg.component("TASK"), getattr(cfg, "context", {}))
+        task = build_component(TASKS, cfg.component("TASK"), context_of(cfg))
         return {**arguments, "task": task, "task_info": info}
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:

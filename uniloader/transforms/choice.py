@@ -33,7 +33,7 @@ class RandomChoice(Deferred):
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         """Build the transforms that `CHOICES` lists."""
         if not isinstance(cfg["CHOICES"], list | tuple):
-            raise ConfigError(f"{cfg.place('CHOICES')}: expected a list of transforms, or of lists of them.")
+            raise ConfigError.at(cfg.place("CHOICES"), "expected a list of transforms, or of lists of them.")
         numbered = {str(number): choice for number, choice in enumerate(cfg["CHOICES"])}
         choices, context = CfgNode(numbered, [cfg.place("CHOICES")], True), context_of(cfg)
         return {

@@ -59,4 +59,5 @@ def redacted_errors() -> Iterator[None]:
     except UserError as error:
         if (message := redact(str(error))) == str(error):
             raise
-        raise type(error)(message) from None
+        error.args = (message,)
+        raise error from None

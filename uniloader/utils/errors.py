@@ -7,9 +7,18 @@ from collections.abc import Iterable
 class UserError(Exception):
     """A mistake that the user can fix. The commands print it without a traceback, and exit with status 2."""
 
+    place = ""
+    """Where in the config the cause is, if the message begins with that."""
+
 
 class ConfigError(UserError, ValueError):
     """A config, or an argument of a component, is wrong."""
+
+    @classmethod
+    def at(cls, place: str, problem: str) -> "ConfigError":
+        """Return the error for a `problem` at a `place` in the config, as `CfgNode.place` gives it."""
+        (error := cls(f"{place}: {problem}")).place = place
+        return error
 
 
 class DataError(UserError):

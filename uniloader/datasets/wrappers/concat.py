@@ -44,9 +44,11 @@ class ConcatDataset(Joined):
         return self.parts[part], index - self.starts[part]
 
     def fingerprint(self) -> str:
+        """Return a text that changes with the records that it holds."""
         return "+".join(fingerprint_of(part) for part in self.parts)
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
+        """Return the lengths of its shards, or None unless they are runs of consecutive records."""
         known = [part.sizes_of_shards() for part in self._traits]
         others = (part for part, sizes in zip(self._traits, known, strict=True) if sizes is None)
         if all(sizes is None for sizes in known) or any(part.shard_of_each() is not None for part in others):
@@ -54,6 +56,7 @@ class ConcatDataset(Joined):
         return np.concatenate(self._with_the_unsharded_cut_up(known))
 
     def shard_ids(self) -> NDArray[np.int64] | None:
+        """Return each record's shard, or None if there are no shards."""
         known = [part.shard_of_each() for part in self._traits]
         if all(ids is None for ids in known):
             return None

@@ -61,15 +61,18 @@ class Excluding(Wrapper):
         return self.dataset, index + int(np.searchsorted(self._kept_before, index, side="right"))
 
     def fingerprint(self) -> str:
+        """Return a text that changes with the records that it holds."""
         return f"{fingerprint_of(self.dataset)}/-{len(self._gone)}-{int(mix(self._gone, 0).sum()):016x}"
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
+        """Return the lengths of its shards, or None unless they are runs of consecutive records."""
         sizes = self._traits.sizes_of_shards()
         if sizes is None:
             return None
         return sizes - np.diff(np.searchsorted(self._gone, np.cumsum(sizes)), prepend=0)
 
     def shard_ids(self) -> NDArray[np.int64] | None:
+        """Return each record's shard, or None if there are no shards."""
         ids = self._traits.shard_of_each()
         return None if ids is None else np.delete(ids, self._gone)
 
@@ -86,11 +89,13 @@ def exclusion_files(cfg: CfgNode) -> list[str]:
 
 
 def write_exclusions(path: str, exclusions: Sequence[Exclusion]) -> None:
+    """Write an exclusion file, atomically."""
     entries = ",\n".join(json.dumps(exclusion._asdict()) for exclusion in exclusions)
     atomic.write_text(path, f'{{"version": {_VERSION}, "datasets": [\n{entries}\n]}}\n')
 
 
 def read_exclusions(location: str) -> list[Exclusion]:
+    """Read an exclusion file. One that is missing or malformed is a `ConfigError`."""
     if not storage.exists(location):
         raise ConfigError(f"there is no file {location}. `uniloader check --leaks` writes one.")
     try:

@@ -65,6 +65,7 @@ class Subset(Wrapper):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, root_cfg: CfgNode | None = None) -> dict[str, Any]:
+        """Build the inner dataset. `SEED` is by default the config's."""
         return {
             "seed": 0 if root_cfg is None else root_cfg.SEED,
             **plain_arguments(cls, cfg, skip=["dataset"]),
@@ -81,13 +82,16 @@ class Subset(Wrapper):
         return self.dataset, int(self.indices[index])
 
     def fingerprint(self) -> str:
+        """Return a text that changes with the records that it holds."""
         return f"{fingerprint_of(self.dataset)}/{len(self)}-{int(mix(self.indices, 0).sum()):016x}"
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
+        """Return the lengths of its shards, or None unless they are runs of consecutive records."""
         sizes = self._traits.sizes_of_shards()
         return None if sizes is None else np.diff(np.searchsorted(self.indices, np.cumsum(sizes)), prepend=0)
 
     def shard_ids(self) -> NDArray[np.int64] | None:
+        """Return each record's shard, or None if there are no shards."""
         ids = self._traits.shard_of_each()
         return None if ids is None else ids[self.indices]
 

@@ -73,8 +73,8 @@ def _shard(model: nn.Module, device: torch.device) -> nn.Module:
 
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
-            raise ConfigError(
-                f"SOLVER.PARALLELISM: fsdp cannot shard the scalar {name}. Give it the shape (1,)."
+            raise ConfigError.at(
+                "SOLVER.PARALLELISM", f"fsdp cannot shard the scalar {name}. Give it the shape (1,)."
             )
     mesh = init_device_mesh(device.type, (comm.get_world_size(),))
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.config.tasks import task_config
+from uniloader.config.tasks import task_configs
 from uniloader.inspection.check.report import Finding
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.samplers.mixture import MixtureSampler
 from uniloader.structures import Dataset
 from uniloader.structures.traits import TaskTraits
 from uniloader.structures.wrappers import members_of
-from uniloader.utils.errors import ConfigError, DataError, WrongPathError
+from uniloader.utils.errors import DataError, WrongPathError
 
 
 @dataclass(eq=False)
@@ -38,10 +38,7 @@ class Source:
 
 def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
     """The test sets and then the training data, and a finding for each that is too malformed to open."""
-    cfg = run.cfg
-    if not cfg.TASKS:
-        raise ConfigError(f"{cfg.place('TASKS')}: the config has no task. Add one, with a TYPE and data.")
-    tasks = {name: task_config(cfg, name) for name in cfg.TASKS}
+    tasks = task_configs(run.cfg)
     uses: list[tuple[str, str | None]] = [
         (name, split) for name, task in tasks.items() for split in task.TEST
     ]

@@ -12,6 +12,7 @@ from uniloader.inspection.page.markup import Html, colour, notices, tag
 from uniloader.inspection.rebuild import Rebuilt
 from uniloader.loader.pipeline.stage import Media
 from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer
+from uniloader.structures.traits import TokenizerTraits
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import DataError
 
@@ -185,7 +186,7 @@ def _word(tokenizer: Tokenizer, token: int) -> str:
         "[mask]": [tokenizer.mask_id],
         "[start]": tokenizer.prefix_ids,
         "[end]": tokenizer.suffix_ids,
-        "[unknown]": [getattr(tokenizer, "unk_id", None)],
+        "[unknown]": [TokenizerTraits.of(tokenizer).unk_id],
     }
     role = next((name for name, ids in roles.items() if token in ids), None)
     return role or (0 <= token < tokenizer.vocab_size and tokenizer.decode([token])) or f"[{token}]"

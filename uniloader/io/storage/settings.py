@@ -30,8 +30,8 @@ class StorageSettings:
         profiles = section.PROFILES.without_nulls().to_dict()
         for name, options in profiles.items():
             if not isinstance(options, Mapping):
-                raise ConfigError(
-                    f"{section.PROFILES.place(name)}: a profile is a mapping, such as {{ENDPOINT_URL: ...}}."
+                raise ConfigError.at(
+                    section.PROFILES.place(name), "a profile is a mapping, such as {ENDPOINT_URL: ...}."
                 )
         limits = require_at_least(section, "PATIENCE", 0), require_at_least(section, "CONCURRENCY", 1)
         return cls(paths.absolute(cfg.CACHE_DIR), *limits, profiles)

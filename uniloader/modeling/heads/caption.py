@@ -11,6 +11,8 @@ from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.fusion import Fusion
 from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
+from uniloader.structures.traits import TaskTraits
+from uniloader.text.encoding import TextEncoder
 from uniloader.utils.errors import ConfigError
 
 _DEFAULT_MAX_TOKENS = 30
@@ -39,10 +41,10 @@ class CaptionHead(nn.Module):
         max_tokens: int | None = None,
     ) -> None:
         super().__init__()
-        text = getattr(task, "text", None)
-        self.prompt_ids = getattr(text, "prompt_ids", [])
+        text = encoder if isinstance(encoder := TaskTraits.of(task).text, TextEncoder) else None
+        self.prompt_ids = text.prompt_ids if text else []
         if max_tokens is None:
-            max_tokens = getattr(text, "room", _DEFAULT_MAX_TOKENS)
+            max_tokens = text.room if text else _DEFAULT_MAX_TOKENS
         if min(beam_size, max_tokens) < 1:
             raise ConfigError(f"BEAM_SIZE is {beam_size} and MAX_TOKENS {max_tokens}. Give 1 or more.")
         self.encoders, self.tokenizer = encoders, tokenizer

@@ -14,6 +14,7 @@ from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.image_encoder import ImageFeatures, region_embedding
 from uniloader.modeling.predicates import FrequencyPrior, PredicateClassifier
 from uniloader.structures import Batch, Dataset, Metadata
+from uniloader.structures.traits import TaskTraits
 from uniloader.utils.errors import ConfigError, DataError
 
 
@@ -54,7 +55,7 @@ class SceneGraphHead(nn.Module):
                 "Give at least 1, 1 and 0."
             )
         self.encoders, self.background_weight = encoders, background_weight
-        self.mode = getattr(task, "mode", "PredCls")
+        self.mode = TaskTraits.of(task).mode
         self.num_classes, self.num_predicates = counts = _id_counts(
             dataset, num_classes or len(metadata.class_names), num_predicates or len(metadata.predicate_names)
         )

@@ -42,6 +42,7 @@ class LossMixer:
         self._losses_before: dict[int, dict[str, float]] = {}
 
     def observe(self, step: int, task: str, loss: float) -> None:
+        """Take the loss of a finished step of `task`."""
         if not math.isfinite(loss):  # an overflow that the gradient scaler has skipped
             return
         period_end = step - step % self._period + self._period
@@ -61,12 +62,15 @@ class LossMixer:
         return {task: weight * self._factor(ratios.get(task, 1.0)) for task, weight in self._base.items()}
 
     def next_change(self, step: int) -> int:
+        """Return the first step after `step` whose weights may differ, or None if there is none."""
         return step - (step - self._delay) % self._period + self._period
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the smoothed losses that later weights depend on, as JSON data."""
         return {"losses_before": [[end, dict(losses)] for end, losses in sorted(self._losses_before.items())]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a result of `state_dict`."""
         self._losses_before = {end: dict(losses) for end, losses in state.get("losses_before", ())}
 
     def _losses_at(self, step: int) -> Mapping[str, float]:

@@ -75,6 +75,7 @@ class ScheduleMixer:
         }
 
     def next_change(self, step: int) -> int | None:
+        """Return the first step after `step` whose weights may differ, or None if there is none."""
         number = self._stage_number(step)
         stage = self._stages[number]
         if step < stage.step + stage.ramp:

@@ -18,7 +18,8 @@ class WeightedMixer:
         return self._weights
 
     def next_change(self, step: int) -> None:
-        return None
+        """Return the first step after `step` whose weights may differ, or None if there is none."""
+        return
 
 
 @MIXERS.register(built_in=True)
