@@ -16,7 +16,8 @@ def test_every_way_to_register_returns_the_object():
 
 
 @pytest.mark.parametrize("modules", [("mine", "uniloader.x"), ("uniloader.x", "mine")])
-def test_a_user_shadows_a_built_in_but_not_another_user(modules):
+def test_a_user_shadows_a_built_in_but_not_another_user(modules, monkeypatch):
+    monkeypatch.setattr("uniloader.config.registry.BUILT_IN", [])
     registry = Registry("R")
     for module in modules:
         registry.register(component("A", module), built_in=module != "mine")
