@@ -171,4 +171,4 @@ class _ReadEveryFrame(Stage):
                     list(clip.span[start : start + _FRAMES_PER_READ]), _ANY_SMALL_SIZE, "bilinear"
                 )
                 activity.still_alive()
-        item.media = ()
+        item.media.clear()

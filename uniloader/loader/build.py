@@ -15,9 +15,8 @@ from uniloader.loader.evaluation_loader import EvaluationLoader, EvaluationShare
 from uniloader.loader.meta_loader import MetaLoader
 from uniloader.loader.pipeline.collate import Collate, Encode
 from uniloader.loader.pipeline.device import Buffers, DeviceStage
-from uniloader.loader.pipeline.frames import DefaultFrames
 from uniloader.loader.pipeline.pipeline import Pipeline
-from uniloader.loader.pipeline.plan import Plan
+from uniloader.loader.pipeline.plan import DefaultFrames, Plan
 from uniloader.loader.pipeline.render import Render
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.loader.schedule.rows import RowSchedule

@@ -23,7 +23,6 @@ from uniloader.datasets.wrappers.exclusion import (
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
-from uniloader.loader.pipeline.frames import frames_of_videos
 from uniloader.loader.pipeline.read import Read
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Call
@@ -147,7 +146,7 @@ class TaskSetup:
         size, cap = self.cfg.BATCH_SIZE, self.cfg.MAX_BATCH_SIZE
         if self.cfg.BATCH_FRAMES:
             chosen = (t.num_frames for t in self.transforms if isinstance(t, SampleFrames))
-            frames = next(chosen, 0) or self.run.in_worker(frames_of_videos, self.read, {})
+            frames = next(chosen, 0) or self.run.in_worker(self.read.probe, {}).video_frames
             size *= max(1, self.cfg.BATCH_FRAMES // (frames or 1))
         return min(size, cap) if cap and self.stage == "train" else size
 

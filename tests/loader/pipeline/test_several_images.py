@@ -206,6 +206,13 @@ def test_records_with_and_without_image_are_told_to_use_a_list(albums):
         list(build_test_loader(albums([], {"NAME": "SometimesBare"}, TYPE="Undemanding"), "t", "val"))
 
 
+@pytest.mark.parametrize("kind", ["Describe", "Undemanding"])
+def test_beside_a_dataset_with_lists_all_batches_have_that_form(albums, tmp_path, kind):
+    data = [{"NAME": name, "FOLDER": str(tmp_path)} for name in ("SometimesBare", "Albums")]
+    bare, _, listed, _ = build_test_loader(albums(TYPE=kind, TEST={"val": data}), "t", "val")
+    assert bare["image_counts"].tolist() == [0, 1] * 3 and bare.keys() == listed.keys()
+
+
 def test_a_row_may_hold_several_records(albums):
     pipeline = build_pipeline(RunSetup(albums()).task("t"))
     items = pipeline.load([(index, index) for index in range(5)], {})

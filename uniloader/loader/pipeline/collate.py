@@ -21,6 +21,7 @@ from uniloader.utils.global_rng import seed_globals
 from uniloader.utils.keyed import hash_key
 
 _ENCODE_SALT = hash_key("encode")
+_SIZES = {"images": "image_sizes", "videos": "video_sizes"}
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Stack(NamedTuple):
     pixels: Any
     sizes: list[tuple[int, int]]
     """Each one's height and width before the padding."""
-    owners: list[tuple[int, ...]]
+    owners: Sequence[tuple[int, ...]]
     """The number of each one's sample and, unless it is that sample's first, its own number there."""
 
 
@@ -55,6 +56,12 @@ class HostBatch:
     keys: list[tuple[str, int]]
     """For each sample, the key of its record and that of its random numbers."""
     faults: list[Fault] = field(default_factory=list)
+
+
+class _Entry(NamedTuple):
+    owner: tuple[int, ...]
+    pixels: Any
+    mask: Any
 
 
 @dataclass
@@ -73,11 +80,11 @@ class Collate:
         batch = {"keys": [key for key, _ in keys], "group_ids": torch.tensor([*map(self._group_id, items)])}
         if len(items) > len(rows):
             batch["rows"] = torch.tensor([number for number, row in enumerate(rows) for _ in row])
-        as_lists = self.task.takes_lists and any(item.record.has_lists for item in items)
-        groups = _listed(items, batch) if as_lists else {"images": _single(items)}
-        stacks = {name: stack for name in groups if (stack := self._stack(groups[name], items, batch))}
-        for name, stack in stacks.items():
-            batch[f"{name.removesuffix('s')}_sizes"] = torch.tensor(stack.sizes)
+        as_lists = any(item.as_lists for item in items)
+        stacks = {}
+        for name, entries in (_as_lists(items, batch) if as_lists else _one_each(items)).items():
+            if stack := self._stack(_with_masks(entries, batch), items):
+                stacks[name], batch[_SIZES[name]] = stack, torch.tensor(stack.sizes)
         if stacks and not as_lists:
             originals = [item.sample.original_size or item.sample.image.shape[-3:-1] for item in items]
             batch["original_sizes"] = torch.tensor(originals)
@@ -85,31 +92,17 @@ class Collate:
         return HostBatch(batch, {name: stack for name, stack in stacks.items() if name not in batch}, keys)
 
     def _group_id(self, item: Item) -> int:
-        def dataset_name() -> str:  # equal datasets in a list are still two
-            holder, _ = locate(self.dataset, item.index)
-            part = next((n for n, member in enumerate(members_of(self.dataset)) if member is holder), 0)
-            return f"{part}:{type(holder).__name__}:{len(holder)}"
+        if (group := media_group(item.sample.record)) is not None:
+            return group
+        # An image in memory is known by its dataset and key; equal datasets in a list are still two.
+        part, _ = locate(self.dataset, item.index)
+        number = next((n for n, member in enumerate(members_of(self.dataset)) if member is part), 0)
+        return hash_key(f"{number}:{type(part).__name__}:{len(part)}", item.sample.record.key) >> 1
 
-        record = item.sample.record
-        return media_group(record) or hash_key(dataset_name(), record.key) >> 1
-
-    def _stack(self, group: "list[_Entry]", items: Sequence[Item], batch: Batch) -> Stack | None:
-        arrays = [entry.pixels for entry in group]
-        if group and all(entry.mask is not None for entry in group):
-            masks = [np.asarray(entry.mask) for entry in group]
-            most = max(map(len, masks))
-            batch["frame_mask"] = torch.from_numpy(np.stack([_padded(mask, most) for mask in masks]))
-            arrays = [
-                # Several clips of one video get an axis of their own.
-                _padded(array.reshape(*mask.shape, *array.shape[1:]), most)
-                if array is not None and mask.ndim == 2
-                else array
-                for array, mask in zip(arrays, masks, strict=True)
-            ]
-        shapes = (None if array is None else array.shape[:-3] for array in arrays)
-        kinds = dict(zip(shapes, (entry.owner[0] for entry in group), strict=True))
+    def _stack(self, entries: list[_Entry], items: Sequence[Item]) -> Stack | None:
+        kinds = {None if e.pixels is None else e.pixels.shape[:-3]: items[e.owner[0]] for e in entries}
         if len(kinds) > 1:
-            found = ", ".join(f"{items[n].record.key} has {_in_words(kind)}" for kind, n in kinds.items())
+            found = ", ".join(f"{item.record.key} has {_in_words(kind)}" for kind, item in kinds.items())
             fix = "give those with no image `images=[]`" if None in kinds and self.task.takes_lists else None
             raise ConfigError(
                 f"task {self.task_name}: samples of different kinds meet in one batch ({found}). "
@@ -117,8 +110,9 @@ class Collate:
             )
         if not kinds or None in kinds:
             return None
+        owners, arrays, _ = zip(*entries, strict=True)
         sizes = [array.shape[-3:-1] for array in arrays]
-        return Stack(_Padded(arrays, sizes, self.task.size_divisor or 1), sizes, [e.owner for e in group])
+        return Stack(_Padded(arrays, sizes, self.task.size_divisor or 1), sizes, owners)
 
 
 def media_group(record: Record) -> int | None:
@@ -127,30 +121,39 @@ def media_group(record: Record) -> int | None:
     return None if identity is None else hash_key(identity) >> 1
 
 
-class _Entry(NamedTuple):
-    owner: tuple[int, ...]
-    pixels: Any
-    mask: Any
+def _one_each(items: Sequence[Item]) -> dict[str, list[_Entry]]:
+    """Each sample's one image or clip, or None."""
+    samples = enumerate(item.sample for item in items)
+    return {"images": [_Entry((n,), sample.image, sample.extra.get("frame_mask")) for n, sample in samples]}
 
 
-def _single(items: Sequence[Item]) -> list[_Entry]:
-    return [
-        _Entry((n,), item.sample.image, item.sample.extra.get("frame_mask")) for n, item in enumerate(items)
-    ]
-
-
-def _listed(items: Sequence[Item], batch: Batch) -> dict[str, list[_Entry]]:
+def _as_lists(items: Sequence[Item], batch: Batch) -> dict[str, list[_Entry]]:
     """All samples' images one after another, and likewise their clips. The batch gets each sample's count."""
     groups: dict[str, list[_Entry]] = {"images": [], "videos": []}
-    for number, sample in enumerate(item.sample for item in items):
-        masks = sample.extra.get("frame_mask")
-        masks = iter(masks or () if sample.record.has_lists else [masks])
+    for number, item in enumerate(items):
+        sample, masks = item.sample, item.sample.extra.get("frame_mask")
+        masks = iter(masks or () if item.as_lists else [masks])
         for place, pixels in enumerate([*sample.images, *sample.videos]):
             name, mask = ("images", None) if place < len(sample.images) else ("videos", next(masks, None))
             groups[name].append(_Entry((number, place) if place else (number,), pixels, mask))
     batch["image_counts"] = torch.tensor([len(item.sample.images) for item in items])
     batch["video_counts"] = torch.tensor([len(item.sample.videos) for item in items])
     return groups
+
+
+def _with_masks(entries: list[_Entry], batch: Batch) -> list[_Entry]:
+    """If all have frame masks, add those to the batch, and give several clips of one video their own axis."""
+    if not entries or any(entry.mask is None for entry in entries):
+        return entries
+    masks = [np.asarray(entry.mask) for entry in entries]
+    most = max(map(len, masks))
+    batch["frame_mask"] = torch.from_numpy(np.stack([_padded(mask, most) for mask in masks]))
+    return [
+        entry._replace(pixels=_padded(entry.pixels.reshape(*mask.shape, *entry.pixels.shape[1:]), most))
+        if entry.pixels is not None and mask.ndim == 2
+        else entry
+        for entry, mask in zip(entries, masks, strict=True)
+    ]
 
 
 class _Padded(LazyArray):

@@ -47,9 +47,7 @@ class FingerprintRequest(Request[dict[str, Any]]):
                 f"{type(dataset).__name__} does not give{hint}. Choose another dataset, or another TYPE."
             )
         if task.uses_pixels:
-            singles = (
-                one for record in records for one in (split_media(record) if record.has_lists else [record])
-            )
+            singles = (single for record in records for single in split_media(record) or [record])
             _require_some_file([media_of(single) for single in singles])
         if read.dataset.fingerprint:
             return {"length": len(dataset), "content": [_own_fingerprint(dataset, skip)]}

@@ -1,15 +1,15 @@
 """The stages of one task, in their order."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from uniloader.io.images.media import read_ahead
 from uniloader.loader.pipeline.collate import Collate
-from uniloader.loader.pipeline.frames import DefaultFrames, frames_of_videos
-from uniloader.loader.pipeline.plan import Plan
-from uniloader.loader.pipeline.read import Read
+from uniloader.loader.pipeline.plan import DefaultFrames, Plan
+from uniloader.loader.pipeline.read import Probe, Read
 from uniloader.loader.pipeline.stage import Item
 from uniloader.loader.workers.request import Skip
+from uniloader.structures import Record
 
 _ITEMS_AT_ONCE = 32  # whose files are in memory together
 
@@ -23,6 +23,7 @@ class Pipeline:
     render: Callable[[list[Item]], list[Item]]
     encode: Callable[[list[Item]], list[Item]]
     collate: Collate
+    _probe: Probe | None = field(default=None, init=False)
 
     def load(self, visits: Iterable[tuple[int, int]], skip: Skip) -> list[Item]:
         """Take each (dataset index, key of its random numbers) through all stages but `collate`.
@@ -31,11 +32,19 @@ class Pipeline:
         """
         items = self.read([Item(index, key, skip.get(index)) for index, key in visits])
         records = [item.record for item in items if item.fault is None and self.read.task.uses_pixels]
-        frames, has_images = self.plan.frames, any(record.image is not None for record in records)
-        if isinstance(frames, DefaultFrames) and frames.video_frames is None and has_images:
-            frames.video_frames = frames_of_videos(self.read, skip)
+        if self._probe is None and self._needs_probe(records):
+            self._probe = self.read.probe(skip)
+            if isinstance(self.plan.frames, DefaultFrames):
+                self.plan.frames.video_frames = self._probe.video_frames
+        if self._probe and self._probe.has_lists:
+            for item in items:
+                item.as_lists = True
         with read_ahead(self.plan.to_read_ahead(records)):
             # Stage by stage, as a decode sweeps the CPU's caches and slows the Python code that follows it.
             for start in range(0, len(items), _ITEMS_AT_ONCE):
                 self.encode(self.render(self.plan(items[start : start + _ITEMS_AT_ONCE])))
         return items
+
+    def _needs_probe(self, records: list[Record]) -> bool:
+        has_images = any(record.image is not None for record in records)
+        return self.read.task.takes_lists or (has_images and isinstance(self.plan.frames, DefaultFrames))

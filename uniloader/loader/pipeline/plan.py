@@ -11,19 +11,21 @@ from uniloader.io.caches.base import MediaCache
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.orientation import upright_boxes
 from uniloader.io.images.pixels import PixelSource
-from uniloader.io.video.clip import open_clip, worth_reading_ahead
+from uniloader.io.video.clip import Clip, open_clip, window_of, worth_reading_ahead
 from uniloader.io.video.decoding import Decoding
-from uniloader.loader.pipeline.frames import DefaultFrames
 from uniloader.loader.pipeline.read import Read, missing_fields, reading, surplus_media
 from uniloader.loader.pipeline.stage import Item, Media, Stage
 from uniloader.structures import Metadata, Record, Sample, Transform
 from uniloader.structures.record import split_media
 from uniloader.structures.traits import TransformTraits
 from uniloader.transforms.canvas import Canvas, Deferred, Geometric
+from uniloader.transforms.temporal import DEFAULT_FRAMES, SampleFrames
 from uniloader.utils import activity
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.global_rng import global_rng_state, seed_globals
 from uniloader.utils.keyed import keyed_rng
+
+MAX_WHOLE_CLIP = 128
 
 
 class BadRelationError(DataError):
@@ -62,7 +64,7 @@ class Plan(Stage):
 
     def apply(self, item: Item) -> None:
         record, task = item.record, self.read.task
-        if missing := missing_fields(record, task.requires):
+        if missing := missing_fields(record, task.requires, item.as_lists):
             raise DataError(f"it has no {' and no '.join(missing)}. Complete or remove the record.")
         if problem := surplus_media(record, task):
             raise DataError(problem)
@@ -75,13 +77,12 @@ class Plan(Stage):
         sample = make_sample(
             record, self.read.metadata(item.index), sources[0], item.rng if self.training else None
         )
-        media: list[Media] = []
-        item.media = media
+        media = item.media
         for single, source in zip(singles or [record], sources, strict=True):
             if media:
                 sample = _for_another_image(item.sample, source)
             media.append(Media(single, Canvas(source, self.exact, is_first=not media), sample))
-            is_still = record.has_lists and single.video is None  # beside videos, it stays an image
+            is_still = item.as_lists and single.video is None  # beside videos, it stays an image
             media[-1].transform(self.transforms if is_still else self._chain, item.rng)
         if self._may_draw and self.chain_goes_on:
             item.global_rng_state = global_rng_state()
@@ -91,6 +92,39 @@ class Plan(Stage):
         singles = (single for record in records for single in split_media(record))
         files = [worth_reading_ahead(one.video) if one.image is None else one.image for one in singles]
         return files if self.cache is None else self.cache.lacking(files)
+
+
+@dataclass
+class DefaultFrames(Deferred):
+    """Stands in for `SampleFrames` in a task that has none.
+
+    A window keeps its frames, as does any clip of a task with `keeps_frames`. Other videos give four. In a
+    dataset that also has videos, an image is repeated `video_frames` times, which the pipeline fills in.
+    """
+
+    keeps_frames: bool
+    training: bool
+    video_frames: int = 0
+
+    def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
+        if canvas.source is None:
+            return sample
+        if not isinstance(canvas.source, Clip):
+            count = self.video_frames
+        elif window_of(sample.record) or self.keeps_frames:
+            count = 0
+            if not window_of(sample.record) and len(canvas.source.span) > MAX_WHOLE_CLIP:
+                raise ConfigError(
+                    f"it has {len(canvas.source.span)} frames; at most {MAX_WHOLE_CLIP} are read unasked. "
+                    "Add SampleFrames to the task's TRANSFORMS, or read windows with VideoFolder."
+                )
+            sample.extra["frames"] = canvas.source.chosen
+        else:
+            count = DEFAULT_FRAMES
+        if not count:
+            return sample
+        sampler = SampleFrames(count)
+        return (sampler if self.training else sampler.for_test()).draw(canvas, sample, rng)
 
 
 def open_pixels(

@@ -2,23 +2,34 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from uniloader.datasets.base import spread_indices
 from uniloader.io.storage.concurrency import RecentValues
+from uniloader.io.video.clip import window_of
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.workers.request import Skip
 from uniloader.structures import Metadata, Record
 from uniloader.structures.record import split_media
 from uniloader.structures.traits import DatasetTraits, TaskTraits
-from uniloader.structures.wrappers import Wrapper, locate
+from uniloader.structures.wrappers import Wrapper, locate, members_of
+from uniloader.transforms.temporal import DEFAULT_FRAMES
 from uniloader.utils import activity
 from uniloader.utils.errors import DataError, ResourceError
 from uniloader.utils.global_rng import seed_globals
 from uniloader.utils.keyed import hash_key
 
-# These were added to `Record` after users could keep things of the same names in `extra`.
-_ALSO_IN_EXTRA = ("images", "videos")
 _MAX_PARTS_REMEMBERED = 4096
+_PROBES_PER_PART = 8
+
+
+class Probe(NamedTuple):
+    """What a few records tell of a task's data."""
+
+    video_frames: int
+    """How many its videos give by default, or 0 if it seems to have none."""
+    has_lists: bool
+    """Whether some give the task lists of media. Then all do, so that every batch has one form."""
 
 
 @dataclass
@@ -40,11 +51,32 @@ class Read(Stage):
             raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
         if _wants_single(record, self.task) and len(singles := split_media(record)) == 1:
             record = singles[0]
-        item.record = record
+        item.record, item.as_lists = record, record.has_lists and self.task.takes_lists
 
     def at(self, indices: Iterable[int], skip: Skip) -> list[Item]:
         """Read the records at `indices`, for a look at the dataset outside the stream."""
         return self([Item(index, 0, skip.get(index)) for index in indices])
+
+    def probe(self, skip: Skip) -> Probe:
+        """Look at a few records of each dataset. They are the same everywhere, so all ranks agree."""
+        first, video_frames, has_lists = 0, 0, False
+        for part in members_of(self.dataset.component):
+            items = self.at((first + index for index in spread_indices(len(part), _PROBES_PER_PART)), skip)
+            for item in (item for item in items if item.fault is None):
+                video_frames, has_lists = (
+                    video_frames or self._frames(item.record),
+                    has_lists or item.as_lists,
+                )
+            first += len(part)
+        return Probe(video_frames, has_lists)
+
+    def _frames(self, record: Record) -> int:
+        if record.image is not None or record.video is None:
+            return 0
+        if window := window_of(record):
+            return window.length
+        is_whole = self.task.keeps_frames and isinstance(record.video, list | tuple)
+        return len(record.video) if is_whole else DEFAULT_FRAMES
 
     def metadata(self, index: int) -> Metadata:
         """The metadata of the dataset that really holds the record at `index`."""
@@ -65,7 +97,7 @@ def reading(read: Callable[..., Any], *arguments: Any) -> Any:
         raise DataError(f"it cannot be read ({error}).") from error
 
 
-def missing_fields(record: Record, required: Iterable[str]) -> list[str]:
+def missing_fields(record: Record, required: Iterable[str], as_lists: bool = False) -> list[str]:
     """Those of the `required` fields that the record lacks. A video counts as an image."""
 
     def has(field: str) -> bool:
@@ -73,7 +105,8 @@ def missing_fields(record: Record, required: Iterable[str]) -> list[str]:
             return bool(split_media(record))
         if field == "captions":
             return len(record.captions) > 0
-        if field in _ALSO_IN_EXTRA and record.extra.get(field) is not None:
+        # Users kept things of these names in `extra` before `Record` had such fields.
+        if field in ("images", "videos") and (as_lists or record.extra.get(field) is not None):
             return True
         return getattr(record, field, record.extra.get(field)) is not None
 

@@ -42,7 +42,7 @@ def gather_media(item: Item) -> None:
         if (pixels := media.sample.image) is not None:
             (sample.images if pixels.ndim == 3 else sample.videos).append(pixels)
             clips += [media] if pixels.ndim > 3 else []
-    if not item.record.has_lists:
+    if not item.as_lists:
         sample.extra.update(item.media[0].notes)
     elif clips:
         sample.extra.update({name: [clip.notes.get(name) for clip in clips] for name in CLIP_NOTES})

@@ -45,9 +45,10 @@ class Item:
     """Of its random numbers."""
     fault: Fault | None = None
     record: Any = None
-    """From the stage `Read`."""
+    as_lists: bool = False
+    """These two are from `Read`. The second says that the task gets its media as `images` and `videos`."""
     rng: Any = None
-    media: Sequence[Media] = ()
+    media: list[Media] = field(default_factory=list)
     global_rng_state: Any = None
     """These three are from `Plan`. The last is None if nothing has drawn from the global generators yet."""
     encoded: Any = None
