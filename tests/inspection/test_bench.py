@@ -1,6 +1,7 @@
 """A delay that is planted in one stage has to show there. It is far longer than all the real work."""
 
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from tests.io.caches.streams import CachedPixels, config, picture, write_picture
 from uniloader import MODELS, TASKS, TRANSFORMS
 from uniloader.cli import main
 from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes, limiting_stage, measure, report
+from uniloader.io.caches import ResizedCache
 
 DELAY = 0.03
+RESIZED = Mock(spec=ResizedCache)
 
 
 class SlowFile:
@@ -103,8 +106,8 @@ def times(name="a", weight=1, cache=None, model=0.05, **stages):
     [
         ([times(decode=0.2)], "decode", "TASKS.a.CACHE ResizedCache"),
         ([times(decode=0.2)], "decode", "DATALOADER.NUM_WORKERS 7"),
-        ([times(decode=0.2, cache="ResizedCache")], "decode", "TASKS.a.CACHE DecodedCache"),
-        ([times(decode=0.2, filling=0.01, cache="ResizedCache")], "decode", "Run `uniloader cache`"),
+        ([times(decode=0.2, cache=RESIZED)], "decode", "TASKS.a.CACHE DecodedCache"),
+        ([times(decode=0.2, filling=0.01, cache=RESIZED)], "decode", "Run `uniloader cache`"),
         ([times(read=0.2)], "read", "TASKS.a.CACHE OriginalCache"),
         ([times(decode=0.08)], "model", "SOLVER.PRECISION bfloat16"),  # two workers share the decoding
         ([times(decode=0.3), times("b", 9, read=0.2)], "read", "TASKS.b.CACHE OriginalCache"),
