@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 
-from uniloader.inspection.check.examiner import RECORDS_PER_JOB
 from uniloader.inspection.check.similarity import MAX_DISTANCE, HashIndex, bit_counts
+from uniloader.inspection.chunks import CHUNK_SIZE
 
 
 def main() -> None:
@@ -23,8 +23,8 @@ def main() -> None:
 
     started = time.perf_counter()
     index, pairs = HashIndex(test), set()
-    for first in range(0, args.train, RECORDS_PER_JOB):
-        found = index.near(train[first : first + RECORDS_PER_JOB]).tolist()
+    for first in range(0, args.train, CHUNK_SIZE):
+        found = index.near(train[first : first + CHUNK_SIZE]).tolist()
         pairs.update((first + query, row) for query, row in found)
     indexed = time.perf_counter() - started
 

@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from uniloader.config import CfgNode
-from uniloader.engine.startup import output_dir, task_folder_name
+from uniloader.engine.startup import output_dir, predictions_dir
 from uniloader.loader import build_test_loader
 
 _COLUMNS, _ROWS = 6, 3
@@ -23,9 +23,9 @@ def draw_caption_sheet(cfg: CfgNode, results: Mapping[str, Mapping[str, Any]]) -
     """Write `OUTPUT_DIR/captions.png` from the first test set in `results` that has captions, if any."""
     for task, splits in results.items():
         for split in splits:
-            folder = output_dir(cfg) / "predictions" / task_folder_name(task) / task_folder_name(split)
-            if (folder / "captions.json").exists():
-                written = json.loads((folder / "captions.json").read_text(encoding="utf-8"))
+            file = predictions_dir(cfg, task, split) / "captions.json"
+            if file.exists():
+                written = json.loads(file.read_text(encoding="utf-8"))
                 captions = {str(entry["image_id"]): entry["caption"] for entry in written}
                 tiles = list(islice(_captioned(cfg, task, split, captions), _COLUMNS * _ROWS))
                 path = output_dir(cfg) / "captions.png"

@@ -33,7 +33,12 @@ def all_test_sets(cfg: CfgNode) -> list[tuple[str, str]]:
     return [(task, split) for task in cfg.TASKS for split in task_config(cfg, task).TEST]
 
 
-def task_folder_name(name: str) -> str:
+def predictions_dir(cfg: CfgNode, task: str, split: str) -> Path:
+    """Return the folder in which the evaluator of a test set writes its files."""
+    return output_dir(cfg) / "predictions" / _as_file_name(task) / _as_file_name(split)
+
+
+def _as_file_name(name: str) -> str:
     """Return a task's or split's name, escaped so that a file or folder can have it."""
     return "".join(c if c.isalnum() or c in "-_+ " else f"%{ord(c):02X}" for c in name)
 
@@ -88,5 +93,5 @@ def save_vocabulary(run: Path, task: str, dataset: Dataset) -> None:
     metadata, keys = DatasetTraits.of(dataset).metadata, ("class_names", "predicate_names", "attribute_names")
     names = {key: list(getattr(metadata, key)) for key in keys}
     if any(names.values()):
-        path = run / "vocabulary" / f"{task_folder_name(task)}.json"
+        path = run / "vocabulary" / f"{_as_file_name(task)}.json"
         write_text(path, json.dumps({"version": _VOCABULARY_VERSION, **names}, indent=1) + "\n")

@@ -1,11 +1,11 @@
 """A whole run from a config: `DefaultTrainer`, with a method to override for each part, and `run_config`."""
 
 import argparse
+import json
 import logging
 import math
 import os
 import time
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,32 +14,25 @@ from uniloader.config import EVALUATORS, CfgNode
 from uniloader.config.arguments import config_from_arguments
 from uniloader.config.components import located
 from uniloader.config.tasks import require_at_least, require_choice, task_config
-from uniloader.engine import hooks, solver
+from uniloader.engine import hooks, solver, startup
 from uniloader.engine.checkpoint.checkpointer import Checkpointer, LoaderState, ModelRandomState
 from uniloader.engine.distributed.gradients import GradientComputer
-from uniloader.engine.distributed.parallel import current_device, parallelize
+from uniloader.engine.distributed.parallel import current_device, parallelize, ready_to_evaluate, unwrapped
 from uniloader.engine.distributed.preemption import Preempted, deferring_stop_signals
 from uniloader.engine.distributed.watchdog import StallWatchdog
 from uniloader.engine.reporting.history import HistoryWriter
-from uniloader.engine.reporting.terminal import ProgressBar, Results, show_results
+from uniloader.engine.reporting.terminal import ProgressBar, Results, log_results, show_results
 from uniloader.engine.reporting.writers import EventWriter, JSONWriter, LogWriter, TensorboardWriter
-from uniloader.engine.scoring import Evaluators, score_test_sets
-from uniloader.engine.startup import (
-    all_test_sets,
-    default_setup,
-    output_dir,
-    portable,
-    save_vocabulary,
-    task_folder_name,
-)
+from uniloader.engine.scoring import Evaluators, evaluators_by_name, score
 from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
 from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling import build_model
 from uniloader.structures import Evaluator
 from uniloader.utils import comm, paths
+from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import ConfigError, suggest
-from uniloader.utils.global_rng import seed_all
+from uniloader.utils.global_rng import preserved_globals, seed_all
 
 logger = logging.getLogger(__name__)
 
@@ -61,27 +54,28 @@ class DefaultTrainer(TrainerBase):
         dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
         for key in ("MAX_ITER", "CLIP_GRAD_NORM", "CHECKPOINT_PERIOD", "KEEP_CHECKPOINTS"):
             require_at_least(cfg.SOLVER, key, 0)
-        output_dir(cfg).mkdir(parents=True, exist_ok=True)
+        startup.output_dir(cfg).mkdir(parents=True, exist_ok=True)
         self.device = current_device()
         with RunSetup(cfg, comm.current_topology()).active():
             self.data_loader = self.build_train_loader(cfg)
             self.cfg = cfg = solver.with_run_length(cfg, self.data_loader)
-            for task, split in all_test_sets(cfg):
+            test_sets = startup.all_test_sets(cfg)
+            for task, split in test_sets:
                 self.build_test_loader(cfg, task, split)
-            self._evaluators = {f"{t}/{s}": self.build_evaluator(cfg, t, s) for t, s in all_test_sets(cfg)}
+            self._evaluators = {f"{t}/{s}": self.build_evaluator(cfg, t, s) for t, s in test_sets}
             self.max_iter = cfg.SOLVER.MAX_ITER
             self.results: Results = {}
             self.model = self.build_parallel_model(cfg)
         self.optimizer = self.build_optimizer(cfg, self.model)
         self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
-        self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
-        self._gradients = GradientComputer(self.model, self.device, dtype, self._scaler)
+        self._gradients = GradientComputer(self.model, dtype)
+        self._scaler = self._gradients.scaler
         self._loss_weights = {name: task_config(cfg, name).LOSS_WEIGHT for name in cfg.TASKS}
         random_state = ModelRandomState(cfg.SEED, self.data_loader)
         random_state.reseed()
         self.checkpointer = Checkpointer(
             self.model,
-            str(output_dir(cfg)),
+            str(startup.output_dir(cfg)),
             optimizer=self.optimizer,
             tasks=cfg.TASKS,
             scheduler=self.scheduler,
@@ -127,7 +121,7 @@ class DefaultTrainer(TrainerBase):
     @classmethod
     def build_evaluator(cls, cfg: CfgNode, task_name: str, split: str) -> Evaluator:
         """Build the task's evaluator for the test set `split`. It writes below `OUTPUT_DIR/predictions`."""
-        folder = output_dir(cfg) / "predictions" / task_folder_name(task_name) / task_folder_name(split)
+        folder = startup.predictions_dir(cfg, task_name, split)
         setup = RunSetup(cfg, comm.current_topology()).task(task_name, split, for_model=True)
         return setup.build_from_key(EVALUATORS, "EVALUATOR", output_dir=str(folder))
 
@@ -137,7 +131,7 @@ class DefaultTrainer(TrainerBase):
         return [
             StallWatchdog(self.cfg.DATALOADER.SAMPLE_TIMEOUT),
             hooks.StopOnSignal(),
-            HistoryWriter(output_dir(self.cfg), portable(self.cfg).dump()),
+            HistoryWriter(startup.output_dir(self.cfg), startup.portable(self.cfg).dump()),
             hooks.IterationTimer(),
             hooks.LRScheduler(),
             ProgressBar(list(self.cfg.TASKS)) if comm.is_main_process() else None,
@@ -150,7 +144,7 @@ class DefaultTrainer(TrainerBase):
 
     def build_writers(self) -> list[EventWriter]:
         """Return the writers of the run's scalars. Only rank 0 calls this."""
-        folder = output_dir(self.cfg)
+        folder = startup.output_dir(self.cfg)
         writers = [LogWriter(list(self.cfg.TASKS), self.max_iter), JSONWriter(folder / "metrics.json")]
         return [*writers, TensorboardWriter(folder)] if self.cfg.TENSORBOARD else writers
 
@@ -167,7 +161,7 @@ class DefaultTrainer(TrainerBase):
         """Run to `max_iter` and return the last results. A stop signal saves, then raises `SystemExit`."""
         if comm.is_main_process():
             for task, dataset in self.data_loader.datasets.items():
-                save_vocabulary(output_dir(self.cfg), task, dataset)
+                startup.save_vocabulary(startup.output_dir(self.cfg), task, dataset)
         self._steps_done = self.start_iter
         self.model.train()
         with self.data_loader, deferring_stop_signals():
@@ -227,9 +221,19 @@ class DefaultTrainer(TrainerBase):
         Returns:
             {task: {split: {metric: value}}}, on every rank.
         """
-        builders = partial(cls.build_test_loader, cfg), partial(cls.build_evaluator, cfg)
-        with RunSetup(cfg, comm.current_topology()).active():  # a new one, in case the files have changed
-            return score_test_sets(model, all_test_sets(cfg), evaluators, *builders, output_dir(cfg))
+        test_sets = startup.all_test_sets(cfg)
+        given = evaluators_by_name(evaluators, [f"{task}/{split}" for task, split in test_sets])
+        results: dict[str, dict[str, Any]] = {}
+        run = RunSetup(cfg, comm.current_topology())  # a new one, in case the files have changed
+        with run.active(), preserved_globals(with_gpu=True), ready_to_evaluate(unwrapped(model)):
+            for task, split in test_sets:
+                loader, name = cls.build_test_loader(cfg, task, split), f"{task}/{split}"
+                evaluator = given[name] if name in given else cls.build_evaluator(cfg, task, split)
+                results.setdefault(task, {})[split] = score(model, task, loader, evaluator)
+        if comm.is_main_process():
+            write_text(startup.output_dir(cfg) / "results.json", json.dumps(results, indent=2) + "\n")
+            log_results(results)
+        return comm.broadcast(results)
 
     def _evaluate(self) -> Results:
         self.results = self.test(self.cfg, self.model, self._evaluators)
@@ -258,7 +262,7 @@ def run_config(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> R
     Returns:
         The last results, as {task: {split: {metric: value}}}.
     """
-    default_setup(cfg, argparse.Namespace(eval_only=eval_only))
+    startup.default_setup(cfg, argparse.Namespace(eval_only=eval_only))
     if eval_only:
         return _evaluate_only(cfg, resume)
     trainer = DefaultTrainer(cfg)
@@ -275,10 +279,10 @@ def run_arguments(args: argparse.Namespace) -> None:
 
 
 def _evaluate_only(cfg: CfgNode, resume: bool) -> Results:
-    if not all_test_sets(cfg):
+    if not startup.all_test_sets(cfg):
         raise ConfigError.at(cfg.place("TASKS"), "no task has a test set. Add TEST: {val: my_data} to one.")
     model = DefaultTrainer.build_parallel_model(cfg)
-    checkpointer = Checkpointer(model, str(output_dir(cfg)), tasks=cfg.TASKS)
+    checkpointer = Checkpointer(model, str(startup.output_dir(cfg)), tasks=cfg.TASKS)
     weights = cfg.MODEL.get("WEIGHTS")
     if checkpointer.has_checkpoint() and (resume or not weights):
         checkpointer.load(checkpointer.get_checkpoint_file())

@@ -150,16 +150,15 @@ def _time_model(
     dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
     model = DefaultTrainer.build_model(cfg).to(device).train()
     optimizer = DefaultTrainer.build_optimizer(cfg, model)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    gradients, accum_steps = GradientComputer(model, device, dtype, scaler), cfg.DATALOADER.ACCUM_STEPS
+    gradients, accum_steps = GradientComputer(model, dtype), cfg.DATALOADER.ACCUM_STEPS
     for times, batch in measured:
         steps: list[float] = []
         while len(steps) < 3 or sum(steps[1:]) < seconds:  # the first warms up
             start = _when_done(device)
             optimizer.zero_grad()
             gradients(times.name, [dict(batch) for _ in range(accum_steps)], 1.0)
-            scaler.step(optimizer)
-            scaler.update()
+            gradients.scaler.step(optimizer)
+            gradients.scaler.update()
             steps.append(_when_done(device) - start)
         times.model = statistics.median(steps[1:]) / accum_steps
 

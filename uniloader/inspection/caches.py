@@ -1,16 +1,14 @@
 """Listing, clearing and filling the media caches of this machine."""
 
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from uniloader.config import CfgNode
+from uniloader.inspection.chunks import CHUNK_SIZE, in_chunks
 from uniloader.io.caches.base import media_folder
 from uniloader.io.caches.store import ABOUT, ENTRIES, TABLE, count_entries
 from uniloader.io.video.clip import Clip
@@ -27,7 +25,6 @@ from uniloader.utils.errors import ConfigError, ResourceError, suggest
 from uniloader.utils.tables import format_table
 
 _STORE_NAME = re.compile(r"\w+-\d+-[0-9a-f]{12}")
-_RECORDS_AT_ONCE = 64
 _FRAMES_PER_READ = 32
 _ANY_SMALL_SIZE = (16, 16)
 
@@ -90,7 +87,7 @@ def _size(folder: Path) -> int:
 
 @dataclass
 class Filled:
-    """How far one dataset got. `refusal` says why its cache took no more."""
+    """The outcome of filling a cache from one dataset. `refusal` says why the cache took no more."""
 
     name: str
     records: int
@@ -133,15 +130,10 @@ def _only_opening(pipeline: Pipeline) -> Pipeline:
 
 
 def _fill(filled: Filled, pipeline: Pipeline, options: PoolOptions) -> Filled:
-    indices = range(filled.records)
-    requests = [
-        _FillRequest(filled.name, indices[i : i + _RECORDS_AT_ONCE]) for i in indices[::_RECORDS_AT_ONCE]
-    ]
-    # No thread may be drawing while a worker is forked.
-    bar = {"console": Console(stderr=True), "auto_refresh": False, "disable": not sys.stderr.isatty()}
+    request = partial(_FillRequest, filled.name)
     with WorkerPool(options, {filled.name: pipeline}) as pool:
-        for faults, refusal in track(pool.map(requests), "Filling", len(requests), transient=True, **bar):  # type: ignore[arg-type]
-            filled.visited = min(filled.records, filled.visited + _RECORDS_AT_ONCE)
+        for faults, refusal in in_chunks(pool, request, range(filled.records), "Filling"):
+            filled.visited = min(filled.records, filled.visited + CHUNK_SIZE)
             filled.unreadable += len(faults)
             filled.first_fault = filled.first_fault or next((fault.error for fault in faults), "")
             if refusal:
@@ -152,9 +144,9 @@ def _fill(filled: Filled, pipeline: Pipeline, options: PoolOptions) -> Filled:
 
 @dataclass(frozen=True)
 class _FillRequest(Request[tuple[list[Fault], str]]):
-    """Returns the records that failed, and why the cache takes no more, if so."""
+    """Asks to cache the records at `indices`. It returns their faults, and the cache's refusal, if any."""
 
-    indices: range
+    indices: Sequence[int]
 
     def run(self, handler: Any, skip: Skip) -> tuple[list[Fault], str]:
         items = handler.load([(index, 0) for index in self.indices], skip)
@@ -162,7 +154,7 @@ class _FillRequest(Request[tuple[list[Fault], str]]):
 
 
 class _ReadEveryFrame(Stage):
-    """A frame is cached by being read."""
+    """A stage that reads every frame of each clip, which puts the frames into the cache."""
 
     def apply(self, item: Item) -> None:
         for clip in (media.canvas.source for media in item.media if isinstance(media.canvas.source, Clip)):

@@ -255,7 +255,7 @@ def test_what_a_format_clipped_or_refused_is_a_finding(tmp_path, monkeypatch):
     config = write_config(tmp_path, TASKS={"detect": task})
     assert [(f["kind"], f["key"]) for f in check(config, "--no-model").findings] == [("bad_box", "p2")]
 
-    monkeypatch.setattr("uniloader.inspection.check.scan.SAMPLE_SIZE", 0)
+    monkeypatch.setattr("uniloader.inspection.check.run.SAMPLE_SIZE", 0)
     (finding,) = check(config, "--no-model").findings
     assert "image p2: box 7" in finding["message"]
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from uniloader.engine.distributed.parallel import unwrapped
+from uniloader.engine.distributed.parallel import current_device, unwrapped
 from uniloader.utils import comm
 from uniloader.utils.global_rng import preserved_globals
 
@@ -36,10 +36,14 @@ class RankSums:
 
 
 class GradientComputer:
-    """Runs a step's forward and backward passes, in the given precision."""
+    """Runs a step's forward and backward passes on this rank's device, in the precision `dtype`.
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, scaler: Any) -> None:
-        self._model, self._device, self._dtype, self._scaler = model, device, dtype, scaler
+    Under float16 the gradients are scaled, so the optimiser must step through `scaler`.
+    """
+
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
+        self._model, self._device, self._dtype = model, current_device(), dtype
+        self.scaler: Any = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
         self._sum_over_ranks = RankSums()
 
     def __call__(self, task: str, batches: Sequence[Any], loss_weight: float) -> dict[str, float]:
@@ -55,7 +59,7 @@ class GradientComputer:
                     divisors = self._divisors(task, losses, counted, batches[1:])
                 total = sum(loss / (divisors.get(name) or 1) for name, (loss, _) in losses.items())
                 # The ranks' gradients are averaged, but should be added.
-                self._scaler.scale(total * loss_weight * comm.get_world_size()).backward()
+                self.scaler.scale(total * loss_weight * comm.get_world_size()).backward()
             sums.update({name: loss.detach() for name, (loss, _) in losses.items()})
             counts.update({name: count for name, (_, count) in losses.items()})
         totals = self._sum_over_ranks({name: float(loss) for name, loss in sums.items()})

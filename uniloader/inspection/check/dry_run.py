@@ -1,10 +1,17 @@
-"""Building what a run builds, and taking one batch of each task and test set through it."""
+"""Building what a run builds, taking one batch of each task and test set through it, and planning the run."""
 
 import logging
 import math
+import multiprocessing
 import pickle
-from collections.abc import Iterator, Sequence
+import re
+import resource
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,19 +19,22 @@ import torch
 from uniloader.config import CfgNode
 from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device
+from uniloader.engine.scoring import TaskBatches
 from uniloader.engine.solver import with_run_length
 from uniloader.engine.startup import all_test_sets
 from uniloader.engine.trainer import DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
-from uniloader.inspection.check import plan
 from uniloader.inspection.check.report import Finding
 from uniloader.loader import MetaLoader, build_test_loader
 from uniloader.loader.build import build_train_parts, training_tasks
 from uniloader.loader.run_setup import RunSetup
+from uniloader.loader.schedule.rows import RowSchedule
 from uniloader.loader.schedule.tasks import Schedule
 from uniloader.loader.sources.base import BatchRequest
 from uniloader.loader.sources.tasks import TaskSource
+from uniloader.loader.workers.pool import REQUESTS_PER_WORKER, PoolOptions
 from uniloader.loader.workers.request import Fault
+from uniloader.loader.workers.shared_memory import shared_folder, with_headroom
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
 from uniloader.utils.topology import Topology
 
@@ -51,14 +61,14 @@ class DryRun:
         for task, split in all_test_sets(cfg):
             self._evaluate(task, split)
         if self.plan:
-            self.plan["memory"]["process"] = plan.peak_memory()
+            self.plan["memory"]["process"] = _peak_memory()
 
     def _train(self) -> None:
         cfg = self._cfg
         try:
             loader, source, mixer = build_train_parts(cfg, 0, self._ranks, current_device())
         except DataError as error:
-            self.findings.append(Finding(kind="no_batch", message=str(error), tasks=[]))
+            self._note("no_batch", str(error), [])
             return
         with loader:
             if self._with_model:
@@ -66,33 +76,40 @@ class DryRun:
             sizes = [self._train_on_one_batch(source, task) for task in source.tasks]
             steps = with_run_length(cfg, loader).SOLVER.MAX_ITER
             rows = {name: stream.schedule for name, stream in source.streams.items()}
-            self.plan = plan.shares(steps, Schedule(mixer, cfg.SEED, loader.accum_steps), rows)
+            self.plan = _shares(steps, Schedule(mixer, cfg.SEED, loader.accum_steps), rows)
             self.plan["ranks"] = self._ranks
-            self.plan["memory"] = plan.memory(
-                source.pool.options, max(sizes), self._ranks_per_machine, self._model
-            )
+            self.plan["memory"] = self._memory(source.pool.options, max(sizes))
+
+    def _memory(self, options: PoolOptions, batch_bytes: int) -> dict[str, Any]:
+        """Estimate the bytes that a rank needs, by kind. Call it while the loader's workers are alive."""
+        workers, slot = options.workers, with_headroom(batch_bytes)
+        affordable = max(1, options.max_bytes // max(slot, 1))
+        return {
+            "ranks_per_machine": self._ranks_per_machine,
+            "batch": batch_bytes,
+            "shared": slot * min(workers * REQUESTS_PER_WORKER, affordable),
+            "shared_folder": shared_folder(),
+            "shared_free": shutil.disk_usage(shared_folder()).free,
+            "workers": workers * max(map(_private_memory, multiprocessing.active_children()), default=0),
+            "weights": None if self._model is None else sum(p.nbytes for p in self._model.parameters()),
+        }
 
     def _train_on_one_batch(self, source: TaskSource, task: str) -> int:
-        """Returns the bytes that the batch takes on its way from a worker."""
+        """Take the task's first batch through the model, and return its bytes as a worker sends it."""
         try:
             host = source.pool.fetch(BatchRequest(task, 0, self._cfg.SEED))
         except DataError as error:
-            self.findings.append(Finding(kind="no_batch", message=str(error), tasks=[task]))
+            self._note("no_batch", str(error), [task])
             return 0
         self._note_faults(task, host.faults)
         size = len(pickle.dumps(host.batch)) + sum(math.prod(s.pixels.shape) for s in host.stacks.values())
-        batch, device = source.device_stages[task](host), current_device()
+        batch = source.device_stages[task](host)
         if self._model is not None:
             with self._model_errors(task, "a training batch"):
-                scaler = torch.amp.GradScaler(device.type, enabled=False)
-                losses = GradientComputer(self._model.train(), device, torch.float32, scaler)(
-                    task, [batch], 1.0
-                )
+                losses = GradientComputer(self._model.train())(task, [batch], 1.0)
                 if not all(map(math.isfinite, losses.values())):
-                    message = (
-                        f"the losses of the first batch are {losses}. Look at it with `uniloader preview`."
-                    )
-                    self.findings.append(Finding(kind="model", message=message, tasks=[task]))
+                    advice = "Look at it with `uniloader preview`."
+                    self._note("model", f"the losses of the first batch are {losses}. {advice}", [task])
         return size
 
     def _evaluate(self, task: str, split: str) -> None:
@@ -101,16 +118,21 @@ class DryRun:
             with build_test_loader(self._cfg, task, split, 0, self._ranks, current_device()) as loader:
                 batch = next(iter(loader), None)
         except DataError as error:
-            self.findings.append(Finding(kind="no_batch", message=str(error), tasks=[task]))
+            self._note("no_batch", str(error), [task])
             return
         self._note_faults(task, loader.skipped)
         if self._model is not None and batch is not None:
             with self._model_errors(task, f"a batch of the test set {split}"):
-                inference_on_dataset(self._model, _OneBatch(task, batch), _Unscored(evaluator))
+                # The evaluator takes the outputs, but is not asked to score a test set from one batch.
+                unscored = SimpleNamespace(reset=evaluator.reset, process=evaluator.process, evaluate=dict)
+                inference_on_dataset(self._model, TaskBatches([batch], task), unscored)
+
+    def _note(self, kind: str, message: str, tasks: list[str], key: str | None = None) -> None:
+        self.findings.append(Finding(kind=kind, message=message, tasks=tasks, key=key))
 
     def _note_faults(self, task: str, faults: Sequence[Fault]) -> None:
         for fault in dict.fromkeys(faults):
-            self.findings.append(Finding(kind="bad_sample", message=fault.error, tasks=[task], key=fault.key))
+            self._note("bad_sample", fault.error, [task], fault.key)
 
     @contextmanager
     def _model_errors(self, task: str, what: str) -> Iterator[None]:
@@ -120,13 +142,11 @@ class DryRun:
             raise
         except Exception as error:  # the other tasks and the data are still worth checking
             logger.exception("The model fails on %s of the task %s.", what, task)
-            self.findings.append(
-                Finding(kind="model", message=f"it fails on {what}: {error!r}", tasks=[task])
-            )
+            self._note("model", f"it fails on {what}: {error!r}", [task])
 
 
 def _model_of_a_trainer(cfg: CfgNode, loader: MetaLoader) -> torch.nn.Module:
-    """Building a whole trainer also checks the solver's keys, the hooks' and `MODEL.WEIGHTS`."""
+    """Build the model inside a whole trainer, which also checks `SOLVER`, the hooks and `MODEL.WEIGHTS`."""
 
     class Trainer(DefaultTrainer):
         @classmethod
@@ -135,7 +155,7 @@ def _model_of_a_trainer(cfg: CfgNode, loader: MetaLoader) -> torch.nn.Module:
 
         @classmethod
         def build_test_loader(cls, cfg: CfgNode, task_name: str, split: str) -> None:
-            """They are opened later, where a failure of one does not end the check."""
+            """Open nothing. The test sets are opened later, where a failure does not end the check."""
 
         def build_writers(self) -> list[Any]:
             return []
@@ -145,17 +165,33 @@ def _model_of_a_trainer(cfg: CfgNode, loader: MetaLoader) -> torch.nn.Module:
     return trainer.model
 
 
-class _OneBatch(list[Any]):
-    def __init__(self, task_name: str, batch: Any) -> None:
-        super().__init__([batch])
-        self.task_name = task_name
+def _shares(steps: int, schedule: Schedule, rows: Mapping[str, RowSchedule]) -> dict[str, Any]:
+    """Each task's part in a run of `steps` steps. A mixer that follows the losses gives its first shares."""
+    batches: dict[str, int] = {}
+    if steps > 0:
+        schedule.decide(steps)
+        batches = schedule.segment_at(steps - 1).batches_before(steps, schedule.seed)
+    tasks = {
+        name: {
+            "share": batches.get(name, 0) / (sum(batches.values()) or 1),
+            "steps": batches.get(name, 0) // schedule.accum_steps,
+            "batch_size": own.batch_size,
+            "samples": batches.get(name, 0) * own.batch_size,
+            "passes": batches.get(name, 0) / own.batches_per_pass,
+        }
+        for name, own in rows.items()
+    }
+    return {"steps": steps, "follows_losses": bool(schedule.mixer.observe), "tasks": tasks}
 
 
-class _Unscored:
-    """An evaluator that takes the model's outputs, but is not asked to score a test set from one batch."""
+def _peak_memory() -> int:
+    """The most bytes that this process has had in memory."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def __init__(self, evaluator: Any) -> None:
-        self.reset, self.process = evaluator.reset, evaluator.process
 
-    def evaluate(self) -> None:
-        return None
+def _private_memory(process: Any) -> int:
+    """The bytes that a worker does not share with its parent. Outside Linux, the parent's peak stands in."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup")
+    if not rollup.exists():
+        return _peak_memory()
+    return 1024 * sum(map(int, re.findall(r"^Private_\w+: +(\d+) kB", rollup.read_text(), re.MULTILINE)))

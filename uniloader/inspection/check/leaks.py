@@ -2,21 +2,22 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Excluding, Exclusion
-from uniloader.inspection.check.examiner import Seen
 from uniloader.inspection.check.report import Finding
+from uniloader.inspection.check.scan import Seen, scan
 from uniloader.inspection.check.similarity import HashIndex, Signature, look_alike
 from uniloader.inspection.check.sources import Source
+from uniloader.loader.workers.pool import PoolOptions
 
 _Matches = dict[int, str]
 """How each test image matched, by its row."""
 
-_MOST_PAIRS = 8  # per training record, or a placetest_set image would pair all with all
+_MOST_PAIRS = 8  # per training record, or a placeholder image would pair all with all
 _WORDS = {"identity": "is the image of", "content": "has the pixels of", "perceptual": "looks the same as"}
 
 
@@ -51,13 +52,13 @@ class LeakSearch:
                     matches.setdefault(row, how)
             self._note(source, seen, matches)
 
-    def conclude(self, read: Callable[..., Iterable[tuple[Source, list[Seen]]]]) -> None:
-        """Add the records that have a leaked image's identity but not its pixels, which `read` fetches."""
+    def conclude(self, options: PoolOptions) -> None:
+        """Add the records that have a leaked image's identity but not its pixels. They are read again."""
         known, others = list(self._leaked_identities), {}
         for source, identities in self._identities.items():
             sharing = np.flatnonzero(np.isin(identities, known)).tolist()
             others[source] = [index for index in sharing if index not in self._leaked[source]]
-        for source, chunk in read(others):
+        for source, chunk in scan(options, others):
             for seen in chunk:
                 self._note(source, seen, self._leaked_identities[self._identities[source][seen.index]])
 
@@ -115,5 +116,4 @@ class LeakSearch:
                 "evaluation_tasks": list(test_set.tasks),
                 "evaluation_file": test.file,
             }
-            place = {"key": seen.key, "file": seen.file, "source": seen.source}
-            self.findings.append(source.finding("leak", message, details=details, **place))
+            self.findings.append(source.finding("leak", message, details=details, **seen.place))

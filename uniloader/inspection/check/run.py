@@ -1,20 +1,31 @@
 """A whole check, from a config to its report."""
 
 import tempfile
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from uniloader.config import CfgNode
+from uniloader.datasets.regions.base import RegionDataset
 from uniloader.datasets.wrappers.exclusion import Excluding, exclusion_files, write_exclusions
+from uniloader.inspection.check.annotations import noted_fault
 from uniloader.inspection.check.dry_run import DryRun
 from uniloader.inspection.check.leaks import LeakSearch
-from uniloader.inspection.check.report import Report
-from uniloader.inspection.check.scan import Tally, sample_of, scan
+from uniloader.inspection.check.report import Finding, Report, Truncation
+from uniloader.inspection.check.scan import Seen, scan, text_encoders
 from uniloader.inspection.check.sources import Source, open_sources
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import PoolOptions
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import Permutation, hash_key
+
+SAMPLE_SIZE = 512
+
+_MOST_TRUNCATED = 0.5
+_EXAMPLES = 5
 
 
 def check(
@@ -49,7 +60,8 @@ def check(
             dry_run.run()
         report = Report([*unopened], dry_run.plan)
         search = LeakSearch() if leaks else None
-        _read_records(run.pool_options, cfg.SEED, sources, read_all or leaks, search, report)
+        wanted = {source: _indices_to_read(source, read_all or leaks, cfg.SEED) for source in sources}
+        _read_records(run.pool_options, wanted, search, report)
     explained = {(task, finding.key) for finding in report.findings for task in finding.tasks}
     report.findings += [
         finding
@@ -69,26 +81,26 @@ def check(
     return report
 
 
+def _indices_to_read(source: Source, read_all: bool, seed: int) -> Sequence[int]:
+    """The indices of all records, or of up to `SAMPLE_SIZE` random ones, in order."""
+    size = len(source.dataset)
+    if read_all or size <= SAMPLE_SIZE:
+        return range(size)
+    return sorted(Permutation(size, hash_key(seed, "check"))[:SAMPLE_SIZE])
+
+
 def _read_records(
-    options: PoolOptions,
-    seed: int,
-    sources: list[Source],
-    read_all: bool,
-    search: LeakSearch | None,
-    report: Report,
+    options: PoolOptions, wanted: dict[Source, Sequence[int]], search: LeakSearch | None, report: Report
 ) -> None:
-    wanted: dict[Source, Sequence[int]] = {
-        source: range(len(source.dataset)) if read_all else sample_of(source, seed) for source in sources
-    }
-    tallies = {source: Tally(source) for source in sources}
+    tallies = {source: _Tally(source) for source in wanted}
     for source, chunk in scan(options, wanted, signatures=search is not None):
         for seen in chunk:
             tallies[source].add(seen)
         if search is not None:
             search.add(source, chunk)
     if search is not None:
-        search.conclude(lambda wanted: scan(options, wanted))
-    for source in sorted(sources, key=lambda source: source.stage != "train"):
+        search.conclude(options)
+    for source in sorted(wanted, key=lambda source: source.stage != "train"):
         tallies[source].conclude(options, report)
         report.datasets.append(_summary(source, len(wanted[source]), report.plan.get("tasks", {})))
 
@@ -104,3 +116,68 @@ def _summary(source: Source, read: int, planned: dict[str, Any]) -> dict[str, An
         "read": read,
         "passes": sum(samples) / max(len(source.dataset), 1) if samples and source.stage == "train" else None,
     }
+
+
+class _Tally:
+    """Collects the faults of one dataset, also those that only show across records.
+
+    It keeps two numbers per record, and no text.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.findings: list[Finding] = []
+        self._has_media = False
+        self._indices, self._key_hashes = array("q"), array("Q")
+        self._truncation = {
+            task: Truncation(task, source.name, encoder.max_length)
+            for task, encoder in text_encoders(source).items()
+        }
+
+    def add(self, seen: Seen) -> None:
+        """Count one record."""
+        self.findings += seen.findings
+        if seen.key is None:
+            return
+        self._has_media |= seen.has_media
+        self._indices.append(seen.index)
+        self._key_hashes.append(hash_key(seen.key))
+        for task, (texts, truncated) in seen.texts.items():
+            figure = self._truncation[task]
+            figure.texts += texts
+            figure.truncated += truncated
+            if truncated and len(figure.keys) < _EXAMPLES:
+                figure.keys.append(seen.key)
+
+    def conclude(self, options: PoolOptions, report: Report) -> None:
+        """Add all that was found to `report`. Records with equal keys are read again, to name them."""
+        report.findings += [*self.findings, *self._noted_elsewhere(), *self._duplicates(options)]
+        for figure in self._truncation.values():
+            report.truncation += [figure] if figure.texts else []
+            # Cutting the paragraphs of a corpus is usual. Cutting most captions is not.
+            if self._has_media and figure.truncated > _MOST_TRUNCATED * figure.texts:
+                message = (
+                    f"{figure.truncated / figure.texts:.0%} of the texts are cut at {figure.max_length} "
+                    "tokens, as in this record. Raise the task's MAX_LENGTH, or split the texts."
+                )
+                report.findings.append(
+                    self.source.finding("truncated_text", message, tasks=[figure.task], key=figure.keys[0])
+                )
+
+    def _noted_elsewhere(self) -> list[Finding]:
+        """What the dataset says of the records that were not read."""
+        reported = {finding.message for finding in self.findings}
+        dataset = self.source.dataset
+        problems = dataset.problems() if isinstance(dataset, RegionDataset) else ()
+        return [self.source.finding(*noted_fault(problem)) for problem in problems if problem not in reported]
+
+    def _duplicates(self, options: PoolOptions) -> Iterator[Finding]:
+        _, groups, counts = np.unique(self._key_hashes, return_inverse=True, return_counts=True)
+        suspects = np.asarray(self._indices)[counts[groups] > 1].tolist()
+        firsts: dict[str | None, Seen] = {}
+        for _, chunk in scan(options, {self.source: suspects}):
+            for seen in chunk:
+                if (first := firsts.setdefault(seen.key, seen)) is not seen:
+                    other = ", ".join(filter(None, (f"record {first.index}", first.source, first.file)))
+                    message = f"record {seen.index} has the same key as {other}. Rename or remove one."
+                    yield self.source.finding("duplicate_key", message, **seen.place)

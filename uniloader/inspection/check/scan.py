@@ -1,125 +1,188 @@
-"""Going through datasets with the worker pool, and what only shows across records."""
+"""Reading records in the worker pool, as training would, and noting what is wrong with each."""
 
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from uniloader.datasets.regions.base import RegionDataset
-from uniloader.inspection.check.annotations import noted_fault
-from uniloader.inspection.check.examiner import Examine, ExamineRequest, Seen, text_encoders
-from uniloader.inspection.check.report import Finding, Report, Truncation
+from uniloader.datasets.base import spread_indices
+from uniloader.inspection.check import annotations
+from uniloader.inspection.check.annotations import Geometry
+from uniloader.inspection.check.report import Finding
+from uniloader.inspection.check.similarity import DECODE_SIDE, Signature, signature_of
 from uniloader.inspection.check.sources import Source
+from uniloader.inspection.chunks import in_chunks
+from uniloader.io.images.media import first_location, location_of, read_ahead
+from uniloader.io.storage.errors import MissingFileError
+from uniloader.io.video.clip import Clip
+from uniloader.loader.pipeline.collate import media_group
+from uniloader.loader.pipeline.plan import open_pixels
+from uniloader.loader.pipeline.read import Read, missing_fields, surplus_media
+from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
-from uniloader.utils.errors import printable
-from uniloader.utils.keyed import Permutation, hash_key
+from uniloader.loader.workers.request import Fault, Request, Skip
+from uniloader.structures.record import Record, split_media
+from uniloader.structures.traits import DatasetTraits, TaskTraits
+from uniloader.text.encoding import TextEncoder
+from uniloader.utils import activity
+from uniloader.utils.errors import DataError, ResourceError
 
-SAMPLE_SIZE = 512
-
-_MOST_TRUNCATED = 0.5
-_EXAMPLES = 5
-_RECORDS_AT_ONCE = 64
+_FRAMES_DECODED = 8
 
 
-def sample_of(source: Source, seed: int) -> list[int]:
-    """The indices of up to `SAMPLE_SIZE` random records, in order."""
-    size = len(source.dataset)
-    if size <= SAMPLE_SIZE:
-        return list(range(size))
-    return sorted(Permutation(size, hash_key(seed, "check")).take(np.arange(SAMPLE_SIZE)).tolist())
+@dataclass
+class Seen:
+    """What is known of a record once it has been read."""
+
+    index: int
+    key: str | None
+    file: str | None = None
+    source: str | None = None
+    has_media: bool = False
+    identity: int | None = None
+    signature: Signature | None = None
+    findings: list[Finding] = field(default_factory=list)
+    texts: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By task: how many texts it has, and how many of them are cut."""
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields of a `Finding` that name this record."""
+        return {"key": self.key, "file": self.file, "source": self.source}
+
+
+class _Look(NamedTuple):
+    geometry: Geometry | None = None
+    signature: Signature | None = None
+    fault: tuple[str, str] | None = None
 
 
 def scan(
     options: PoolOptions, wanted: Mapping[Source, Sequence[int]], signatures: bool = False
 ) -> Iterator[tuple[Source, list[Seen]]]:
-    """The wanted records, a few at a time and in order. A terminal shows the progress."""
-    examiners = {
-        f"{number} ({source.name})": (Examine(source.name, source, signatures), indices)
-        for number, (source, indices) in enumerate(wanted.items())
-        if len(indices)
+    """Examine the `wanted` records of each source, and yield what was seen, in order and in chunks."""
+    stages = {
+        f"{number} ({source.name})": Examine(source.name, source, signatures)
+        for number, source in enumerate(wanted)
+        if len(wanted[source])
     }
-    pool = WorkerPool(options, {name: stage for name, (stage, _) in examiners.items()})
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-    )
-    # Without a thread that refreshes it, since workers are forked meanwhile.
-    progress = Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    )
-    with pool, progress:
-        for name, (stage, indices) in examiners.items():
-            bar = progress.add_task(printable(stage.source.name), total=len(indices))
-            starts = range(0, len(indices), _RECORDS_AT_ONCE)
-            for seen in pool.map([ExamineRequest(name, indices[i : i + _RECORDS_AT_ONCE]) for i in starts]):
-                progress.update(bar, advance=len(seen), refresh=True)
-                yield stage.source, seen
+    with WorkerPool(options, stages) as pool:
+        for name, stage in stages.items():
+            source = stage.source
+            for chunk in in_chunks(pool, partial(ExamineRequest, name), wanted[source], source.name):
+                yield source, chunk
 
 
-class Tally:
-    """What was seen of one dataset. It keeps two numbers per record, and no text."""
+def text_encoders(source: Source) -> dict[str, TextEncoder]:
+    """The encoder of each of the source's tasks that has one."""
+    return {name: task.text for name, task in source.tasks.items() if isinstance(task.text, TextEncoder)}
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.findings: list[Finding] = []
-        self._has_media = False
-        self._indices, self._key_hashes = array("q"), array("Q")
-        self._truncation = {
-            task: Truncation(task, source.name, encoder.max_length)
-            for task, encoder in text_encoders(source).items()
-        }
 
-    def add(self, seen: Seen) -> None:
-        """Count one record."""
-        self.findings += seen.findings
-        if seen.key is None:
-            return
-        self._has_media |= seen.has_media
-        self._indices.append(seen.index)
-        self._key_hashes.append(hash_key(seen.key))
-        for task, (texts, truncated) in seen.texts.items():
-            figure = self._truncation[task]
-            figure.texts += texts
-            figure.truncated += truncated
-            if truncated and len(figure.keys) < _EXAMPLES:
-                figure.keys.append(seen.key)
+@dataclass(frozen=True)
+class ExamineRequest(Request[list[Seen]]):
+    """Asks an `Examine` stage about the records at `indices`."""
 
-    def conclude(self, options: PoolOptions, report: Report) -> None:
-        """Add all that was found to `report`. Records with equal keys are read again, to name them."""
-        report.findings += [*self.findings, *self._noted_elsewhere(), *self._duplicates(options)]
-        for figure in self._truncation.values():
-            report.truncation += [figure] if figure.texts else []
-            # Cutting the paragraphs of a corpus is usual. Cutting most captions is not.
-            if self._has_media and figure.truncated > _MOST_TRUNCATED * figure.texts:
-                message = (
-                    f"{figure.truncated / figure.texts:.0%} of the texts are cut at {figure.max_length} "
-                    "tokens, as in this record. Raise the task's MAX_LENGTH, or split the texts."
-                )
-                report.findings.append(
-                    self.source.finding("truncated_text", message, tasks=[figure.task], key=figure.keys[0])
-                )
+    indices: Sequence[int]
 
-    def _noted_elsewhere(self) -> list[Finding]:
-        """What the dataset says of the records that were not read."""
-        reported = {finding.message for finding in self.findings}
-        dataset = self.source.dataset
-        problems = dataset.problems() if isinstance(dataset, RegionDataset) else ()
-        return [self.source.finding(*noted_fault(problem)) for problem in problems if problem not in reported]
+    def run(self, handler: "Examine", skip: Skip) -> list[Seen]:
+        items = handler(handler.read.at(self.indices, skip))
+        return [item.encoded if item.fault is None else handler.unread(item.fault) for item in items]
 
-    def _duplicates(self, options: PoolOptions) -> Iterator[Finding]:
-        _, groups, counts = np.unique(self._key_hashes, return_inverse=True, return_counts=True)
-        suspects = np.asarray(self._indices)[counts[groups] > 1].tolist()
-        firsts: dict[str | None, Seen] = {}
-        for _, chunk in scan(options, {self.source: suspects}):
-            for seen in chunk:
-                if (first := firsts.setdefault(seen.key, seen)) is not seen:
-                    other = ", ".join(filter(None, (f"record {first.index}", first.source, first.file)))
-                    message = f"record {seen.index} has the same key as {other}. Rename or remove one."
-                    yield self.source.finding(
-                        "duplicate_key", message, key=seen.key, file=seen.file, source=seen.source
-                    )
+
+@dataclass
+class Examine(Stage):
+    """A stage that looks for faults in each record, and leaves a `Seen` in the item's `encoded`.
+
+    It follows `Read`, in place of the other stages. With `signatures` it also computes each image's, and so
+    decodes even the images that no task needs.
+    """
+
+    source: Source
+    signatures: bool
+
+    def __post_init__(self) -> None:
+        self.read = Read(self.task_name, DatasetTraits.of(self.source.dataset), TaskTraits(None))
+        self._needs_pixels = any(task.uses_pixels for task in self.source.tasks.values())
+        self._decodes = self.signatures or self._needs_pixels
+        self._looks: dict[Any, _Look] = {}
+
+    def __call__(self, items: list[Item]) -> list[Item]:
+        self._looks.clear()  # kept for one list, as neighbours often share an image
+        records = [item.record for item in items if item.fault is None and self._decodes]
+        with read_ahead([single.image for record in records for single in split_media(record)]):
+            return super().__call__(items)
+
+    def unread(self, fault: Fault) -> Seen:
+        """What is known of a record that failed."""
+        kind = "crash" if fault.blamed else "unreadable_record"
+        finding = self.source.finding(kind, fault.error, key=fault.key)
+        return Seen(fault.dataset_index, fault.key, findings=[finding])
+
+    def apply(self, item: Item) -> None:
+        record, singles = item.record, split_media(item.record)
+        file = first_location(singles[0]) if singles else None
+        source = None if record.source is None else str(record.source)
+        seen = item.encoded = Seen(item.index, record.key, file, source, has_media=bool(singles))
+        seen.identity = media_group(record)
+        look, *more_looks = [self._look_at(single) for single in singles if self._decodes] or [_Look()]
+        seen.signature = look.signature
+
+        def note(kind: str, message: str, **fields: Any) -> None:
+            seen.findings.append(self.source.finding(kind, message, **seen.place, **fields))
+
+        metadata = self.read.metadata(item.index)
+        faults = [one.fault for one in (look, *more_looks) if one.fault and self._needs_pixels]
+        faults += annotations.geometry_faults(record, metadata, look.geometry) if look.geometry else ()
+        faults += annotations.region_faults(record, metadata, look.geometry)
+        for kind, message in (*faults, *annotations.caption_faults(record)):
+            note(kind, message)
+        lacking = {name: missing_fields(record, task.requires) for name, task in self.source.tasks.items()}
+        for absent in dict.fromkeys(name for names in lacking.values() for name in names):
+            note(
+                "empty_caption" if absent == "captions" else "missing_field",
+                f"it has no {absent}. Complete or remove the record.",
+                tasks=[name for name, names in lacking.items() if absent in names],
+            )
+        for name, task in self.source.tasks.items():
+            if problem := surplus_media(record, task):
+                note("unreadable_record", problem, tasks=[name])
+        texts = [caption for caption in record.captions if isinstance(caption, str)]
+        lengths: dict[int, list[int]] = {}
+        for name, encoder in text_encoders(self.source).items():
+            tokenizer = encoder.tokenizer
+            if id(tokenizer) not in lengths:
+                lengths[id(tokenizer)] = [len(tokenizer.tokenize(text)[0]) for text in texts]
+            seen.texts[name] = len(texts), sum(length > encoder.room for length in lengths[id(tokenizer)])
+
+    def _look_at(self, record: Record) -> _Look:
+        if record.image is None or (file := location_of(record.image)) is None:
+            return self._try_to_decode(record)
+        if (same := (file, record.media_id)) not in self._looks:
+            self._looks[same] = self._try_to_decode(record)
+        return self._looks[same]
+
+    def _try_to_decode(self, record: Record) -> _Look:
+        try:
+            return self._decode(record)
+        except (ConnectionError, TimeoutError) as error:
+            raise ResourceError(f"its storage cannot be reached ({error}).") from error
+        except (MissingFileError, FileNotFoundError) as error:
+            return _Look(fault=("missing_file", str(error)))
+        except (DataError, OSError) as error:
+            return _Look(fault=("undecodable", str(error)))
+
+    def _decode(self, record: Record) -> _Look:
+        activity.enter("read")
+        opened: Any = open_pixels(record)
+        height, width = opened.size
+        if isinstance(opened, Clip) and not isinstance(record.video, list | tuple):
+            opened = opened.choose(spread_indices(len(opened.span), _FRAMES_DECODED))
+        activity.enter("decode")
+        pixels, scale_x, scale_y = opened.decode(min(1.0, DECODE_SIDE / min(height, width)))
+        geometry = Geometry((height, width), opened.orientation)
+        if not self.signatures:
+            return _Look(geometry)
+        if pixels.ndim == 4:  # a clip looks like its first, middle and last frames, one below the other
+            pixels = pixels[spread_indices(len(pixels), 3)].reshape(-1, *pixels.shape[2:])
+            return _Look(geometry, signature_of(pixels, *pixels.shape[:2]))
+        return _Look(geometry, signature_of(pixels, height * scale_y, width * scale_x))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from uniloader.config.tasks import task_configs
+from uniloader.engine.startup import all_test_sets
 from uniloader.inspection.check.report import Finding
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.samplers.mixture import MixtureSampler
@@ -37,15 +38,11 @@ class Source:
 
 
 def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
-    """The test sets and then the training data, and a finding for each that is too malformed to open."""
-    tasks = task_configs(run.cfg)
-    uses: list[tuple[str, str | None]] = [
-        (name, split) for name, task in tasks.items() for split in task.TEST
-    ]
-    uses += [(name, None) for name, task in tasks.items() if task.TRAIN]
+    """Open the test sets and then the training data. Return them, and a finding for each that fails."""
+    training = [(name, None) for name, task in task_configs(run.cfg).items() if task.TRAIN]
     sources: dict[Any, Source] = {}
     findings = []
-    for name, split in uses:
+    for name, split in [*all_test_sets(run.cfg), *training]:
         setup = run.task(name, split)
         try:
             parts, task = setup.parts, setup.traits
@@ -64,11 +61,11 @@ def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
 
 
 def _shares(setup: TaskSetup) -> list[float]:
-    """Of each part, in the task's samples."""
+    """The share of the task's samples that each part of its data provides."""
     sizes = np.array([len(part.dataset) for part in setup.parts])
     members = members_of(setup.dataset)
     if setup.stage != "train" or not isinstance(setup.sampler, MixtureSampler):
         return list(sizes / max(sizes.sum(), 1))
     weights, lengths = np.array(setup.cfg.SAMPLER.WEIGHTS), np.array([len(member) for member in members])
-    holders = np.searchsorted(np.cumsum(lengths), np.cumsum(sizes))
-    return list(weights[holders] / weights.sum() * sizes / np.maximum(lengths[holders], 1))
+    member_of_part = np.searchsorted(np.cumsum(lengths), np.cumsum(sizes))
+    return list(weights[member_of_part] / weights.sum() * sizes / np.maximum(lengths[member_of_part], 1))
