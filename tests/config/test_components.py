@@ -143,3 +143,13 @@ def test_the_context_names_are_those_of_the_first_release():
     released = """root_cfg stage topology stream_key batch_size tokenizer metadata dataset train_dataset task
         task_name task_transforms task_weights task_sizes sizing encoders output_dir"""
     assert set(released.split()) == CONTEXT_NAMES
+
+
+@THINGS.register()
+class Chatty:
+    def __init__(self, p: "a probability"):  # noqa: F722
+        self.p = p
+
+
+def test_an_annotation_that_is_no_type_leaves_its_option_unchecked(build):
+    assert build("NAME: Chatty", "P: 0.5").p == 0.5

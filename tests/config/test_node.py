@@ -221,3 +221,11 @@ def test_a_dump_loads_back_equal(load, value):
     again = load(cfg.dump())
     assert repr(again.to_dict()) == repr(cfg.to_dict())
     assert task_config(again, "retrieval").CACHE is None
+
+
+@pytest.mark.parametrize("change", [["MODEL.NAME", "Mine"], ["MODEL.WEIGHTS", "null"], ["SEED", "1"]])
+def test_reserved_options_outlast_any_component(change):
+    cfg = CfgNode(get_cfg())
+    cfg.MODEL = {"NAME": "Other"}
+    cfg.merge_from_list(change)
+    assert cfg.MODEL.WEIGHTS == ""

@@ -39,6 +39,18 @@ def test_batch_frames_counts_a_users_videos(tmp_path, wrapped):
         assert next(loader)[1]["images"].shape == (4, 4, 3, 4, 6)
 
 
+@DATASETS.register()
+class CrashesAtFirst(OnlyInWorkers):
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index else os._exit(1)
+
+
+def test_batch_frames_passes_over_a_record_that_crashes(tmp_path):
+    entry = task(batch=2, data={"NAME": "CrashesAtFirst"}, BATCH_FRAMES=8)
+    with build_train_loader(config(tmp_path, {"a": entry}, NUM_WORKERS=1)) as loader:
+        assert len(next(loader)[1]["keys"]) == 4
+
+
 def test_grouping_by_aspect_reads_no_record_in_the_parent(tmp_path):
     entry = task(data={"NAME": "OnlyInWorkers"}, SAMPLER="AspectGroupSampler")
     with build_train_loader(config(tmp_path, {"a": entry}, NUM_WORKERS=1)) as loader:
@@ -61,15 +73,18 @@ def test_a_transform_after_normalize_may_have_a_method_called_draw(tmp_path):
 
 
 @TASKS.register()
-class Tiles(Echo):
+class PadsItself(Echo):
     def collate(self, items):
-        return {"images": torch.full((len(items), 3, 24, 24), 255, dtype=torch.uint8)}
+        images = torch.zeros((len(items), 3, 16, 16), dtype=torch.uint8)
+        images[..., :12, :12] = 255
+        return {"images": images}
 
 
-def test_a_tasks_own_images_are_normalised_whole(tmp_path):
-    entry = task(TYPE="Tiles", transforms=[{"NAME": "Normalize", "MEAN": 0, "STD": 1}])
+def test_the_padding_of_a_tasks_own_images_is_zero_after_normalize(tmp_path):
+    entry = task(TYPE="PadsItself", transforms=[{"NAME": "Normalize", "MEAN": 0.5, "STD": 0.5}])
     with build_train_loader(config(tmp_path, {"a": entry})) as loader:
-        assert torch.allclose(next(loader)[1]["images"], torch.ones(6, 3, 24, 24))
+        images = next(loader)[1]["images"]
+    assert images[0, 0, 0].tolist() == pytest.approx([1] * 12 + [0] * 4)
 
 
 class _GreyByHeader(BaseHTTPRequestHandler):

@@ -179,7 +179,7 @@ def _annotations(factory: Callable[..., Any]) -> dict[str, Any]:
     function = factory.__init__ if inspect.isclass(factory) else factory
     try:
         return typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):  # names that exist only for a type checker leave the options unchecked
+    except Exception:  # annotations that Python cannot evaluate leave the options unchecked
         written = inspect.signature(factory).parameters.values()
         spellings = (BuildContext, BuildContext | None, "BuildContext", "BuildContext | None")
         return {p.name: BuildContext for p in written if p.annotation in spellings}

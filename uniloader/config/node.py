@@ -36,7 +36,8 @@ class CfgNode(FvcoreCfgNode):
         new_allowed: bool = False,
     ) -> None:
         super().__init__(new_allowed=new_allowed)
-        self.__dict__.update(_origins=dict(getattr(init_dict, "_origins", {})), _defaults={}, _reserved={})
+        self.__dict__.update(_origins=dict(getattr(init_dict, "_origins", {})), _defaults={})
+        self.__dict__["_reserved"] = dict(init_dict._reserved) if isinstance(init_dict, CfgNode) else {}
         self.__dict__["_prefix"] = ".".join(key_list or [])
         for key, value in (init_dict or {}).items():
             self[key] = value
@@ -153,9 +154,6 @@ class CfgNode(FvcoreCfgNode):
                 self[key] = self._merged(self.get(key), new, key, place)
             else:
                 self[key] = self._merged_declared(key, new, place)
-                for option, default in self._reserved.get(key, {}).items():
-                    if self[key].get(option) is None:
-                        self[key][option] = default
             self._origins.update({k: v for k, v in origins.items() if k.partition(".")[0] == key})
 
     def without_nulls(self) -> "CfgNode":
@@ -296,6 +294,10 @@ class CfgNode(FvcoreCfgNode):
         defaults = self.get("TASK_DEFAULTS")
         tasks = {name: defaults for name, task in self.get("TASKS", {}).items() if task is not None}
         self._drop_nulls({"TASKS": tasks} if defaults else None)
+        for key, options in self._reserved.items():
+            for option, default in options.items():
+                if isinstance(self.get(key), CfgNode):
+                    self[key].setdefault(option, default)
 
 
 def _child_nodes(value: Any) -> list[CfgNode]:

@@ -101,6 +101,7 @@ class EvaluationLoader:
                     self._skip(fault)
                 if self._share.topology.world_size > 1 or not host.batch["is_padding"].all():
                     yield self._device_stage(host)
+                del host  # or it would hold its slot during the next fetch
                 activity.begin_batch(self.task_name)
 
     def close(self) -> None:

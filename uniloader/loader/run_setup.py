@@ -25,7 +25,7 @@ from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.read import Read
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
-from uniloader.loader.workers.request import Call
+from uniloader.loader.workers.request import Call, Skip
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
 from uniloader.transforms.canvas import evaluation_forms, flattened
@@ -104,7 +104,10 @@ class RunSetup:
 
     def in_worker(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(*arguments)`, computed in a worker of its own if the run has workers."""
-        with WorkerPool(self.pool_options, {"the setup": functools.partial(function, *arguments)}) as pool:
+        return self._in_worker(functools.partial(_call, function, arguments))
+
+    def _in_worker(self, handler: Callable[[Skip], Any]) -> Any:
+        with WorkerPool(self.pool_options, {"the setup": handler}) as pool:
             return pool.fetch(Call("the setup"))
 
     def _once(self, identity: Any, make: Callable[[], Any]) -> Any:
@@ -146,7 +149,7 @@ class TaskSetup:
         size, cap = self.cfg.BATCH_SIZE, self.cfg.MAX_BATCH_SIZE
         if self.cfg.BATCH_FRAMES:
             chosen = (t.num_frames for t in self.transforms if isinstance(t, SampleFrames))
-            frames = next(chosen, 0) or self.run.in_worker(self.read.probe, {}).video_frames
+            frames = next(chosen, 0) or self.run._in_worker(self.read.probe).video_frames
             size *= max(1, self.cfg.BATCH_FRAMES // (frames or 1))
         return min(size, cap) if cap and self.stage == "train" else size
 
@@ -293,3 +296,7 @@ class TaskSetup:
 
     def _once(self, identity: Any, make: Callable[[], Any]) -> Any:
         return self.run._once((self._for_model, identity), make)
+
+
+def _call(function: Callable[..., Any], arguments: tuple[Any, ...], skip: Skip) -> Any:
+    return function(*arguments)

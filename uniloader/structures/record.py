@@ -1,5 +1,6 @@
 """What a dataset yields and says about itself, and the sample that a record becomes."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -55,6 +56,12 @@ class Record:
     referent: int | None = None
     """The box that the caption refers to."""
     extra: Mapping[str, Any] = field(default_factory=dict)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A user's class may have had fields of these names first, and they keep their meaning.
+        if {"images", "videos"} & {*vars(cls), *inspect.get_annotations(cls)}:
+            cls.has_lists = False  # type: ignore[assignment, method-assign]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key", str(self.key))

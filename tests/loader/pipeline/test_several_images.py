@@ -1,5 +1,6 @@
 """A user's task on records with any number of images and videos."""
 
+import dataclasses
 import itertools
 import json
 import random
@@ -211,6 +212,45 @@ def test_beside_a_dataset_with_lists_all_batches_have_that_form(albums, tmp_path
     data = [{"NAME": name, "FOLDER": str(tmp_path)} for name in ("SometimesBare", "Albums")]
     bare, _, listed, _ = build_test_loader(albums(TYPE=kind, TEST={"val": data}), "t", "val")
     assert bare["image_counts"].tolist() == [0, 1] * 3 and bare.keys() == listed.keys()
+
+
+def test_batch_frames_counts_the_frames_of_listed_videos(albums):
+    cfg = albums([], {"VIDEOS": 1}, BATCH_SIZE=2, BATCH_FRAMES=8)
+    assert RunSetup(cfg).task("t").batch_size == 4
+
+
+@TASKS.register()
+class Replaces(Describe):
+    def encode(self, sample, rng):
+        sample.image = np.zeros((2, 2, 3), np.uint8)
+
+
+def test_an_encode_that_replaces_only_the_first_image_is_refused(albums):
+    with pytest.raises(ConfigError, match="change sample.images"):
+        batches(albums(TYPE="Replaces"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pair(Record):
+    images: int = 2
+
+
+@DATASETS.register()
+class Pairs(Albums):
+    def __getitem__(self, index):
+        return Pair(key=index, image=f"{self.folder}/0-0.png")
+
+
+@TRANSFORMS.register()
+class TwoViews:
+    def __call__(self, sample, rng):
+        sample.images = [sample.image[:5], sample.image[5:]]
+        return sample
+
+
+def test_a_users_own_attributes_called_images_keep_their_meaning(albums):
+    (batch,) = batches(albums(["TwoViews"], {"NAME": "Pairs"}), 1)
+    assert batch["shapes"][0] == [[5, 40, 3], [15, 40, 3]] and "image_counts" not in batch
 
 
 def test_a_row_may_hold_several_records(albums):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import multiprocessing
 import os
 
 import numpy as np
@@ -12,6 +13,7 @@ from uniloader import get_cfg
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Call, Request, WorkerError
+from uniloader.utils import activity
 
 TORCH_TYPES = [
     *(torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float32),
@@ -38,7 +40,7 @@ def pool(handlers, **options):
 
 
 def through_a_worker(value):
-    with pool({"it": lambda: value}, workers=1) as one:
+    with pool({"it": lambda skip: value}, workers=1) as one:
         return one.fetch(Call("it"))
 
 
@@ -105,6 +107,53 @@ def test_held_results_count_against_the_budget(results_in_budget):
             assert all((result == value).all() for value, result in kept)
 
 
+def test_a_result_that_a_forked_child_has_inherited_never_changes():
+    context = multiprocessing.get_context("fork")
+    go_on = context.Event()
+
+    def check_later(result):
+        go_on.wait(60)
+        os._exit(0 if (result.numpy() == 0).all() else 1)
+
+    with pool({"a": 2**20}, workers=1) as one:
+        results = one.map([Filled("a", value) for value in range(20)])
+        child = context.Process(target=check_later, args=(next(results),))
+        child.start()
+        assert [int(result[0]) for result in results] == list(range(1, 20))
+        go_on.set()
+        child.join()
+    assert child.exitcode == 0
+
+
+def test_starting_workers_does_not_keep_a_slot_held():
+    with pool({"a": 2**20}, workers=1) as one:
+        result = one.fetch(Filled("a", 1))
+        assert through_a_worker(5) == 5 and one._held_slots() == 1
+        del result
+        assert one._held_slots() == 0
+
+
+@pytest.mark.parametrize("results_in_budget", [2, 3, 5])
+def test_held_results_leave_room_to_prefetch(results_in_budget):
+    with pool({"a": 2**20}, workers=2, max_bytes=int(results_in_budget * 1.07 * 2**20)) as one:
+        results = one.map([Filled("a", value) for value in range(20)])
+        kept = [next(results) for _ in range(10)]
+        assert len(kept) == 10 and one._pending
+
+
+def test_a_request_that_ignores_what_it_must_skip_ends_with_an_error():
+    def crash(skip):
+        activity.turn_to(3)
+        activity.enter("read")
+        os._exit(1)
+
+    with pool({"a": crash}, workers=1) as one, pytest.raises(RuntimeError, match="record 3: a worker died"):
+        one.fetch(Call("a"))
+
+
 def test_a_bug_names_its_request():
-    with pool({"halves": lambda: 1 / 0}, workers=1) as one, pytest.raises(WorkerError, match="halves: Zero"):
+    with (
+        pool({"halves": lambda skip: 1 / 0}, workers=1) as one,
+        pytest.raises(WorkerError, match="halves: Zero"),
+    ):
         one.fetch(Call("halves"))

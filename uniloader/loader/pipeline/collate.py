@@ -33,7 +33,10 @@ class Encode(Stage):
     def apply(self, item: Item) -> None:
         activity.enter("encode")
         seed_globals(item.key ^ _ENCODE_SALT)
+        image = item.sample.image
         item.encoded = self.task.component.encode(item.sample, item.rng)
+        if item.as_lists and item.sample.image is not image:
+            raise ConfigError("its encode replaced sample.image. With lists, change sample.images or videos.")
 
 
 class Stack(NamedTuple):

@@ -65,49 +65,61 @@ class DeviceStage:
         batch = host.batch if self._device.type == "cpu" else move_to_device(host.batch, self._device)
         own = batch.get("images")
         if self._normalize and isinstance(own, torch.Tensor) and own.dtype == torch.uint8:
-            images = batch["images"] = self._normalize.on_device(own)
-            # Their layout is the task's own. Unless it has a row per sample, all count as the first one's.
-            is_per_sample = len(images) == len(host.keys)
-            self._transform_each(
-                images, [(n,) if is_per_sample else (0, n) for n in range(len(images))], host
-            )
+            batch["images"] = self._normalize.on_device(own)
+            self._finish_images(batch["images"], _stack_of_own(host), host)
         for name, stack in host.stacks.items():
-            batch[name] = self._unpacked(stack, host)
+            batch[name] = self._copied_out(np.asarray(stack.pixels))
+            self._finish_images(batch[name], stack, host)
         return self._task.finish(batch) if self._task.finish else batch
 
-    def _unpacked(self, stack: Stack, host: HostBatch) -> torch.Tensor:
-        pixels = np.asarray(stack.pixels)
+    def _copied_out(self, pixels: Any) -> torch.Tensor:
+        if self._device.type != "cpu":
+            images = torch.from_numpy(pixels).to(self._device)  # blocking, as the slot is about to be reused
+            return self._normalize.on_device(images) if self._normalize else images
+        out = self._buffers.take(pixels.shape, np.float32 if self._normalize else np.uint8)
+        if self._normalize:
+            self._normalize.into(pixels, out)
+        else:
+            np.copyto(out, pixels)
+        return torch.from_numpy(out)
+
+    def _finish_images(self, images: torch.Tensor, stack: Stack, host: HostBatch) -> None:
+        """After `Normalize`: set the padding to zero again, and apply the later transforms in place."""
         if self._normalize is None:
-            return torch.from_numpy(pixels).to(self._device)
-        if self._device.type == "cpu":
-            self._normalize.into(pixels, out := self._buffers.take(pixels.shape, np.float32))
-            images = torch.from_numpy(out)
-        else:  # the copy blocks, as the slot is released on return
-            images = self._normalize.on_device(torch.from_numpy(pixels).to(self._device))
+            return
         for row, (height, width) in enumerate(stack.sizes):
-            if (height, width) != pixels.shape[-2:]:  # padding is zero after normalising, too
+            if (height, width) != images.shape[-2:]:
                 images[row, ..., height:, :] = 0
                 images[row, ..., width:] = 0
-        unpadded = (images[row, ..., :height, :width] for row, (height, width) in enumerate(stack.sizes))
-        self._transform_each(unpadded, stack.owners, host)
-        return images
-
-    def _transform_each(self, images: Any, owners: Sequence[tuple[int, ...]], host: HostBatch) -> None:
-        """Apply the transforms after `Normalize`, in place."""
         if not self._after:
             return
         with preserved_globals():
-            for image, (number, *place) in zip(images, owners, strict=True):
-                record_key, sample_key = host.keys[number]
-                seed_globals(key := hash_key("after Normalize", sample_key, *place))
-                sample, rng = Sample(record=Record(key=record_key), image=image), keyed_rng(key)
-                for transform in self._after:
-                    sample = transform(sample, rng)
-                if sample.image.shape != image.shape:
-                    raise ConfigError(
-                        "a transform after Normalize changed the image's size. Move it before Normalize."
-                    )
-                image.copy_(sample.image)
+            for row, ((height, width), (number, *place)) in enumerate(
+                zip(stack.sizes, stack.owners, strict=True)
+            ):
+                image, (record_key, sample_key) = images[row, ..., :height, :width], host.keys[number]
+                image.copy_(
+                    self._transformed(image, record_key, hash_key("after Normalize", sample_key, *place))
+                )
+
+    def _transformed(self, image: torch.Tensor, record_key: str, key: int) -> torch.Tensor:
+        seed_globals(key)
+        sample, rng = Sample(record=Record(key=record_key), image=image), keyed_rng(key)
+        for transform in self._after:
+            sample = transform(sample, rng)
+        if sample.image.shape != image.shape:
+            raise ConfigError(
+                "a transform after Normalize changed the image's size. Move it before Normalize."
+            )
+        return sample.image
+
+
+def _stack_of_own(host: HostBatch) -> Stack:
+    """A task's own `images` have the batch's `image_sizes` if each sample has one; else they are whole."""
+    images, count = host.batch["images"], len(host.keys)
+    has_sizes = "image_sizes" in host.batch and "image_counts" not in host.batch
+    sizes = host.batch["image_sizes"].tolist() if has_sizes else [images.shape[-2:]] * len(images)
+    return Stack(images, sizes, [(n,) if len(sizes) == count else (0, n) for n in range(len(sizes))])
 
 
 def move_to_device(data: Any, device: torch.device | str) -> Any:

@@ -71,8 +71,9 @@ class Read(Stage):
         return Probe(video_frames, has_lists)
 
     def _frames(self, record: Record) -> int:
-        if record.image is not None or record.video is None:
+        if not (videos := [single for single in split_media(record) if single.image is None]):
             return 0
+        record = videos[0]
         if window := window_of(record):
             return window.length
         is_whole = self.task.keeps_frames and isinstance(record.video, list | tuple)

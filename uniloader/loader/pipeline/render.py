@@ -37,11 +37,12 @@ class Render(Stage):
 
 def gather_media(item: Item) -> None:
     """Hand the rendered images and clips, and the notes on the clips, to the sample that the task encodes."""
-    sample, clips = item.sample, []
-    for media in item.media:
-        if (pixels := media.sample.image) is not None:
-            (sample.images if pixels.ndim == 3 else sample.videos).append(pixels)
-            clips += [media] if pixels.ndim > 3 else []
+    sample, rendered = item.sample, [media for media in item.media if media.sample.image is not None]
+    clips = [media for media in rendered if media.sample.image.ndim > 3]
+    # A user's transform may have put something of its own under these names.
+    if item.as_lists or all(isinstance(own, list) and not own for own in (sample.images, sample.videos)):
+        sample.images = [media.sample.image for media in rendered if media.sample.image.ndim == 3]
+        sample.videos = [media.sample.image for media in clips]
     if not item.as_lists:
         sample.extra.update(item.media[0].notes)
     elif clips:

@@ -86,7 +86,8 @@ class WorkerPool:
         """Return the result of `request`, and start on the `upcoming` ones.
 
         The result's large arrays and tensors lie in a slot of shared memory, which is released when the last
-        reference to them is dropped. A caller that holds too many slots gets copies instead.
+        reference to them is dropped. A caller that holds too many slots gets copies instead, except of
+        what was a `LazyArray`: drop that before the fetch after next.
         """
         if self.options.workers == 0:
             with preserved_globals(), self.options.storage.in_use():
@@ -104,7 +105,9 @@ class WorkerPool:
         done = self._pending.popleft()
         if not isinstance(done.answer, Contents):
             raise done.answer or RuntimeError(f"{request} was not carried out")
-        may_hold = self._held_slots() < min(_MAX_HELD_SLOTS, self._affordable_slots() - 1)
+        may_hold = self._held_slots() < min(
+            _MAX_HELD_SLOTS, self._affordable_slots() // 3
+        )  # the rest prefetch
         return self._slots[done.slot].read(done.answer, copy=not may_hold)
 
     def map(self, requests: Sequence[Request[T]]) -> Iterator[T]:
@@ -148,7 +151,7 @@ class WorkerPool:
 
     def _dispatch(self, request: Request[Any]) -> None:
         if not self._slots:
-            count = self.options.workers * REQUESTS_PER_WORKER + _MAX_HELD_SLOTS
+            count = self.options.workers * REQUESTS_PER_WORKER + _MAX_HELD_SLOTS + 1
             self._slots += [Slot() for _ in range(count)]
         self._pending.append(_Pending(request, self._idle_slots()[0], self._least_busy_worker()))
         self._send(self._pending[-1])
@@ -224,7 +227,7 @@ class WorkerPool:
         sample = "no sample" if index == NO_SAMPLE else f"sample {key}" if key else f"record {index}"
         what = f"{sample}: a worker {event} in the stage {stage or 'idle'}"
         report = f"Rank {self.options.rank}, {pending.request}, {what}"
-        if index == NO_SAMPLE:
+        if index == NO_SAMPLE or index in self.skip[pending.request.name]:  # skipping it has not helped
             self._unexplained_losses += 1
             if self._unexplained_losses >= _MAX_UNEXPLAINED_LOSSES:
                 raise RuntimeError(f"{report}, and so did those before it. See their output above.")

@@ -43,7 +43,7 @@ class Request(Generic[T]):
 
 @dataclass(frozen=True)
 class Call(Request[T]):
-    """Asks for the result of a handler that is a function of no arguments."""
+    """Asks for `handler(skip)`."""
 
-    def run(self, handler: Callable[[], T], skip: Skip) -> T:
-        return handler()
+    def run(self, handler: Callable[[Skip], T], skip: Skip) -> T:
+        return handler(skip)

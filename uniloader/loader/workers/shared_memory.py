@@ -1,8 +1,8 @@
 """Passing any result from a worker to its parent, with its large arrays and tensors in shared memory."""
 
 import errno
+import functools
 import io
-import itertools
 import math
 import mmap
 import os
@@ -21,6 +21,8 @@ from uniloader.utils.errors import ResourceError
 _SHARED_FOLDER = "/dev/shm"
 _LEAST_SHARED_BYTES = 1 << 18  # a smaller array is copied, rather than keep a whole slot in use
 _ALIGNMENT = 64
+
+all_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
 
 
 class LazyArray:
@@ -68,6 +70,7 @@ class Slot:
         self.descriptor = descriptor
         self._mapping: Any = b""
         self._lent: Callable[[], Any] = lambda: None
+        all_slots.add(self)
 
     @property
     def is_held(self) -> bool:
@@ -88,13 +91,17 @@ class Slot:
         return contents
 
     def read(self, contents: Contents, copy: bool) -> Any:
-        """The stored result. Unless they are copied, its large arrays hold the slot until all are dropped."""
+        """Return the stored result. Unless they are copied, its large arrays hold the slot until dropped."""
         memory = self._mapped(contents.total_bytes)
         self._lent = weakref.ref(memory)  # every view and tensor of it keeps this very array alive
-        arrays = memory[: contents.array_bytes]
-        return pickle.loads(
-            memory[contents.array_bytes :], buffers=itertools.repeat(arrays.copy() if copy else arrays)
-        )
+        unpickler = _Unpickler(io.BytesIO(memory[contents.array_bytes :]))
+        unpickler.memory, unpickler.copy = memory, copy
+        return unpickler.load()
+
+    def keep_if_held(self) -> None:
+        """If the slot is held now, never release it."""
+        if (memory := self._lent()) is not None:
+            self._lent = lambda: memory
 
     def empty(self) -> None:
         """Free the memory. Mappings stay usable, since a write grows the file before it touches them."""
@@ -102,7 +109,7 @@ class Slot:
 
     def close(self) -> None:
         """Give the slot up. Arrays that hold it stay valid."""
-        self._mapping = b""
+        self._mapping, self._lent = b"", lambda: None
         os.close(self.descriptor)
 
     def _mapped(self, size: int) -> Any:
@@ -131,9 +138,7 @@ class _Pickler(pickle.Pickler):
     """Leaves the large arrays out of the pickle, and lists them with the places that it gives them."""
 
     def __init__(self, stream: io.BytesIO) -> None:
-        # The one out-of-band buffer stands for the slot's memory, which the reader passes in.
-        self._memory = memory = pickle.PickleBuffer(bytearray())
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=lambda buffer: buffer is not memory)
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[tuple[Any, ...]] = []
         self.array_bytes = 0
 
@@ -149,7 +154,7 @@ class _Pickler(pickle.Pickler):
             place = self.array_bytes, size, shape, obj.dtype
             self.arrays.append((obj, *place))
             self.array_bytes += size + -size % _ALIGNMENT
-            return _view, (self._memory, *place)
+            return _Unpickler.array_at, (place, isinstance(obj, LazyArray))
         if is_array:
             return NotImplemented
         if not size:
@@ -158,6 +163,26 @@ class _Pickler(pickle.Pickler):
         own = bytearray(size)
         _copy(obj, _view(own, 0, size, shape, obj.dtype))
         return _view, (own, 0, size, shape, obj.dtype)
+
+
+class _Unpickler(pickle.Unpickler):
+    memory: Any
+    copy: bool
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is _Unpickler.array_at:  # not as a bound method, whose cycle would keep the slot held
+            return functools.partial(found, self.memory, self.copy)
+        return found
+
+    @staticmethod
+    def array_at(memory: Any, copy: bool, place: tuple[Any, ...], is_lazy: bool) -> Any:
+        offset, size, *form = place
+        return (
+            _view(memory[offset : offset + size].copy(), 0, size, *form)
+            if copy and not is_lazy
+            else _view(memory, *place)
+        )
 
 
 def _view(memory: Any, offset: int, size: int, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -20,7 +20,7 @@ import torch
 from uniloader.config.imports import import_all
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.loader.workers.request import Request, Skip, WorkerError
-from uniloader.loader.workers.shared_memory import Contents, Slot
+from uniloader.loader.workers.shared_memory import Contents, Slot, all_slots
 from uniloader.utils import activity
 from uniloader.utils.errors import UserError
 from uniloader.utils.processes import die_with_parent, keep_freed_memory
@@ -28,6 +28,20 @@ from uniloader.utils.processes import die_with_parent, keep_freed_memory
 # The parent decides when to stop. A signal to the whole group must not end a step half-way.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STACK_SIGNAL = signal.SIGUSR2
+
+
+class _Starting(threading.local):
+    worker = False
+
+
+def _before_fork() -> None:
+    """A child that is no worker may go on reading the batches it inherits, and cannot say when it stops."""
+    for slot in () if _starting.worker else list(all_slots):
+        slot.keep_if_held()
+
+
+_starting = _Starting()
+os.register_at_fork(before=_before_fork)
 
 
 class Message(NamedTuple):
@@ -76,7 +90,11 @@ class Worker:
         self.process = context.Process(
             target=_serve, args=(far_end, inheritance, self.board, generation, tied), daemon=True
         )
-        self.process.start()
+        _starting.worker = True
+        try:
+            self.process.start()
+        finally:
+            _starting.worker = False
         far_end.close()
 
     def send(self, message: Message) -> None:
