@@ -5,8 +5,7 @@ import pytest
 
 from uniloader import ConfigError, DataError, configurable
 from uniloader.config import DataPath, DataPaths, Registry
-from uniloader.config.components import build_component
-from uniloader.config.context import CONTEXT_NAMES, BuildContext, Lazy
+from uniloader.config.components import CONTEXT_NAMES, BuildContext, Lazy, build_component
 from uniloader.config.tasks import task_config
 
 THINGS = Registry("THINGS")

@@ -11,8 +11,7 @@ import torch
 from tests.evaluation import brute_force
 from tests.evaluation.batches import ON, RIDING, WEARING, batch_of, random_scene, rider
 from uniloader import DATASETS, EVALUATORS, CfgNode, ConfigError, DataError, Metadata, Record
-from uniloader.config.components import build_component
-from uniloader.config.context import Lazy
+from uniloader.config.components import Lazy, build_component
 from uniloader.evaluation import SceneGraphEvaluator, scene_graph_scores
 
 KS = (1, 3, 8)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from uniloader import build_train_loader, config, get_cfg
 from uniloader.cli import main
-from uniloader.config.components import Options
-from uniloader.config.context import CONTEXT, CONTEXT_NAMES
+from uniloader.config.components import CONTEXT, CONTEXT_NAMES, Options
 from uniloader.config.registry import Registry
 from uniloader.demo import write_demo
 from uniloader.engine import DefaultTrainer

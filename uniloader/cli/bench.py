@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from uniloader.config.arguments import add_config_arguments, config_from_arguments
+from uniloader.config.arguments import add_config_arguments, load_config
 from uniloader.utils.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Measure the loader and the model, and print the report."""
-    cfg = config_from_arguments(args)
+    cfg = load_config(args.config_file, args.opts)
     if not 0 <= args.seconds < math.inf or args.num_gpus < 1:
         raise ConfigError("give 0 or more --seconds, and 1 or more --num-gpus.")
 

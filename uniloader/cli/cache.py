@@ -5,8 +5,7 @@ Without --config-file, list and clear are about all media caches in CACHE_DIR.
 
 import argparse
 
-from uniloader.config import get_cfg
-from uniloader.config.arguments import add_config_arguments, config_from_arguments
+from uniloader.config.arguments import add_config_arguments, load_config
 from uniloader.utils.errors import ConfigError, printable, suggest
 
 _ACTIONS = ("fill", "list", "clear")
@@ -28,23 +27,13 @@ def run(args: argparse.Namespace) -> None:
             raise ConfigError(f"`uniloader cache` cannot {action}. {suggest(action, _ACTIONS)}")
         args.opts = args.opts if action is None else [action, *args.opts]  # it is the first override's key
         action = "fill" if args.config_file else "list"
-    if args.config_file:
-        cfg = config_from_arguments(args)
-    elif action == "fill" or args.task:
+    if not args.config_file and (action == "fill" or args.task):
         raise ConfigError("that needs a config. Add --config-file.")
-    else:
-        cfg = get_cfg()
-        cfg.merge_from_list(args.opts)
+    cfg = load_config(args.config_file or None, args.opts)
 
-    from uniloader.inspection.caches import (
-        all_stores,
-        clear_stores,
-        describe_stores,
-        fill_caches,
-        stores_of_tasks,
-    )
+    from uniloader.inspection import caches
 
-    for filled in fill_caches(cfg, args.task) if action == "fill" else ():
+    for filled in caches.fill_caches(cfg, args.task) if action == "fill" else ():
         print(printable(str(filled)), flush=True)
-    stores = stores_of_tasks(cfg, args.task) if args.config_file else all_stores(cfg)
-    print(clear_stores(stores) if action == "clear" else describe_stores(stores))
+    stores = caches.stores_of_tasks(cfg, args.task) if args.config_file else caches.all_stores(cfg)
+    print(caches.clear_stores(stores) if action == "clear" else caches.describe_stores(stores))

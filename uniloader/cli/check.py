@@ -5,7 +5,7 @@ The exit status is 0 for no findings, 1 for findings, and 2 for a mistake in the
 
 import argparse
 
-from uniloader.config.arguments import add_config_arguments, config_from_arguments
+from uniloader.config.arguments import add_config_arguments, load_config
 from uniloader.utils.errors import ConfigError
 
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run the check and print its report. Return 1 if it has findings, and 0 if not."""
-    cfg = config_from_arguments(args)
+    cfg = load_config(args.config_file, args.opts)
     if args.exclusions and not args.leaks:
         raise ConfigError(
             "--exclusions names the file that --leaks writes. Add --leaks, or to apply it set EXCLUDE."

@@ -2,7 +2,7 @@
 
 import argparse
 
-from uniloader.config.arguments import config_from_arguments
+from uniloader.config.arguments import load_config
 from uniloader.utils.errors import ConfigError, printable
 
 
@@ -21,11 +21,11 @@ def run(args: argparse.Namespace) -> None:
 
     print(printable(f"Preparing scenes of coloured shapes in {args.output}"), flush=True)
     try:
-        args.config_file = write_demo(args.output)
+        config_file = write_demo(args.output)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise ConfigError(f"cannot write the demo ({error}). Choose another --output.") from error
-    cfg = config_from_arguments(args)
+    cfg = load_config(config_file, args.opts)
     sheet = draw_caption_sheet(cfg, run_config(cfg))
     if sheet is not None:
         print(printable(f"Held-out images with their generated captions: {sheet}"))
-    print(printable(f"The config, to edit and run again: {args.config_file}"))
+    print(printable(f"The config, to edit and run again: {config_file}"))

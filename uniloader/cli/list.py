@@ -2,7 +2,7 @@
 
 import argparse
 
-from uniloader.config import get_cfg
+from uniloader.config.arguments import load_config
 from uniloader.config.imports import run_imports
 from uniloader.utils.errors import printable
 
@@ -19,9 +19,6 @@ def run(args: argparse.Namespace) -> None:
     """Print the catalogue, as text or as Markdown."""
     from uniloader.inspection.catalogue import as_markdown, as_text, catalogue
 
-    cfg = get_cfg()
-    if args.config_file:
-        cfg.merge_from_file(args.config_file)
-    run_imports(cfg)
+    run_imports(load_config(args.config_file or None))
     kinds = catalogue(args.names)
     print(printable(as_markdown(kinds) if args.markdown else as_text(kinds, described=args.names)))

@@ -2,8 +2,7 @@
 
 import argparse
 
-from uniloader.config.arguments import add_config_arguments, config_from_arguments
-from uniloader.inspection.output_file import PAGE_SUFFIXES, checked_output, writing
+from uniloader.config.arguments import add_config_arguments, checked_output, load_config, writing
 from uniloader.utils.errors import printable
 
 
@@ -18,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Write the page, and print its path."""
-    cfg, output = config_from_arguments(args), checked_output(args.output, *PAGE_SUFFIXES)
+    cfg, output = load_config(args.config_file, args.opts), checked_output(args.output)
 
     from uniloader.inspection.preview import preview_page
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from uniloader.inspection.output_file import PAGE_SUFFIXES, checked_output, writing
+from uniloader.config.arguments import PAGE_SUFFIXES, checked_output, writing
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import printable
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Rebuild the step, write its page or its tensors, and print whether it matches the run."""
     folder = Path(args.folder).expanduser().absolute()
-    output = checked_output(args.output or folder / f"replay_{args.step}.html", *PAGE_SUFFIXES, ".pt", ".pth")
+    output = checked_output(args.output or folder / f"replay_{args.step}.html", ".pt", ".pth")
 
     from uniloader.inspection.replay import replay_page, replay_step, save_tensors
 

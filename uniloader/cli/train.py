@@ -2,7 +2,7 @@
 
 import argparse
 
-from uniloader.config.arguments import add_config_arguments, add_run_arguments, config_from_arguments
+from uniloader.config.arguments import add_config_arguments, add_run_arguments, load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Start the ranks, and train or evaluate on each."""
-    config_from_arguments(args)  # a mistake in the YAML shows at once, before torch has loaded
+    load_config(args.config_file, args.opts)  # a mistake in the YAML shows at once, before torch has loaded
 
     from uniloader.engine.launch import launch
     from uniloader.engine.trainer import run_arguments

@@ -1,18 +1,42 @@
-"""Building a component from its mapping. The constructor's signature is the schema."""
+"""Building a component from its mapping and the run's context. The constructor's signature is the schema."""
 
 import inspect
 import os
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from uniloader.config.context import CONTEXT_NAMES, BuildContext
 from uniloader.config.conversion import convert
 from uniloader.config.node import CfgNode
 from uniloader.config.registry import Registry
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, UserError, WrongPathError, nearest, suggest
+from uniloader.utils.topology import Topology
+
+_OF_A_TASK = {
+    *("root_cfg", "stage", "topology", "stream_key", "batch_size", "tokenizer", "metadata"),
+    *("dataset", "train_dataset", "task", "task_name", "task_transforms"),
+}
+CONTEXT = {
+    "DATASETS": {"root_cfg", "stage", "topology", "batch_size", "tokenizer"},
+    "SAMPLERS": _OF_A_TASK,
+    "TRANSFORMS": _OF_A_TASK,
+    "TOKENIZERS": {"root_cfg"},
+    "TASKS": _OF_A_TASK - {"task"},
+    "MIXERS": {"root_cfg", "stage", "topology", "task_weights", "task_sizes"},
+    "CACHES": _OF_A_TASK | {"sizing"},
+    "MODELS": {"root_cfg"},
+    "HEADS": _OF_A_TASK | {"encoders"},
+    "EVALUATORS": _OF_A_TASK | {"output_dir"},
+}
+"""For each kind, the parameters that a run fills in by name, and that are therefore no options.
+
+The table is closed: a new name would capture the option of some user's component. Whatever else a context
+holds is reached through `BuildContext`.
+"""
+CONTEXT_NAMES = frozenset().union(*CONTEXT.values())
 
 _IS_DATA_PATH = object()
 
@@ -21,6 +45,42 @@ DataPath = Annotated[str, _IS_DATA_PATH]
 
 DataPaths = Annotated[str | list[str], _IS_DATA_PATH]
 """Like `DataPath`, for one path or a list."""
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A context value that is costly, and so is made only for a component that asks for it."""
+
+    make: Callable[[], Any]
+
+
+class BuildContext:
+    """All that a run can tell a component. A parameter with this annotation receives it, whatever its name.
+
+    It has an attribute for each context name of the component's kind, such as `stage` or `tokenizer`, and
+    builds the costly ones on first use. Read what you need in the constructor, and do not keep the context.
+    """
+
+    root_cfg: CfgNode
+    """The whole config."""
+    stage: str
+    """`"train"` or `"test"`."""
+    topology: Topology
+    """The `rank`, `world_size` and `local_size`."""
+    in_worker: Callable[..., Any]
+    """For datasets and the parts of a task: `in_worker(function, *args)` calls the function in a worker, and
+    returns its result. Read records that way, so that the files they open are not inherited by a fork."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.__dict__["_values"] = values
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (values := self.__dict__.get("_values", {})):
+            raise AttributeError(f"this component's context has no {name}. {suggest(name, values)}")
+        return value.make() if isinstance(value := values[name], Lazy) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"cannot set {name}: a BuildContext is read-only.")
 
 
 class Options(CfgNode):
@@ -104,7 +164,7 @@ def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[
         Keyword arguments for `factory`.
     """
     context = CONTEXT_NAMES.intersection(context_of(cfg))
-    annotations, skip = _annotations(factory), {*skip, *context_parameters(factory)}
+    annotations, skip = annotations_of(factory), {*skip, *context_parameters(factory)}
     parameters = inspect.signature(factory).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in skip]
     given = [p.name for p in named if p.name not in context and p.name.upper() in cfg]
@@ -136,7 +196,7 @@ def context_of(cfg: CfgNode) -> Mapping[str, Any]:
 
 def context_parameters(function: Callable[..., Any]) -> list[str]:
     """The names of the parameters that are annotated `BuildContext`."""
-    annotations = _annotations(function)
+    annotations = annotations_of(function)
     return [
         name
         for name in inspect.signature(function).parameters
@@ -175,7 +235,8 @@ def _named_context(
     return {name: whole if name in wanted else getattr(whole, name) for name in names}
 
 
-def _annotations(factory: Callable[..., Any]) -> dict[str, Any]:
+def annotations_of(factory: Callable[..., Any]) -> dict[str, Any]:
+    """Return the type of each annotated parameter of a class's constructor, or of a function."""
     function = factory.__init__ if inspect.isclass(factory) else factory
     try:
         return typing.get_type_hints(function, include_extras=True)

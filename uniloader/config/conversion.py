@@ -14,16 +14,14 @@ _MAPPINGS = (dict, collections.abc.Mapping)
 
 
 class _MismatchError(Exception):
-    pass
-
-
-def convert_like(value: Any, default: Any, place: str) -> Any:
-    """`value` as the type of `default`. A default of None takes anything."""
-    return value if default is None else convert(value, type(default), place)
+    """A value cannot be converted to a type without loss."""
 
 
 def convert(value: Any, annotation: Any, place: str) -> Any:
-    """`value` as `annotation`. Types that YAML cannot express are not checked."""
+    """Return `value` converted to the type `annotation`, or raise a `ConfigError` that names `place`.
+
+    Types that YAML cannot express are not checked.
+    """
     try:
         return _convert(value, annotation)
     except _MismatchError:

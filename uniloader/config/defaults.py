@@ -11,7 +11,7 @@ def default_cache_dir() -> str:
 
 
 def get_cfg() -> CfgNode:
-    """A fresh copy of the default config."""
+    """Return a fresh copy of the default config."""
     cfg = CfgNode()
     cfg.VERSION = CONFIG_VERSION  # of the config format
     cfg.IMPORTS = []  # modules, or .py files relative to the YAML, that register components

@@ -8,7 +8,7 @@ from typing import Any
 from fvcore.common.config import CfgNode as FvcoreCfgNode
 
 from uniloader.config import yaml_io
-from uniloader.config.conversion import convert_like
+from uniloader.config.conversion import convert
 from uniloader.config.yaml_io import Located
 from uniloader.utils import paths
 from uniloader.utils.credentials import without_credentials
@@ -145,7 +145,7 @@ class CfgNode(FvcoreCfgNode):
         self._end_merge()
 
     def merge(self, other: Mapping[str, Any]) -> None:
-        """One step of merging. Nulls in open nodes stay behind as marks; `without_nulls` drops them."""
+        """Merge in one mapping. Nulls in open nodes stay behind as marks, which `without_nulls` drops."""
         for key, new in other.items():
             self._refuse_if_frozen(key)
             origins = getattr(other, "_origins", {})
@@ -252,7 +252,8 @@ class CfgNode(FvcoreCfgNode):
         elif new is None:
             return copy.deepcopy(default)
         merged = self._merged(old, new, key, place)
-        return merged if isinstance(old, CfgNode) else convert_like(merged, default, place)
+        takes_anything = isinstance(old, CfgNode) or default is None
+        return merged if takes_anything else convert(merged, type(default), place)
 
     def _merged(self, old: Any, new: Any, key: str, place: str) -> Any:
         if isinstance(old, list | tuple) and isinstance(new, yaml_io.OverridePath):

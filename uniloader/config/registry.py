@@ -17,7 +17,7 @@ class Registry(FvcoreRegistry):
     """A table of components by name. The built-in ones load on first use, and a user's may shadow them.
 
     Args:
-        name: Of the registry, for messages.
+        name: The registry's name, for messages.
         package: The package whose import registers the built-in components.
         must_have: The attributes that each built component needs.
     """

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from uniloader.config.conversion import convert_like
+from uniloader.config.conversion import convert
 from uniloader.config.node import CfgNode
 from uniloader.utils.errors import ConfigError, nearest, suggest
 
@@ -29,7 +29,7 @@ TASK_KEYS: dict[str, Any] = {
 
 
 def task_config(cfg: CfgNode, name: str) -> CfgNode:
-    """The task `name` with every key of `TASK_KEYS` present and checked."""
+    """Return the entry of the task `name`, with every key of `TASK_KEYS` present and checked."""
     if name not in cfg.TASKS:
         raise ConfigError(f"TASKS has no {name}. {suggest(name, cfg.TASKS)}")
     if not isinstance(cfg.TASKS[name], CfgNode):
@@ -49,28 +49,28 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
         if key not in task:
             task[key] = default
         elif isinstance(default, int | float | list):
-            task[key] = convert_like(task[key], default, task.place(key))
+            task[key] = convert(task[key], type(default), task.place(key))
     near = nearest(name, sorted(set(cfg.TASKS) - {name}))  # a typo in an override makes a new, empty task
     _check_values(task, cfg.TASKS.place(name), f" Did you mean {near}?" if near else "")
     return task
 
 
 def task_configs(cfg: CfgNode) -> dict[str, CfgNode]:
-    """The `task_config` of each task, by name. There must be at least one."""
+    """Return the `task_config` of each task, by name. There must be at least one."""
     if not cfg.TASKS:
         raise ConfigError.at(cfg.place("TASKS"), "the config has no task. Add one, with a TYPE and data.")
     return {name: task_config(cfg, name) for name in cfg.TASKS}
 
 
 def require_at_least(node: CfgNode, key: str, least: float) -> Any:
-    """The number under `key`, which must be finite and no less than `least`."""
+    """Return the number under `key`, which must be finite and no less than `least`."""
     if not math.isfinite(node[key]) or node[key] < least:
         raise ConfigError.at(node.place(key), f"{node[key]} is out of range. Give {least} or more.")
     return node[key]
 
 
 def require_choice(node: CfgNode, key: str, choices: Any) -> Any:
-    """The name under `key`, which must be among `choices`."""
+    """Return the name under `key`, which must be among `choices`."""
     if node[key] not in choices:
         raise ConfigError.at(node.place(key), f"unknown value {node[key]!r}. {suggest(node[key], choices)}")
     return node[key]
@@ -81,7 +81,5 @@ def _check_values(task: CfgNode, place: str, hint: str) -> None:
         raise ConfigError.at(place, f"the task has no TYPE. Add one, such as `TYPE: Caption`.{hint}")
     if not task.TRAIN and not task.TEST:
         raise ConfigError.at(place, f"the task has no data. Add TRAIN, or TEST.{hint}")
-    for key in ("BATCH_FRAMES", "MAX_BATCH_SIZE"):
-        require_at_least(task, key, 0)
-    for key, least in {"WEIGHT": 0, "LOSS_WEIGHT": 0, "BATCH_SIZE": 1, "TEST_BATCH_SIZE": 0}.items():
-        require_at_least(task, key, least)
+    for key in ("BATCH_FRAMES", "MAX_BATCH_SIZE", "WEIGHT", "LOSS_WEIGHT", "BATCH_SIZE", "TEST_BATCH_SIZE"):
+        require_at_least(task, key, 1 if key == "BATCH_SIZE" else 0)

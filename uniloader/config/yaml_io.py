@@ -34,11 +34,11 @@ class OverridePath(Located):
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """A safe loader of our own, so that the rules below do not change PyYAML's for other code."""
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """The dumper whose text `_Loader` reads back."""
 
 
 def _construct_tuple(loader: Any, node: Any) -> Any:
@@ -66,17 +66,17 @@ _Dumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar(_TU
 
 
 def dump(tree: Mapping[str, Any], **kwargs: Any) -> str:
-    """Plain data as YAML text."""
+    """Return plain data as YAML text."""
     options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, **kwargs}
     return yaml.dump(tree, Dumper=_Dumper, **options)
 
 
 def load_with_bases(path: str) -> list[Located]:
-    """The file after all its bases, depth first and left to right. A shared base comes only once."""
+    """Load a file's bases, depth first and left to right, and then the file. A shared base comes once."""
     layers: dict[str, Located] = {}
 
     def visit(file: str, chain: tuple[str, ...], named_at: str) -> None:
-        file = recipe_file(file, named_at) if file.startswith(SCHEME) else file
+        file = _recipe_file(file, named_at) if file.startswith(SCHEME) else file
         identity = os.path.realpath(file)
         if identity in map(os.path.realpath, chain):
             raise ConfigError(f"{named_at}the bases form a cycle: {' -> '.join((*chain, file))}. Break it.")
@@ -96,12 +96,12 @@ def load_with_bases(path: str) -> list[Located]:
 
 
 def absolute_imports(names: list[Any], file: str) -> list[Any]:
-    """`names` with each .py file located from `file`, or with "" from the working directory."""
+    """Return `names` with each .py file made absolute: from `file`, or for "" from the current folder."""
     return [os.path.abspath(_beside(file, n)) if str(n).endswith(".py") else n for n in names]
 
 
 def override_pairs(arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Each (dotted key, value) of overrides that are written as `KEY VALUE` or as `KEY=VALUE`."""
+    """Yield the (dotted key, value) of overrides that are written as `KEY VALUE` or as `KEY=VALUE`."""
     remaining = list(arguments)
     while remaining:
         key, equals, value = str(remaining.pop(0)).partition("=")
@@ -111,7 +111,7 @@ def override_pairs(arguments: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def parse_override(text: str, dotted: str) -> Any:
-    """The value that `text` would have in a file. Free text, such as `a: b` or `{0..9}.tar`, stays text."""
+    """Parse an override's value as a file's. Free text, such as `a: b` or `{0..9}.tar`, stays text."""
     structured = re.fullmatch(r"""\[.*\]|\{\s*\}|\{.*:.*\}|\(.*\)|".*"|'.*'""", text.strip(), re.DOTALL)
     if structured or re.fullmatch(r"[\w.+~-]*[\w~]", text):
         return _parse(text, None, dotted)
@@ -119,7 +119,7 @@ def parse_override(text: str, dotted: str) -> Any:
 
 
 def nest(dotted: str, value: Any) -> OverridePath:
-    """`value` inside a mapping for each part of the key `dotted`."""
+    """Wrap `value` in a mapping for each part of the key `dotted`."""
     for key in reversed(dotted.split(".")):
         value = OverridePath({key: value}, {key: f"override {dotted}"})
     return value
@@ -208,14 +208,14 @@ def _merged_anchors(node: yaml.MappingNode) -> list[yaml.MappingNode]:
 
 
 def recipes() -> dict[str, Path]:
-    """Each recipe's file, by its name with the scheme."""
+    """Return each recipe's file, by its name with the scheme."""
     package = Path(__file__).resolve().parents[1]
     # Building a wheel copies them into the package. A checkout has them at its root.
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
     return {SCHEME + file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*.yaml"))}
 
 
-def recipe_file(name: str, named_at: str = "") -> str:
+def _recipe_file(name: str, named_at: str) -> str:
     """The file of the recipe `name`. An error begins with `named_at`."""
     known = recipes()
     if name not in known:

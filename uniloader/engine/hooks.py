@@ -12,11 +12,10 @@ from typing import Any
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.distributed.preemption import stop_if_asked
 from uniloader.engine.reporting.writers import EventWriter
-from uniloader.engine.train_loop import HookBase
+from uniloader.engine.train_loop import HookBase, leaves
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import suggest
-from uniloader.utils.trees import leaves
 
 __all__ = [
     "BestCheckpointer",

@@ -5,13 +5,13 @@ from typing import Any
 
 from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.distributed.preemption import stop_if_asked
+from uniloader.engine.train_loop import leaves
 from uniloader.evaluation import inference_on_dataset
 from uniloader.loader import move_to_device
 from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.structures import Evaluator
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
-from uniloader.utils.trees import leaves
 
 Evaluators = Mapping[str, Evaluator] | Sequence[Evaluator] | Evaluator | None
 

@@ -14,9 +14,9 @@ from uniloader.config.components import located
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine.distributed.parallel import unwrapped
+from uniloader.engine.train_loop import leaves
 from uniloader.loader import MetaLoader
 from uniloader.utils.errors import ConfigError, suggest
-from uniloader.utils.trees import leaves
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The loop, its hooks, and the scalars that they share. It assumes nothing about models or data."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -20,6 +20,13 @@ def get_event_storage() -> "EventStorage":
     if not _storages:
         raise RuntimeError("get_event_storage() works only inside `with EventStorage(...)`.")
     return _storages[-1]
+
+
+def leaves(tree: Mapping[Any, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Flatten nested mappings, such as results: yield each value after the keys that lead to it."""
+    for key, value in tree.items():
+        keys = (*above, str(key))
+        yield from leaves(value, keys) if isinstance(value, Mapping) else [(keys, value)]
 
 
 class EventStorage:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from uniloader.config import EVALUATORS, CfgNode
-from uniloader.config.arguments import config_from_arguments
+from uniloader.config.arguments import load_config
 from uniloader.config.components import located
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine import hooks, solver, startup
@@ -275,7 +275,7 @@ def run_arguments(args: argparse.Namespace) -> None:
     # A launcher that restarts a job repeats its first command line, which may lack --resume.
     restarts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
     resume = args.resume or (any(map(int, restarts)) and not args.eval_only)
-    run_config(config_from_arguments(args), resume, args.eval_only)
+    run_config(load_config(args.config_file, args.opts), resume, args.eval_only)
 
 
 def _evaluate_only(cfg: CfgNode, resume: bool) -> Results:

@@ -44,7 +44,7 @@ _WARM_UP_ROUNDS = 2
 
 @dataclass
 class TaskTimes:
-    """Seconds per batch. Each of the `stages` is the time of the one process that does it."""
+    """One task's times, in seconds per batch. Each of the `stages` is timed in the process that does it."""
 
     name: str
     weight: float
@@ -63,7 +63,7 @@ class Measurement:
     tasks: list[TaskTimes]
     device: str
     cores: int
-    """That one rank may count on."""
+    """The cores that one rank may count on."""
     workers: int
     decode: str
     precision: str
@@ -72,7 +72,7 @@ class Measurement:
 def measure(
     cfg: CfgNode, tasks: Sequence[str] = (), seconds: float = 3.0, model: bool = True, ranks: int = 1
 ) -> Measurement:
-    """Each task alone, as the first of `ranks` on this machine. The model runs while no worker does."""
+    """Time each task alone, as the first of `ranks` on this machine. No worker runs beside the model."""
     run = RunSetup(cfg, Topology(0, ranks))
     setups = [run.task(name) for name in chosen_tasks(cfg, tasks)]
     setups = [setup for setup in setups if setup.cfg.TRAIN and (setup.cfg.WEIGHT > 0 or tasks)]
@@ -89,7 +89,10 @@ def measure(
 
 @dataclass(frozen=True)
 class _TimedRequest(Request[tuple[HostBatch, dict[str, float]]]):
-    """Sends along what its process has spent since its last batch, so that that one's stacking counts too."""
+    """Asks for a batch, and for the time that each stage took in the worker.
+
+    The times run from the worker's previous batch, so that the stacking of that one counts too.
+    """
 
     number: int
     seed: int
@@ -109,7 +112,7 @@ def _time_loader(
     faults: list[Fault] = []
 
     def one_round() -> Batch:
-        """A batch from each worker: they tend to finish together, so a part of a round would mislead."""
+        """Fetch a batch from each worker. They tend to finish together, so less would mislead."""
         for number in itertools.islice(numbers, per_round):
             upcoming = (_TimedRequest(name, later, seed) for later in itertools.count(number + 1))
             host, laps = pool.fetch(_TimedRequest(name, number, seed), upcoming)
@@ -138,15 +141,14 @@ def _time_loader(
         activity.stop_laps()
     stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
     samples = setup.batch_size // setup.topology.world_size
-    return TaskTimes(
-        name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, setup.cache, len(faults)
-    ), batch
+    times = TaskTimes(name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, setup.cache, len(faults))
+    return times, batch
 
 
 def _time_model(
     cfg: CfgNode, measured: Sequence[tuple[TaskTimes, Batch]], device: torch.device, seconds: float
 ) -> None:
-    """Forward, backward and update, as in training."""
+    """Time the model's forward pass, backward pass and update on each task's batch, as in training."""
     dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
     model = DefaultTrainer.build_model(cfg).to(device).train()
     optimizer = DefaultTrainer.build_optimizer(cfg, model)
@@ -241,20 +243,16 @@ def _advice(measurement: Measurement, stage: str) -> Iterator[str]:
 
 
 def _advice_on_task(task: TaskTimes, stage: str, exact: bool) -> Iterator[str]:
-    key = f"TASKS.{task.name}"
+    key, decodes = f"TASKS.{task.name}", task.stages["decode"] > 0
     if task.stages["cache"] and stage in ("read", "decode", "cache"):
         yield f"The cache of {task.name} is cold or full. Run `uniloader cache`, or raise {key}.CACHE.MAX_GB."
-    elif stage == "read" and task.stages["decode"]:
+    elif stage == "read" and decodes:
         if task.cache is None:
             yield f"{key}.CACHE OriginalCache keeps slow or remote files on this machine."
             yield "For remote files, a higher STORAGE.CONCURRENCY keeps more reads in flight."
         else:
             yield f"{key}.CACHE.FOLDER under /dev/shm keeps the cache in memory."
-    elif (
-        stage in ("decode", "transform")
-        and task.stages["decode"]
-        and not isinstance(task.cache, ShrinkingCache)
-    ):
+    elif stage in ("decode", "transform") and decodes and not isinstance(task.cache, ShrinkingCache):
         yield f"{key}.CACHE ResizedCache decodes and resizes each large image only once."
         if exact:
             yield "DATALOADER.DECODE fast decodes at a smaller scale, and resizes once."

@@ -14,15 +14,13 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from uniloader import config
-from uniloader.config.components import _annotations, context_parameters
-from uniloader.config.context import CONTEXT
+from uniloader.config.components import CONTEXT, annotations_of, context_parameters
 from uniloader.config.registry import BUILT_IN
 from uniloader.config.yaml_io import recipes
 from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError, suggest
 
 RECIPES = "RECIPES"
-
 
 _WIDTH = 110
 _NOTES = {
@@ -52,7 +50,7 @@ class Entry(NamedTuple):
     description: str
     options: Sequence[Option] = ()
     module: str | None = None
-    """Of a component that is not built in."""
+    """The module of a component that is not built in."""
     inherited: Sequence[tuple[str, str]] = ()
     """The name and description of each base class that explains some of the options."""
 
@@ -91,7 +89,7 @@ def _own_description(component: Any) -> str:
 
 
 def _options(factory: Any, context: set[str]) -> list[Option]:
-    annotations, options = _annotations(factory), {}
+    annotations, options = annotations_of(factory), {}
     for p in inspect.signature(factory).parameters.values():
         annotation, name = annotations.get(p.name), p.name.upper()
         is_named = p.name not in context and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
@@ -123,10 +121,10 @@ def _options_read(factory: Any) -> dict[str, str | None]:
         match node:
             case ast.Call(ast.Attribute(ast.Name(of), method), arguments) if of == cfg:
                 match arguments:
+                    case [ast.Constant(str(name)), ast.Constant(default)] if method in ("get", "path"):
+                        read[name] = _as_yaml(default)
                     case [ast.Constant(str(name)), own] if method in ("get", "path"):
-                        read[name] = (
-                            _as_yaml(own.value) if isinstance(own, ast.Constant) else ast.unparse(own)
-                        )
+                        read[name] = ast.unparse(own)
                     case [*_, ast.Constant(str(name))]:
                         read.setdefault(name, "null" if method == "get" else None)
             case ast.Subscript(ast.Name(of), ast.Constant(str(name))) | ast.Attribute(ast.Name(of), name):

@@ -21,7 +21,7 @@ _MEASURED_RECORDS = 500
 
 
 def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) -> str:
-    """The first `samples` of each task's first `batches`, as a lone rank gets them."""
+    """Return the HTML page of the first `samples` of each task's first `batches`, on a lone rank."""
     if min(batches, samples) < 1:
         raise ConfigError(f"cannot show {samples} samples of {batches} batches. Ask for 1 or more of each.")
     run = RunSetup(cfg)
@@ -42,7 +42,7 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
 def _first_batches(
     setups: dict[str, TaskSetup], trained: list[str], seed: int, batches: int, samples: int
 ) -> Iterator[tuple[str, Rebuilder, dict[str, Rebuilt]]]:
-    """Of each task that trains, and of each test set of the others."""
+    """Yield (title, rebuilder, batches) for each task that trains, and each test set of the others."""
     for name, setup in setups.items():
         if name in trained:
             rebuilder = Rebuilder(setup)
@@ -109,7 +109,6 @@ def _text_lengths(name: str, rebuilder: Rebuilder) -> Html | None:
         return None
     title = f"{name}, {len(records):,} records"
     if limit := setup.traits.text.max_length if isinstance(setup.traits.text, TextEncoder) else None:
-        title += (
-            f": {sum(length > limit for length in lengths) / len(lengths):.1%} of texts are cut at {limit}"
-        )
+        cut = sum(length > limit for length in lengths)
+        title += f": {cut / len(lengths):.1%} of texts are cut at {limit}"
     return histogram(title, lengths, limit)

@@ -32,9 +32,9 @@ class Rebuilt:
     substitutes: Sequence[bool]
 
     def provenance(self, row: int) -> dict[str, Any]:
-        """Where a sample came from and what the transforms chose for it, in builtins.
+        """Return where a sample came from and what the transforms chose for it, in builtins.
 
-        That is told of its first image or clip. Any others are listed under `more_media`.
+        The top level describes its first image or clip. Any others are listed under `more_media`.
         """
         item = self.items[row]
         first, *others = map(_media_provenance, item.media)
@@ -68,7 +68,7 @@ class Rebuilder:
         self._device_stage = build_device_stage(setup, "cpu", Buffers())
 
     def training_batch(self, request: BatchRequest, skip: Skip) -> Rebuilt:
-        """The requested batch, with substitutes for the records in `skip` and for those that fail."""
+        """Make the requested batch, with substitutes for the records in `skip` and for those that fail."""
         with self._as_a_worker():
             rows, faults = self._stream.load(request, skip)
             items = [item for row in rows for item in row]
@@ -78,7 +78,7 @@ class Rebuilder:
         return Rebuilt(self.setup, batch, items, faults, substitutes)
 
     def first_records(self, count: int) -> Rebuilt:
-        """A batch of those among the dataset's first `count` records that can be loaded."""
+        """Make a batch of those among the dataset's first `count` records that can be loaded."""
         indices = range(min(count, len(self.setup.dataset)))
         with self._as_a_worker():
             tried = self.pipeline.load([(i, hash_key(self.setup.name, i)) for i in indices], {})
@@ -87,12 +87,12 @@ class Rebuilder:
         return Rebuilt(self.setup, batch, items, [i.fault for i in tried if i.fault], [False] * len(items))
 
     def records(self, indices: Sequence[int]) -> list[Record]:
-        """Those of the records at `indices` that can be read."""
+        """Return those of the records at `indices` that can be read."""
         with self._as_a_worker():
             return [item.record for item in self.pipeline.read.at(indices, {}) if item.fault is None]
 
     def fingerprint(self, skip: Skip) -> dict[str, Any]:
-        """The dataset's fingerprint, as a loader's state has it."""
+        """Return the dataset's fingerprint, as a loader's state has it."""
         with self._as_a_worker():
             return FingerprintRequest(self.setup.name).run(self, skip)
 

@@ -68,11 +68,11 @@ def replay_step(
     only_rank: int | None = None,
     force: bool = False,
 ) -> Replay:
-    """The step as the last attempt to do it saw it. Unless forced, any difference from that is an error."""
+    """Rebuild a step as the last attempt to do it saw it. Without `force`, any difference is an error."""
     attempts = read_attempts(run)
     attempt = _attempt_that_did(step, attempts, attempt_number)
-    receipts = attempt.rows_of(step, 0)
-    task = attempt.tasks[receipts[0]["task"]]
+    rows = attempt.rows_of(step, 0)
+    task = attempt.tasks[rows[0]["task"]]
     replay = Replay(run, step, attempt, task["name"], notes=_other_attempts(step, attempt, attempts))
 
     def object_to(problem: str) -> None:
@@ -92,7 +92,7 @@ def replay_step(
         if not replay.batches and not same_data(task["data"], rebuilder.fingerprint(faults)):
             object_to(f"the data of task {replay.task} has changed")
         own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.rows_of(step, rank)}
-        for number in receipts["batch"].tolist():
+        for number in rows["batch"].tolist():
             expected = own.get(number)
             rebuilt = _rebuild(
                 rebuilder, BatchRequest(replay.task, number, attempt.seed, step), faults, expected

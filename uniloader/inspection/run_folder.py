@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.config import CfgNode, get_cfg
+from uniloader.config import CfgNode
+from uniloader.config.arguments import load_config
 from uniloader.engine.reporting import history
 from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME
 from uniloader.loader.workers.request import Fault
@@ -57,11 +58,7 @@ class Attempt:
 
     def config(self, overrides: Sequence[str]) -> CfgNode:
         """Return the attempt's config, set to decode video on the CPU, with the `KEY VALUE` overrides."""
-        cfg = get_cfg()
-        cfg.merge_from_file(self.folder / history.CONFIG_NAME)
-        cfg.merge_from_list(["VIDEO.DEVICE", "cpu", *overrides])
-        cfg.freeze()
-        return cfg
+        return load_config(self.folder / history.CONFIG_NAME, ["VIDEO.DEVICE", "cpu", *overrides])
 
 
 def read_attempts(run: Path) -> list[Attempt]:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 
 from uniloader.config import MIXERS, CfgNode
-from uniloader.config.components import build_component, located
-from uniloader.config.context import Lazy
+from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.loader.evaluation_loader import EvaluationLoader, EvaluationShare

@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from uniloader.config import CACHES, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
-from uniloader.config.components import build_component, located
-from uniloader.config.context import Lazy
+from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.datasets.build import build_dataset

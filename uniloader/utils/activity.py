@@ -33,14 +33,14 @@ def post_to(board: Board) -> None:
 
 
 def begin_batch(task: str) -> None:
-    """In the consuming process: begin to fetch a batch of `task`, and then to use it."""
+    """Note that the consuming process begins to fetch a batch of `task`, and then to use it."""
     global _task
     _task = task
     turn_to(NO_SAMPLE)
 
 
 def current() -> tuple[str, Board]:
-    """The task of the batch last begun, and what this process is doing."""
+    """Return the task of the batch last begun, and the board that says what this process is doing."""
     return _task, _board
 
 
@@ -52,14 +52,18 @@ def turn_to(index: int, key: str = "") -> None:
 
 def enter(stage: str, timed: bool = True) -> None:
     """Begin a stage of the work, such as read or decode. Only a `timed` one can hang; "" is idle."""
+    global _lap
     still_alive()
     _board.stage, _board.is_timed = stage.encode(), timed and stage != ""
     if _laps is not None:
-        _end_lap(_laps, stage)
+        (ended, start), now = _lap, time.perf_counter()
+        _lap = stage, now
+        if ended:
+            _laps[ended] = _laps.get(ended, 0.0) + now - start
 
 
 def take_laps() -> dict[str, float]:
-    """The seconds of each stage that has ended since the last call. The first call starts the clock."""
+    """Return the seconds of each stage that has ended since the last call. The first starts the clock."""
     global _laps
     laps, _laps = _laps or {}, {}
     return laps
@@ -71,13 +75,6 @@ def stop_laps() -> None:
     _laps, _lap = None, ("", 0.0)
 
 
-def _end_lap(laps: dict[str, float], next_stage: str) -> None:
-    global _lap
-    (stage, start), _lap = _lap, (next_stage, time.perf_counter())
-    if stage:
-        laps[stage] = laps.get(stage, 0.0) + _lap[1] - start
-
-
 def still_alive() -> None:
-    """Call this while waiting on purpose, as for a store that is down, so as not to be taken for hung."""
+    """Note progress, so that a process that waits on purpose, as for a store, is not taken for hung."""
     _board.last_progress = time.monotonic()

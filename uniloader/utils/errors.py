@@ -17,7 +17,8 @@ class ConfigError(UserError, ValueError):
     @classmethod
     def at(cls, place: str, problem: str) -> "ConfigError":
         """Return the error for a `problem` at a `place` in the config, as `CfgNode.place` gives it."""
-        (error := cls(f"{place}: {problem}")).place = place
+        error = cls(f"{place}: {problem}")
+        error.place = place
         return error
 
 
@@ -34,14 +35,14 @@ class ResourceError(UserError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The `known` name that `name` is most likely a misspelling of, if any."""
+    """Return the `known` name that `name` is most likely a misspelling of, if any."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the `known` names, or else lists them."""
+    """Return a sentence that offers the nearest of the `known` names, or else lists them."""
     names = sorted(set(known))
     if match := nearest(name, names):
         return f"Did you mean {match}?"
@@ -49,5 +50,5 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that users' data cannot drive a terminal."""
+    """Return `text` with control characters spelt out, so that users' data cannot drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

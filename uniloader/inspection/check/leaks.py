@@ -9,13 +9,12 @@ import numpy as np
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Excluding, Exclusion
 from uniloader.inspection.check.report import Finding
-from uniloader.inspection.check.scan import Seen, scan
+from uniloader.inspection.check.scan import Seen, Source, scan
 from uniloader.inspection.check.similarity import HashIndex, Signature, look_alike
-from uniloader.inspection.check.sources import Source
 from uniloader.loader.workers.pool import PoolOptions
 
 _Matches = dict[int, str]
-"""How each test image matched, by its row."""
+"""For a training record: the row of each test image that it matches, and the kind of match."""
 
 _MOST_PAIRS = 8  # per training record, or a placeholder image would pair all with all
 _WORDS = {"identity": "is the image of", "content": "has the pixels of", "perceptual": "looks the same as"}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from uniloader.inspection.output_file import writing
+from uniloader.config.arguments import writing
 from uniloader.utils.credentials import redact, without_credentials
 from uniloader.utils.errors import printable
 from uniloader.utils.tables import format_table

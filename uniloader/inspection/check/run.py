@@ -14,8 +14,7 @@ from uniloader.inspection.check.annotations import noted_fault
 from uniloader.inspection.check.dry_run import DryRun
 from uniloader.inspection.check.leaks import LeakSearch
 from uniloader.inspection.check.report import Finding, Report, Truncation
-from uniloader.inspection.check.scan import Seen, scan, text_encoders
-from uniloader.inspection.check.sources import Source, open_sources
+from uniloader.inspection.check.scan import Seen, Source, open_sources, scan, text_encoders
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import PoolOptions
 from uniloader.utils import paths

@@ -32,11 +32,11 @@ class Signature(NamedTuple):
     """What an image looks like, in three degrees of detail."""
 
     content: bytes
-    """Equal for equal pixels."""
+    """A hash that is equal for equal pixels."""
     bits: int | None
     """A 64-bit DCT hash, which finds candidates. None for a blank image, whose bits would be noise."""
     thumbnail: Pixels
-    """Settles whether a candidate is the same image."""
+    """A tiny copy, which settles whether a candidate is the same image."""
 
 
 def signature_of(pixels: Pixels, height: float, width: float) -> Signature:

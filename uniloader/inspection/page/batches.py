@@ -50,6 +50,8 @@ def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html
 
 
 class _Card:
+    """The view of one sample, made from its part of each of the batch's values."""
+
     def __init__(self, rebuilt: Rebuilt, row: int) -> None:
         self._rebuilt, self._row, self._setup = rebuilt, row, rebuilt.setup
         self._sample = rebuilt.items[row].sample
@@ -65,9 +67,8 @@ class _Card:
             is_text = self._has_tokens and name in _TEXT_KEYS and getattr(value, "shape", None) == ids.shape
             if name in _LOADERS_KEYS or name == index_key or is_text:
                 continue
-            if (counts := batch.get(_COUNTED_BY.get(name, ""))) is not None and _length(
-                value
-            ) == counts.sum():
+            counts = batch.get(_COUNTED_BY.get(name, ""))
+            if counts is not None and _length(value) == counts.sum():
                 own = value.split(counts.tolist())[row] if isinstance(value, torch.Tensor) else ()
                 self._values.update({f"{name} {number}": one for number, one in enumerate(own)})
             elif _length(value) == count:
@@ -76,16 +77,14 @@ class _Card:
                 self._values[name] = [value[number] for number in self._text_rows]
 
     def html(self) -> Html:
-        """Each view takes the values that it shows, and the rest are listed."""
+        """Return the card. Each part of it takes the values that it shows, and the rest are listed."""
         sample, batch = self._sample, self._rebuilt.batch
-        regions = self._take_regions()
+        regions, is_substitute = self._take_regions(), self._rebuilt.substitutes[self._row]
         images = [*map(self._original, self._rebuilt.items[self._row].media), *self._take_images(regions)]
         return tag(
             "article",
             tag("div", images, class_="images") if any(images) else None,
-            notices(["A substitute for a record that failed."])
-            if self._rebuilt.substitutes[self._row]
-            else None,
+            notices(["A substitute for a record that failed."]) if is_substitute else None,
             _texts(sample),
             _token_rows(batch, self._text_rows, self._setup.tokenizer) if self._has_tokens else None,
             _relation_list(regions) if regions.relations else None,
@@ -193,7 +192,7 @@ def _word(tokenizer: Tokenizer, token: int) -> str:
 
 
 def _regions(target: Mapping[str, Any], metadata: Metadata, referent: int | None, ids: Any = None) -> Regions:
-    """`ids` are the boxes' rows in the record, so that a box keeps its number and colour after a crop."""
+    """The regions to draw. `ids`, the boxes' rows in the record, keep numbers and colours after a crop."""
     boxes, labels, relations = (_as_list(target.get(name)) for name in ("boxes", "labels", "relations"))
     numbers = list(range(len(boxes))) if ids is None else [int(number) for number in ids]
     names = [_name(metadata.class_names, label) for label in labels] if len(labels) == len(boxes) else []
