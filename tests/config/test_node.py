@@ -180,12 +180,12 @@ def test_a_frozen_config_refuses_changes(load, change):
 def test_a_copy_is_independent_and_remembers_everything(load, duplicate):
     cfg = load(CONFIG)
     cfg.freeze()
-    twin = duplicate(cfg)
-    assert twin == cfg and twin.is_frozen()
-    assert twin.TASKS.caption.place("TRAIN").endswith("main.yaml:12: TASKS.caption.TRAIN")
-    twin.defrost()
-    twin.merge_from_list(["TASK_DEFAULTS.TRANSFORMS.0.SIZE=1", "SOLVER.BASE_LR=1"])
-    assert repr(twin.SOLVER.BASE_LR) == "1.0"
+    copied = duplicate(cfg)
+    assert copied == cfg and copied.is_frozen()
+    assert copied.TASKS.caption.place("TRAIN").endswith("main.yaml:12: TASKS.caption.TRAIN")
+    copied.defrost()
+    copied.merge_from_list(["TASK_DEFAULTS.TRANSFORMS.0.SIZE=1", "SOLVER.BASE_LR=1"])
+    assert repr(copied.SOLVER.BASE_LR) == "1.0"
     assert cfg == load(CONFIG)
 
 

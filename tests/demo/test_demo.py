@@ -63,7 +63,7 @@ def test_writing_again_keeps_an_edited_config_and_follows_the_seed(tmp_path):
     assert text.read_text() == first
 
 
-def test_the_command_ends_with_results_and_a_picture(tmp_path, monkeypatch, capsys):
+def test_the_command_ends_with_results_and_a_sheet_of_captions(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("uniloader.demo.write_demo", lambda folder: write_demo(folder, 4, 3))
     assert main(["demo", "--output", str(tmp_path), "SOLVER.MAX_ITER", "2", "DATALOADER.NUM_WORKERS=0"]) == 0
     results = json.loads((tmp_path / "results.json").read_text())

@@ -14,7 +14,7 @@ from uniloader.utils import comm
 
 
 @DATASETS.register()
-class ListedPictures:
+class ListedImages:
     """The rows of a JSON file are the arguments of records."""
 
     def __init__(self, file: str, names: tuple[str, ...] = ("none", "cat", "dog")):

@@ -15,17 +15,17 @@ IMAGES = 12
 class Run:
     def __init__(self, folder, captions=("a cat", "two dogs"), name="{}.png"):
         self.folder, self.output, self.config = folder, folder / "run", folder / "config.yaml"
-        self.listing, self.pictures = folder / "records.json", []
+        self.listing, self.image_files = folder / "records.json", []
         rng, rows = np.random.default_rng(0), []
         for number in range(IMAGES):
-            self.pictures.append(folder / name.format(number))
+            self.image_files.append(folder / name.format(number))
             Image.fromarray(rng.integers(256, size=(40, 48 + number, 3), dtype=np.uint8)).save(
-                self.pictures[-1]
+                self.image_files[-1]
             )
             rows.append(
                 {
-                    "key": self.pictures[-1].stem,
-                    "image": str(self.pictures[-1]),
+                    "key": self.image_files[-1].stem,
+                    "image": str(self.image_files[-1]),
                     "captions": [f"{caption} {number}" for caption in captions],
                     "boxes": [[4, 4, 30, 30], [16, 10, 44, 36]],
                     "labels": [1, 2],
@@ -39,10 +39,10 @@ class Run:
             "TOKENIZER": "Letters",
             "DATALOADER": {"NUM_WORKERS": 0, "MAX_FAILURE_RATE": 1.0},
             "SOLVER": {"MAX_ITER": 6, "CHECKPOINT_PERIOD": 4},
-            "DATASETS": {"pictures": {"NAME": "ListedPictures", "FILE": str(self.listing)}},
+            "DATASETS": {"images": {"NAME": "ListedImages", "FILE": str(self.listing)}},
             "TASK_DEFAULTS": {
                 "BATCH_SIZE": 4,
-                "TRAIN": "pictures",
+                "TRAIN": "images",
                 "TRANSFORMS": [{"NAME": "RandomCrop", "SIZE": 32}, "RandomFlip", "Normalize"],
             },
             "TASKS": {"caption": {"TYPE": "Caption"}, "mlm": {"TYPE": "MaskedLM"}},

@@ -74,7 +74,7 @@ def test_a_delay_shows_in_its_stage(tmp_path, stage, workers):
 
 
 def test_the_command_times_the_model_and_leaves_the_output_folder_alone(tmp_path, capsys):
-    cfg = config(tmp_path, [*write_pictures(tmp_path / "data", 3), b"no picture"], NUM_WORKERS=1)
+    cfg = config(tmp_path, [*write_pictures(tmp_path / "data", 3), b"no image"], NUM_WORKERS=1)
     cfg.MODEL.NAME = "BenchedModel"
     (tmp_path / "config.yaml").write_text(cfg.dump())
     arguments = ["bench", "--config-file", str(tmp_path / "config.yaml"), "--seconds", "0"]

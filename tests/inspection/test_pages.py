@@ -70,9 +70,9 @@ def test_only_tags_make_markup():
 
 def test_users_texts_stay_text_in_pages_and_terminals(tmp_path, visit, capsys):
     run, task = Run(tmp_path, captions=[HOSTILE], name=FILE_NAME), "<i>\x1b[1m[blue]"
-    run.document["DATASETS"]["pictures"]["NAMES"] = ["none", "<i>cat</i>", "</text><script>"]
+    run.document["DATASETS"]["images"]["NAMES"] = ["none", "<i>cat</i>", "</text><script>"]
     run.document["TASKS"] = {task: {"TYPE": "Caption", "WEIGHT": 9}}
-    run.pictures[0].unlink()
+    run.image_files[0].unlink()
     run.train("first", "TASK_DEFAULTS.BATCH_SIZE", 12)
     capsys.readouterr()
     assert run.replay(0) == 0
@@ -123,9 +123,9 @@ def test_every_kind_of_task_shows_what_it_adds(tmp_path, visit):
     run = Run(tmp_path)
     added = {"question": "which?", "choices": ["this", "that", "none"], "answer": 1, "referent": 1}
     run.listing.write_text(json.dumps([row | added for row in json.loads(run.listing.read_text())]))
-    clips = [{"key": n, "video": [str(run.pictures[n])] * 6, "captions": ["a clip"]} for n in range(4)]
+    clips = [{"key": n, "video": [str(run.image_files[n])] * 6, "captions": ["a clip"]} for n in range(4)]
     (tmp_path / "clips.json").write_text(json.dumps(clips))
-    clip_data = {"NAME": "ListedPictures", "FILE": str(tmp_path / "clips.json")}
+    clip_data = {"NAME": "ListedImages", "FILE": str(tmp_path / "clips.json")}
     run.document["TASK_DEFAULTS"]["TRANSFORMS"] = [{"NAME": "Resize", "SIZE": 32}]
     run.document["TASKS"] = {
         "graphs": {"TYPE": "SceneGraph", "WEIGHT": 5},
@@ -137,7 +137,7 @@ def test_every_kind_of_task_shows_what_it_adds(tmp_path, visit):
         "matching": {"TYPE": "Matching"},
         "choice": {"TYPE": "MultipleChoice"},
         "referring": {"TYPE": "ReferringExpression"},
-        "scored": {"TYPE": "Retrieval", "WEIGHT": 0, "TEST": {"val": "pictures"}},
+        "scored": {"TYPE": "Retrieval", "WEIGHT": 0, "TEST": {"val": "images"}},
     }
     page = visit(preview(run, "--samples", "2", "SOLVER.MAX_ITER", "640"))
     graphs, clips, frames, matching, choice, referring, scored = (

@@ -108,21 +108,21 @@ def test_an_attempt_overrides_only_the_steps_that_it_does(run, capsys):
 
 
 def test_substitutes_are_those_of_the_run_although_the_file_has_been_mended(run):
-    sound = run.pictures[3].read_bytes()
-    run.pictures[3].write_bytes(b"broken")
+    intact = run.image_files[3].read_bytes()
+    run.image_files[3].write_bytes(b"broken")
     run.train("first", "TASKS.mlm", "null")
-    run.pictures[3].write_bytes(sound)
+    run.image_files[3].write_bytes(intact)
     samples = [sample for step in range(6) for sample in samples_of(run.check("first", step))]
     assert sum(sample["is_substitute"] for sample in samples) == 2
 
 
 def test_a_file_that_failed_only_for_a_while(run):
-    sound = run.pictures[3].read_bytes()
-    run.pictures[3].write_bytes(b"broken")
+    intact = run.image_files[3].read_bytes()
+    run.image_files[3].write_bytes(b"broken")
 
     def mend(module, inputs):
         if (run.output / "bad_samples.jsonl").exists():
-            run.pictures[3].write_bytes(sound)
+            run.image_files[3].write_bytes(intact)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(mend):
         run.train("first", "TASKS.mlm", "null")
@@ -132,7 +132,7 @@ def test_a_file_that_failed_only_for_a_while(run):
 
 
 def test_a_record_that_crashed_its_worker_is_left_out_again(run):
-    marker = run.pictures[2].with_name("2.png.crashes")
+    marker = run.image_files[2].with_name("2.png.crashes")
     marker.touch()
     run.train("first", "TASKS.mlm", "null", "DATALOADER.NUM_WORKERS", 1)
     marker.unlink()
@@ -156,7 +156,7 @@ def edit_rows(run, edit):
 )
 def test_changed_data_is_refused_unless_forced(run, capsys, change, message):
     run.train("first")
-    change(run, run.pictures[samples_of(run.tensors(2))[0]["index"]])
+    change(run, run.image_files[samples_of(run.tensors(2))[0]["index"]])
     assert run.replay(2) == 2
     assert message in capsys.readouterr().err
     assert not list(run.output.glob("*.html"))
@@ -167,7 +167,7 @@ def test_changed_data_is_refused_unless_forced(run, capsys, change, message):
 def test_data_that_has_moved_is_named_by_an_override(run):
     run.train("first")
     moved = shutil.move(run.listing, run.folder / "elsewhere.json")
-    run.check("first", 1, "DATASETS.pictures.FILE", moved)
+    run.check("first", 1, "DATASETS.images.FILE", moved)
 
 
 def test_a_users_own_values_are_saved_in_a_form_that_loads_safely(run):

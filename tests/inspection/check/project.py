@@ -14,7 +14,7 @@ from uniloader.cli import main
 HEIGHT, WIDTH = 120, 160
 
 
-def picture(seed):
+def draw_image(seed):
     blotches = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
     return Image.fromarray(blotches).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
 
@@ -27,10 +27,10 @@ def write_pairs(root, name, rows):
     return {"NAME": "CocoCaptions", "ANNOTATIONS": f"{name}.json", "IMAGE_ROOT": "."}
 
 
-def write_pictures(root, name, seeds):
+def write_images(root, name, seeds):
     rows = {f"{name}{seed}": f"{name}{seed}.jpg" for seed in seeds}
     for seed, file in zip(seeds, rows.values(), strict=True):
-        picture(seed).save(root / file, quality=92)
+        draw_image(seed).save(root / file, quality=92)
     return rows
 
 

@@ -7,10 +7,10 @@ from tests.inspection.check.project import (
     HEIGHT,
     WIDTH,
     check,
-    picture,
+    draw_image,
     write_config,
+    write_images,
     write_pairs,
-    write_pictures,
 )
 from tests.io.video.painted import painted_frame, write_video
 
@@ -65,7 +65,7 @@ def rows(tmp_path):
             "labels": [1, 1],
             "relations": [[0, 1, 1]],
         }
-        for key, file in write_pictures(tmp_path, "p", range(24)).items()
+        for key, file in write_images(tmp_path, "p", range(24)).items()
     ]
 
 
@@ -87,7 +87,9 @@ def configure(tmp_path, plugin):
 def tag(row, orientation, turned=False):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    (picture(0).transpose(Image.Transpose.ROTATE_90) if turned else picture(0)).save(row["image"], exif=exif)
+    (draw_image(0).transpose(Image.Transpose.ROTATE_90) if turned else draw_image(0)).save(
+        row["image"], exif=exif
+    )
 
 
 def test_clean_data_gives_no_finding_and_leaves_the_output_folder_alone(rows, configure, tmp_path):
@@ -103,9 +105,9 @@ def test_clean_data_gives_no_finding_and_leaves_the_output_folder_alone(rows, co
 
 def test_each_planted_fault_is_named_by_file_and_key(rows, configure, tmp_path, capsys):
     (tmp_path / "p1.jpg").unlink()
-    (tmp_path / "p2.jpg").write_bytes(b"no picture")
+    (tmp_path / "p2.jpg").write_bytes(b"no image")
     (tmp_path / "p3.jpg").write_bytes((tmp_path / "p3.jpg").read_bytes()[:2000])
-    picture(4).resize((80, 60)).save(tmp_path / "p4.jpg")
+    draw_image(4).resize((80, 60)).save(tmp_path / "p4.jpg")
     tag(rows[5], 6)
     tag(rows[6], 3)
     tag(rows[7], 2)
@@ -170,7 +172,7 @@ def test_a_model_that_fails_is_a_finding(rows, configure):
     assert check(config, "--no-model", "TASKS.caption.HEAD", "BrokenCheckedHead").status == 0
 
 
-def test_a_dataset_without_one_readable_picture_gives_findings(rows, configure):
+def test_a_dataset_without_one_readable_image_gives_findings(rows, configure):
     result = check(configure([{**row, "image": row["image"] + "x"} for row in rows]), "--no-model")
     assert [f["kind"] for f in result.findings] == ["missing_file"] * 24 + ["no_batch"]
     assert result.status == 1 and "looked for exists" in result.findings[-1]["message"]
@@ -201,7 +203,7 @@ def test_the_progress_bar_shows_a_name_as_it_is(rows, configure, capsys, monkeyp
 
 def test_the_plan(tmp_path):
     small, large = (
-        write_pairs(tmp_path, name, write_pictures(tmp_path, name, range(size)))
+        write_pairs(tmp_path, name, write_images(tmp_path, name, range(size)))
         for name, size in (("small", 4), ("large", 12))
     )
     mixed = {"NAME": "MixtureSampler", "WEIGHTS": [1, 1]}
@@ -243,7 +245,7 @@ def test_a_mistake_in_the_config_is_status_2(rows, configure, capsys, arguments,
 
 
 def test_what_a_format_clipped_or_refused_is_a_finding(tmp_path, monkeypatch):
-    files = write_pictures(tmp_path, "p", range(4))
+    files = write_images(tmp_path, "p", range(4))
     document = {
         "images": [{"id": k, "file_name": f, "height": HEIGHT, "width": WIDTH} for k, f in files.items()],
         "annotations": [{"id": 7, "image_id": "p2", "category_id": 1, "bbox": [200, 0, 90, 9]}],
@@ -283,7 +285,7 @@ def test_videos(tmp_path):
     assert [(f["kind"], f["key"]) for f in result.findings] == [("undecodable", "c"), ("missing_file", "d")]
 
 
-def test_a_leak_also_takes_the_records_that_only_name_its_picture(rows, configure, tmp_path):
+def test_a_leak_also_takes_the_records_that_only_name_its_image(rows, configure, tmp_path):
     (tmp_path / "copy.jpg").write_bytes((tmp_path / "p0.jpg").read_bytes())
     rows = [{"key": "words", "media_id": "x", "captions": ["a dog"]}, *rows[1:]]
     rows[1].update(image=str(tmp_path / "copy.jpg"), media_id="x")

@@ -7,12 +7,12 @@ from PIL import Image
 
 from tests.inspection.check.project import (
     check,
+    draw_image,
     keys_trained_on,
     load,
-    picture,
     write_config,
+    write_images,
     write_pairs,
-    write_pictures,
 )
 from uniloader import build_test_loader
 from uniloader.engine.startup import portable
@@ -40,13 +40,13 @@ def pairs(result):
 def config(tmp_path):
     root = tmp_path / "data"
     root.mkdir()
-    val, train = write_pictures(root, "val", range(4)), write_pictures(root, "train", range(10, 18))
+    val, train = write_images(root, "val", range(4)), write_images(root, "train", range(10, 18))
     datasets = {
         "val": write_pairs(root, "val", val),
         "train": write_pairs(
             root, "train", {"same": "val0.jpg", **train, **plant(root / "val1.jpg", root, "")}
         ),
-        "more": write_pairs(root, "more", write_pictures(root, "more", range(20, 24))),
+        "more": write_pairs(root, "more", write_images(root, "more", range(20, 24))),
         "both": ["more", "train"],
     }
     tasks = {
@@ -110,7 +110,7 @@ def test_changed_data_is_searched_by_key_with_a_warning(config, caplog):
     applied = ["EXCLUDE", search(config).exclusions]
     document = json.loads((config.parent / "train.json").read_text())
     rows = {image["id"]: image["file_name"] for image in reversed(document["images"])}
-    write_pairs(config.parent, "train", {"new": "val2.jpg", **rows, "sound": "more20.jpg"})
+    write_pairs(config.parent, "train", {"new": "val2.jpg", **rows, "clean": "more20.jpg"})
     keys = keys_trained_on(config, 30, *applied)["text"]
     assert "new" in keys and not keys & LEAKS
     assert "train has changed" in caplog.text
@@ -121,12 +121,12 @@ def test_changed_data_is_searched_by_key_with_a_warning(config, caplog):
     assert not caplog.records
 
 
-def test_blank_pictures_and_recoloured_ones_are_no_leaks(tmp_path):
-    pixels = np.asarray(picture(0).convert("L"))
-    pictures = {"val_blank": Image.new("RGB", (64, 64), "grey"), "blank": Image.new("RGB", (64, 64), "white")}
-    pictures["val_red"] = Image.fromarray(np.dstack([pixels, pixels * 0, pixels * 0]))
-    pictures["green"] = Image.fromarray(np.dstack([pixels * 0, pixels // 2, pixels * 0]))
-    for name, image in pictures.items():
+def test_blank_images_and_recoloured_ones_are_no_leaks(tmp_path):
+    pixels = np.asarray(draw_image(0).convert("L"))
+    images = {"val_blank": Image.new("RGB", (64, 64), "grey"), "blank": Image.new("RGB", (64, 64), "white")}
+    images["val_red"] = Image.fromarray(np.dstack([pixels, pixels * 0, pixels * 0]))
+    images["green"] = Image.fromarray(np.dstack([pixels * 0, pixels // 2, pixels * 0]))
+    for name, image in images.items():
         image.save(tmp_path / f"{name}.png")
     train, val = (
         write_pairs(tmp_path, names[0], {name: f"{name}.png" for name in names})
@@ -143,18 +143,18 @@ def test_copies_among_photographs(real_data, tmp_path):
         images = json.loads((real_data / f"coco-mini/annotations/captions_{name}.json").read_text())["images"]
         return {str(image["id"]): real_data / "coco-mini" / folder / image["file_name"] for image in images}
 
-    val, sound = files("val2017", "val2017"), files("train2017", "train2017") | files("extra", "val2017")
+    val, clean = files("val2017", "val2017"), files("train2017", "train2017") | files("extra", "val2017")
     planted = {key: plant(file, tmp_path, key) for key, file in val.items()}
     copies = {copy: file for three in planted.values() for copy, file in three.items()}
     data = {
-        "TRAIN": write_pairs(tmp_path, "train", sound | copies),
+        "TRAIN": write_pairs(tmp_path, "train", clean | copies),
         "TEST": {"v": write_pairs(tmp_path, "v", val)},
     }
     config = write_config(tmp_path, TASKS={"t": {"TYPE": "Caption", "BATCH_SIZE": 16, **data}})
     result = search(config)
-    assert (len(sound), len(copies)) == (160, 237)
+    assert (len(clean), len(copies)) == (160, 237)
     assert [pair[:2] for pair in pairs(result)] == sorted((c, key) for key in planted for c in planted[key])
-    assert keys_trained_on(config, 10, "EXCLUDE", result.exclusions) == {"t": set(sound)}
+    assert keys_trained_on(config, 10, "EXCLUDE", result.exclusions) == {"t": set(clean)}
 
 
 @pytest.mark.parametrize("distance", [0, 3, 10])
