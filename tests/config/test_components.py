@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 from typing import Literal
 
@@ -134,6 +135,8 @@ def test_new_context_is_reached_only_through_the_annotation(build):
         _ = thing.run.stag
     with pytest.raises(AttributeError, match="read-only"):
         thing.run.stage = "train"
+    with pytest.raises(ConfigError, match="keeps its BuildContext"):
+        pickle.dumps(thing)
     with pytest.raises(ConfigError, match="Curious has no option RUN"):
         build("NAME: Curious", "RUN: 1")
 

@@ -82,6 +82,11 @@ class BuildContext:
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"cannot set {name}: a BuildContext is read-only.")
 
+    def __reduce__(self) -> Any:
+        raise ConfigError(
+            "a component keeps its BuildContext, which no worker can get. Keep only its values."
+        )
+
 
 class Options(CfgNode):
     """What `from_config` receives: the component's own mapping, which notes the keys that are read."""

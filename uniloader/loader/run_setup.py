@@ -22,7 +22,7 @@ from uniloader.datasets.wrappers.exclusion import (
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
-from uniloader.loader.pipeline.read import Read
+from uniloader.loader.pipeline.read import Probe, Read
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Call, Skip
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
@@ -148,7 +148,7 @@ class TaskSetup:
         size, cap = self.cfg.BATCH_SIZE, self.cfg.MAX_BATCH_SIZE
         if self.cfg.BATCH_FRAMES:
             chosen = (t.num_frames for t in self.transforms if isinstance(t, SampleFrames))
-            frames = next(chosen, 0) or self.run._in_worker(self.read.probe).video_frames
+            frames = next(chosen, 0) or self.probe.video_frames
             size *= max(1, self.cfg.BATCH_FRAMES // (frames or 1))
         return min(size, cap) if cap and self.stage == "train" else size
 
@@ -203,6 +203,11 @@ class TaskSetup:
     def read(self) -> Read:
         """The stage that reads the task's records."""
         return Read(self.name, self.dataset_traits, self.traits)
+
+    @cached_property
+    def probe(self) -> Probe:
+        """What a few of its records tell. They are read in a worker."""
+        return self.run._in_worker(self.read.probe)
 
     @cached_property
     def sampler(self) -> Sampler:

@@ -23,6 +23,7 @@ from uniloader import (
     build_train_loader,
 )
 from uniloader.cli import main
+from uniloader.inspection.check.run import check
 from uniloader.loader.build import build_pipeline
 from uniloader.loader.run_setup import RunSetup
 
@@ -212,6 +213,7 @@ def test_beside_a_dataset_with_lists_all_batches_have_that_form(albums, tmp_path
     data = [{"NAME": name, "FOLDER": str(tmp_path)} for name in ("SometimesBare", "Albums")]
     bare, _, listed, _ = build_test_loader(albums(TYPE=kind, TEST={"val": data}), "t", "val")
     assert bare["image_counts"].tolist() == [0, 1] * 3 and bare.keys() == listed.keys()
+    assert check(albums(TYPE=kind, TRAIN=data, TEST={}), with_model=False).findings == []
 
 
 def test_batch_frames_counts_the_frames_of_listed_videos(albums):
@@ -270,5 +272,32 @@ def test_the_commands_see_every_image(albums, tmp_path, capsys):
     assert main(["cache", "fill", *given]) == 0 and main(["cache", "list", *given]) == 0
     assert " 16 " in " " + capsys.readouterr().out.splitlines()[-1]
     (tmp_path / "11-2.png").unlink()
-    assert main(["check", *given, "--no-model"]) == 1
-    assert "11-2.png" in capsys.readouterr().out
+    assert main(["check", *given, "--no-model", "--json", str(tmp_path / "report.json")]) == 1
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (finding["kind"], finding["file"]) == ("missing_file", str(tmp_path / "11-2.png"))
+
+
+@DATASETS.register()
+class Noise(list):
+    def __init__(self, seeds: list[list[int]]):
+        draws = [
+            [np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8) for seed in own]
+            for own in seeds
+        ]
+        super().__init__(Record(key=number, images=images) for number, images in enumerate(draws))
+
+
+def test_a_leak_is_found_in_any_image_of_either_record(albums):
+    train = {"NAME": "Noise", "SEEDS": [[], [1, 2, 3], [4], [5, 6]]}
+    test = {"val": {"NAME": "Noise", "SEEDS": [[7, 3], [8], [9, 4]]}}
+    cfg = albums([], TRAIN=train, TEST=test, BATCH_SIZE=2, EVALUATOR="AccuracyEvaluator")
+    findings = check(cfg, with_model=False, leaks=True).findings
+    assert [(f.kind, f.key, f.details["evaluation_key"]) for f in findings] == [
+        ("leak", "1", "0"),
+        ("leak", "2", "2"),
+    ]
+
+
+def test_check_names_the_records_that_a_task_on_single_images_cannot_take(albums):
+    findings = check(albums([], {"COUNTS": [1] * 11 + [2]}, TYPE="Echo", TEST={}), with_model=False).findings
+    assert [(finding.kind, finding.key) for finding in findings] == [("several_images", "11")]

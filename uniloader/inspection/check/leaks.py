@@ -36,15 +36,16 @@ class LeakSearch:
 
     def add(self, source: Source, chunk: Sequence[Seen]) -> None:
         """Take the next records of a dataset. Every record must come, and in order."""
+        images = [image for seen in chunk for image in (seen, *seen.others)]
         if source.stage == "test":
-            for seen in chunk:
+            for seen in images:
                 self._add_test_image(source, seen)
             return
         self._identities[source].extend(-1 if seen.identity is None else seen.identity for seen in chunk)
-        similar = self._similar(chunk)
-        for seen in chunk:
+        similar = self._similar(images)
+        for number, seen in enumerate(images):
             same_pixels = self._by_content.get(seen.signature.content, []) if seen.signature else []
-            candidates = self._by_identity.get(seen.identity, []), same_pixels, similar[seen.index]
+            candidates = self._by_identity.get(seen.identity, []), same_pixels, similar[number]
             matches: _Matches = {}
             for how, rows in zip(_WORDS, candidates, strict=True):
                 for row in rows[:_MOST_PAIRS]:
@@ -87,15 +88,17 @@ class LeakSearch:
             self._by_content[seen.signature.content].append(len(self._images))
         self._images.append((source, seen))
 
-    def _similar(self, chunk: Sequence[Seen]) -> defaultdict[int, list[int]]:
+    def _similar(self, images: Sequence[Seen]) -> defaultdict[int, list[int]]:
         if self._index is None:
             self._index = HashIndex([signature.bits or 0 for signature in self._signatures])
-        hashed = [(s.index, s.signature) for s in chunk if s.signature and s.signature.bits is not None]
+        hashed = [
+            (n, s.signature) for n, s in enumerate(images) if s.signature and s.signature.bits is not None
+        ]
         similar: defaultdict[int, list[int]] = defaultdict(list)
         for query, row in self._index.near([signature.bits or 0 for _, signature in hashed]).tolist():
-            (index, signature), test = hashed[query], self._signatures[row]
+            (number, signature), test = hashed[query], self._signatures[row]
             if look_alike(test.thumbnail, signature.thumbnail):
-                similar[index] += self._by_content[test.content]
+                similar[number] += self._by_content[test.content]
         return similar
 
     def _note(self, source: Source, seen: Seen, matches: _Matches) -> None:

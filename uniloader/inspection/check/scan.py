@@ -1,7 +1,7 @@
 """Opening a config's datasets, and reading their records in the worker pool to see what is wrong."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +15,12 @@ from uniloader.inspection.check.annotations import Geometry
 from uniloader.inspection.check.report import Finding
 from uniloader.inspection.check.similarity import DECODE_SIDE, Signature, signature_of
 from uniloader.inspection.chunks import in_chunks
-from uniloader.io.images.media import first_location, location_of, read_ahead
+from uniloader.io.images.media import first_location, location_of, media_of, read_ahead
 from uniloader.io.storage.errors import MissingFileError
 from uniloader.io.video.clip import Clip
 from uniloader.loader.pipeline.collate import media_group
 from uniloader.loader.pipeline.plan import open_pixels
-from uniloader.loader.pipeline.read import Read, missing_fields, surplus_media
+from uniloader.loader.pipeline.read import LIST_FIELDS, Read, missing_fields, surplus_media
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
@@ -72,6 +72,8 @@ def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
         except DataError as error:
             findings.append(Finding(kind="bad_annotations", message=str(error), tasks=[name]))
             continue
+        if task.takes_lists and LIST_FIELDS.intersection(task.requires) and setup.probe.has_lists:
+            task = replace(task, requires=[name for name in task.requires if name not in LIST_FIELDS])
         for part, share in zip(parts, _shares(setup), strict=True):
             identity = setup.stage, part.spec, len(part.dataset)
             source = sources.setdefault(identity, Source(part.dataset, setup.stage))
@@ -106,6 +108,8 @@ class Seen:
     findings: list[Finding] = field(default_factory=list)
     texts: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By task: how many texts it has, and how many of them are cut."""
+    others: list["Seen"] = field(default_factory=list)
+    """The same for each of the record's images and videos after the first."""
 
     @property
     def place(self) -> dict[str, Any]:
@@ -182,19 +186,16 @@ class Examine(Stage):
 
     def apply(self, item: Item) -> None:
         record, singles = item.record, split_media(item.record)
-        file = first_location(singles[0]) if singles else None
-        source = None if record.source is None else str(record.source)
-        seen = item.encoded = Seen(item.index, record.key, file, source, has_media=bool(singles))
-        seen.identity = media_group(record)
-        look, *more_looks = [self._look_at(single) for single in singles if self._decodes] or [_Look()]
-        seen.signature = look.signature
+        (seen, look), *others = [self._see(item.index, single) for single in singles or [record]]
+        seen.others = [other for other, _ in others]
+        seen.findings += [finding for other in seen.others for finding in other.findings]
+        item.encoded = seen
 
         def note(kind: str, message: str, **fields: Any) -> None:
             seen.findings.append(self.source.finding(kind, message, **seen.place, **fields))
 
         metadata = self.read.metadata(item.index)
-        faults = [one.fault for one in (look, *more_looks) if one.fault and self._needs_pixels]
-        faults += annotations.geometry_faults(record, metadata, look.geometry) if look.geometry else ()
+        faults = [*annotations.geometry_faults(record, metadata, look.geometry)] if look.geometry else []
         faults += annotations.region_faults(record, metadata, look.geometry)
         for kind, message in (*faults, *annotations.caption_faults(record)):
             note(kind, message)
@@ -207,7 +208,7 @@ class Examine(Stage):
             )
         for name, task in self.source.tasks.items():
             if problem := surplus_media(record, task):
-                note("unreadable_record", problem, tasks=[name])
+                note("several_images", problem, tasks=[name])
         texts = [caption for caption in record.captions if isinstance(caption, str)]
         lengths: dict[int, list[int]] = {}
         for name, encoder in text_encoders(self.source).items():
@@ -215,6 +216,19 @@ class Examine(Stage):
             if id(tokenizer) not in lengths:
                 lengths[id(tokenizer)] = [len(tokenizer.tokenize(text)[0]) for text in texts]
             seen.texts[name] = len(texts), sum(length > encoder.room for length in lengths[id(tokenizer)])
+
+    def _see(self, index: int, record: Record) -> tuple[Seen, _Look]:
+        """Of a record with at most one image or video."""
+        source, has_media = (
+            None if record.source is None else str(record.source),
+            media_of(record) is not None,
+        )
+        look = self._look_at(record) if has_media and self._decodes else _Look()
+        seen = Seen(index, record.key, first_location(record), source, has_media, media_group(record))
+        seen.signature = look.signature
+        if look.fault and self._needs_pixels:
+            seen.findings.append(self.source.finding(*look.fault, **seen.place))
+        return seen, look
 
     def _look_at(self, record: Record) -> _Look:
         if record.image is None or (file := location_of(record.image)) is None:

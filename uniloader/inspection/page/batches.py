@@ -1,5 +1,6 @@
 """A batch as a card for each sample. Keys that have no view of their own are shown by value or shape."""
 
+import itertools
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -70,7 +71,7 @@ class _Card:
             counts = batch.get(_COUNTED_BY.get(name, ""))
             if counts is not None and _length(value) == counts.sum():
                 own = value.split(counts.tolist())[row] if isinstance(value, torch.Tensor) else ()
-                self._values.update({f"{name} {number}": one for number, one in enumerate(own)})
+                self._values.update({f"{name}[{number}]": one for number, one in enumerate(own)})
             elif _length(value) == count:
                 self._values[name] = value[row]
             elif _length(value) == len(owners):
@@ -80,7 +81,9 @@ class _Card:
         """Return the card. Each part of it takes the values that it shows, and the rest are listed."""
         sample, batch = self._sample, self._rebuilt.batch
         regions, is_substitute = self._take_regions(), self._rebuilt.substitutes[self._row]
-        images = [*map(self._original, self._rebuilt.items[self._row].media), *self._take_images(regions)]
+        originals = map(self._original, self._rebuilt.items[self._row].media)
+        pairs = itertools.zip_longest(originals, self._take_images(regions))  # each beside its result
+        images = [image for pair in pairs for image in pair]
         return tag(
             "article",
             tag("div", images, class_="images") if any(images) else None,
@@ -122,10 +125,10 @@ class _Card:
         for name, value in list(self._values.items()):
             if not isinstance(value, torch.Tensor):
                 continue
-            is_normalized = str(name).partition(" ")[0] in ("images", "videos")
+            is_normalized = str(name).partition("[")[0] in ("images", "videos")
             if (frames := tensor_frames(value, normalize if is_normalized else None)) is not None:
                 del self._values[name]
-                yield figure(name, frames, regions=regions if name in ("images", "images 0") else None)
+                yield figure(name, frames, regions=regions if name in ("images", "images[0]") else None)
 
     def _origin(self) -> Html:
         facts = self._rebuilt.provenance(self._row)

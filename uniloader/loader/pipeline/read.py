@@ -19,6 +19,8 @@ from uniloader.utils.errors import DataError, ResourceError
 from uniloader.utils.global_rng import seed_globals
 from uniloader.utils.keyed import hash_key
 
+LIST_FIELDS = frozenset({"images", "videos"})
+
 _MAX_PARTS_REMEMBERED = 4096
 _PROBES_PER_PART = 8
 
@@ -107,7 +109,7 @@ def missing_fields(record: Record, required: Iterable[str], as_lists: bool = Fal
         if field == "captions":
             return len(record.captions) > 0
         # Users kept things of these names in `extra` before `Record` had such fields.
-        if field in ("images", "videos") and (as_lists or record.extra.get(field) is not None):
+        if field in LIST_FIELDS and (as_lists or record.extra.get(field) is not None):
             return True
         return getattr(record, field, record.extra.get(field)) is not None
 
