@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from uniloader.config import CfgNode
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame, RegionDataset, Size
 from uniloader.datasets.regions.vocabulary import (
     FlipPairs,
     UnknownLabels,
-    arguments_with_training_names,
+    VocabularyDataset,
     build_flip_map,
-    choose_vocabulary,
     tidy,
 )
 from uniloader.io.index import Index
@@ -31,15 +29,11 @@ COLUMNS = {
 }
 
 
-class TextGraphDataset(RegionDataset):
+class TextGraphDataset(VocabularyDataset, RegionDataset):
     """The base of the scene-graph formats with free-text labels.
 
     The index has the `COLUMNS` and keeps the labels as text, so it serves any vocabulary.
     """
-
-    @classmethod
-    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return arguments_with_training_names(cls, cfg)
 
     def open(
         self,
@@ -52,10 +46,7 @@ class TextGraphDataset(RegionDataset):
         box_frame: BoxFrame,
     ) -> None:
         """Open the index of `annotations` with `index_of`, choose the vocabulary, and set the `metadata`."""
-        self.index = index_of(annotations)
-        self._vocabulary = choose_vocabulary(
-            self.index, annotations, vocabulary, training, index_of, unknown_labels
-        )
+        self._open_with_vocabulary(index_of, annotations, vocabulary, training, unknown_labels)
         flip_map = build_flip_map(self._vocabulary.names["predicate_names"], flip_pairs)
         self.metadata = Metadata(**self._vocabulary.names, flip_map=flip_map, box_frame=box_frame)
         self.log_problems()

@@ -5,16 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from uniloader.config import DATASETS, CfgNode, DataPath, configurable
-from uniloader.datasets.base import IndexedDataset, media_path, media_root
+from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.base import media_path, media_root
 from uniloader.datasets.regions import base as regions
 from uniloader.datasets.regions.base import BoxFrame
-from uniloader.datasets.regions.vocabulary import (
-    UnknownLabels,
-    arguments_with_training_names,
-    choose_vocabulary,
-    tidy,
-)
+from uniloader.datasets.regions.vocabulary import UnknownLabels, VocabularyDataset, tidy
 from uniloader.io.index import Index
 from uniloader.io.parsing.json_files import as_texts, field, id_field, read_json, read_objects
 from uniloader.structures import Metadata, Record
@@ -41,7 +36,7 @@ _SCHEMA = pa.schema(
 
 
 @DATASETS.register(built_in=True)
-class Vcr(IndexedDataset):
+class Vcr(VocabularyDataset):
     """One record per question of `train.jsonl`, `val.jsonl` or `test.jsonl`.
 
     A word that points at a box is written as its class and number, as in `person 0`. A record's `extra` has
@@ -67,15 +62,8 @@ class Vcr(IndexedDataset):
     ) -> None:
         self.annotations = paths.absolute(annotations)
         self.image_root = media_root(image_root)
-        self.index = _index(self.annotations)
-        self._vocabulary = choose_vocabulary(
-            self.index, self.annotations, vocabulary, metadata, _index, unknown_labels
-        )
+        self._open_with_vocabulary(_index, self.annotations, vocabulary, metadata, unknown_labels)
         self.metadata = Metadata(class_names=self._vocabulary.names["class_names"], box_frame=box_frame)
-
-    @classmethod
-    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return arguments_with_training_names(cls, cfg)
 
     def record(self, row: dict[str, Any]) -> Record:
         texts = [row["question"], *row["answers"], *row["rationales"]]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from uniloader.config import CfgNode, plain_arguments
 from uniloader.config.components import context_of
 from uniloader.config.tasks import task_config
+from uniloader.datasets.base import IndexedDataset
 from uniloader.datasets.build import build_dataset
 from uniloader.datasets.regions.base import BACKGROUND
 from uniloader.io.index import Index
@@ -109,49 +110,54 @@ class Vocabulary:
         return cls(lists)
 
 
-def choose_vocabulary(
-    index: Index,
-    annotations: str,
-    location: str | None,
-    training: Metadata | None,
-    index_of: Callable[[str], Index],
-    policy: UnknownLabels,
-) -> Vocabulary:
-    """The vocabulary for the `index` of `annotations`. Labels outside it are reported as the `policy` says.
+class VocabularyDataset(IndexedDataset):
+    """The base of the formats whose index keeps labels as text, to which a `Vocabulary` gives the ids."""
 
-    It is that of the saved file or the annotations at `location`, which `index_of` indexes; else that of
-    the `training` data; else one of the index's own labels.
-    """
-    labels = _count_labels(index)
-    location = location and paths.absolute(location)
-    if location and location.endswith(".json") and first_key(location) in ("version", *_COLUMNS):
-        chosen = Vocabulary.load(location)
-    elif location:
-        chosen = Vocabulary.build(labels if location == annotations else _count_labels(index_of(location)))
-    else:
-        chosen = Vocabulary.of(training) if training and training.class_names else Vocabulary.build(labels)
-    chosen.report_unknown(labels, annotations, policy)
-    return chosen
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options. A test set with no VOCABULARY gets the `metadata` of its task's training data."""
+        arguments = plain_arguments(cls, cfg, skip=["metadata"])
+        context = context_of(cfg)
+        if context.get("stage") != "test" or "root_cfg" not in context or arguments.get("vocabulary"):
+            return arguments
+        training = {**context, "stage": "train", "inside_datasets": ()}
+        try:
+            found = [
+                DatasetTraits.of(build_dataset(task, "TRAIN", training)).metadata
+                for task in _tasks_testing(cfg, context)
+            ]
+        except DataError as error:
+            raise DataError(f"{error} To evaluate without the training data, set VOCABULARY.") from error
+        found = [names for names in found if names.class_names]
+        if len({Vocabulary.of(names).fingerprint() for names in found}) > 1:
+            raise ConfigError("tasks with different vocabularies share this test set. Set its VOCABULARY.")
+        return {**arguments, "metadata": found[0] if found else None}
 
+    def _open_with_vocabulary(
+        self,
+        index_of: Callable[[str], Index],
+        annotations: str,
+        source: str | None,
+        training: Metadata | None,
+        policy: UnknownLabels,
+    ) -> None:
+        """Open the index of `annotations` with `index_of`, and choose the vocabulary.
 
-def arguments_with_training_names(factory: Callable[..., Any], cfg: CfgNode) -> dict[str, Any]:
-    """A `from_config` that gives a test set with no VOCABULARY the `metadata` of its task's training data."""
-    arguments = plain_arguments(factory, cfg, skip=["metadata"])
-    context = context_of(cfg)
-    if context.get("stage") != "test" or "root_cfg" not in context or arguments.get("vocabulary"):
-        return arguments
-    training = {**context, "stage": "train", "inside_datasets": ()}
-    try:
-        found = [
-            DatasetTraits.of(build_dataset(task, "TRAIN", training)).metadata
-            for task in _tasks_testing(cfg, context)
-        ]
-    except DataError as error:
-        raise DataError(f"{error} To evaluate without the training data, set VOCABULARY.") from error
-    found = [names for names in found if names.class_names]
-    if len({Vocabulary.of(names).fingerprint() for names in found}) > 1:
-        raise ConfigError("tasks with different vocabularies share this test set. Set its VOCABULARY.")
-    return {**arguments, "metadata": found[0] if found else None}
+        It is that of the saved file or the annotations at `source`; else that of the `training` data; else
+        one of the index's own labels. Labels outside it are reported as the `policy` says.
+        """
+        self.index = index_of(annotations)
+        labels = _count_labels(self.index)
+        source = source and paths.absolute(source)
+        if source and source.endswith(".json") and first_key(source) in ("version", *_COLUMNS):
+            self._vocabulary = Vocabulary.load(source)
+        elif source and source != annotations:
+            self._vocabulary = Vocabulary.build(_count_labels(index_of(source)))
+        elif not source and training and training.class_names:
+            self._vocabulary = Vocabulary.of(training)
+        else:
+            self._vocabulary = Vocabulary.build(labels)
+        self._vocabulary.report_unknown(labels, annotations, policy)
 
 
 def _tasks_testing(dataset: CfgNode, context: Mapping[str, Any]) -> Iterator[CfgNode]:
