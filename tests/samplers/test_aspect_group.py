@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.datasets.region_files import Scene, write_gqa
+from uniloader.datasets.build import ConcatDataset
 from uniloader.datasets.regions.gqa import GqaSceneGraphs
-from uniloader.datasets.wrappers.concat import ConcatDataset
 from uniloader.samplers.aspect_group import AspectGroupSampler
 from uniloader.structures import Record
 from uniloader.utils.errors import ConfigError

@@ -3,7 +3,7 @@ import pytest
 
 from tests.loader.parts import config, keys_of, run_and_save, stream, task
 from uniloader import SAMPLERS, ConfigError
-from uniloader.datasets.wrappers.concat import ConcatDataset
+from uniloader.datasets.build import ConcatDataset
 
 
 def mixture(folder, sizes, weights, **options):

@@ -1,4 +1,4 @@
-"""What the built-in datasets share, and what the loader asks of any dataset."""
+"""What the built-in datasets share: their base, the names of media files, and fingerprints."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -12,6 +12,10 @@ from uniloader.structures.traits import DatasetTraits
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError, WrongPathError
 from uniloader.utils.keyed import hash_key
+
+# Where a sample offers a choice, the earlier extension is preferred.
+IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "jfif", "mpo")
+VIDEOS = ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg", "3gp", "flv", "ogv", "ts", "wmv")
 
 _FINGERPRINT_KEYS = 8
 _key_reader: ContextVar[Callable[[Dataset, int], str]] = ContextVar("key_reader")
@@ -59,6 +63,38 @@ def media_root(folder: str | None) -> str:
 def media_path(root: str, name: str) -> str:
     """The location of the file that annotations call `name`, perhaps with Windows' backslashes."""
     return paths.join(root, name.replace("\\", "/"))
+
+
+def is_video(name: str | None) -> bool:
+    """Whether a file's name, path or URL has a video's extension."""
+    return _extension(name or "") in VIDEOS
+
+
+def is_media(name: str) -> bool:
+    """Whether a file's name, path or URL has an image's or a video's extension."""
+    return _extension(name) in IMAGES or is_video(name)
+
+
+def media_field(location: str | None) -> dict[str, Any]:
+    """`location` as a record's `video` if its extension is a video's, and otherwise as its `image`."""
+    return {"video" if is_video(location) else "image": location}
+
+
+def split_folder(root: str, split: str | None, usual: tuple[str, ...]) -> str:
+    """The sub-folder `split` of `root`, or else the first `usual` one that is there, or else `root`."""
+    root = media_root(root)
+    split = split or next((name for name in usual if storage.is_folder(paths.join(root, name))), ".")
+    return root if split == "." else media_root(paths.join(root, split))
+
+
+def stem(name: str) -> str:
+    """The name without its folders and its last extension."""
+    return name.replace("\\", "/").rpartition("/")[2].rsplit(".", 1)[0]
+
+
+def _extension(name: str) -> str:
+    path = name.partition("?")[0] if paths.is_url(name) else name
+    return path.rpartition(".")[2].lower() if "." in path else ""
 
 
 def fingerprint_of(dataset: Dataset) -> str:

@@ -1,13 +1,21 @@
-"""From a config's ways of naming data to a dataset."""
+"""Building the data that a config names, where a list is read as one dataset, and finding its parts again."""
 
+import bisect
+import dataclasses
+import itertools
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from uniloader.config import DATASETS, CfgNode
 from uniloader.config.components import build_component, located
-from uniloader.datasets.wrappers.concat import ConcatDataset
-from uniloader.structures import Dataset, Metadata
+from uniloader.datasets.base import fingerprint_of
+from uniloader.structures import Dataset, Metadata, Record
+from uniloader.structures.traits import DatasetTraits
+from uniloader.structures.wrappers import Joined
 from uniloader.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
@@ -46,3 +54,114 @@ def _build_part(spec: CfgNode, context: Mapping[str, Any]) -> Dataset:
             type(metadata).__name__,
         )
     return dataset
+
+
+class ConcatDataset(Joined):
+    """The records of `parts`, one dataset after another."""
+
+    def __init__(self, parts: Sequence[Dataset]) -> None:
+        self.parts = list(parts)
+        self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
+        self._traits = [DatasetTraits.of(part) for part in parts]
+        self.metadata = _common_metadata([part.metadata for part in self._traits])
+        # A part that is slow to read at random stays so among others.
+        self.default_sampler = next(filter(None, (part.default_sampler for part in self._traits)), None)
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> Record:
+        part, local_index = self.locate(index)
+        return part[local_index]
+
+    def locate(self, index: int) -> tuple[Dataset, int]:
+        index = range(len(self))[index]
+        part = bisect.bisect_right(self.starts, index) - 1
+        return self.parts[part], index - self.starts[part]
+
+    def fingerprint(self) -> str:
+        """Return a text that changes with the records that it holds."""
+        return "+".join(fingerprint_of(part) for part in self.parts)
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        """Return the lengths of its shards, or None unless they are runs of consecutive records."""
+        known = [part.sizes_of_shards() for part in self._traits]
+        others = (part for part, sizes in zip(self._traits, known, strict=True) if sizes is None)
+        if all(sizes is None for sizes in known) or any(part.shard_of_each() is not None for part in others):
+            return None
+        return np.concatenate(self._with_the_unsharded_cut_up(known))
+
+    def shard_ids(self) -> NDArray[np.int64] | None:
+        """Return each record's shard, or None if there are no shards."""
+        known = [part.shard_of_each() for part in self._traits]
+        if all(ids is None for ids in known):
+            return None
+        counts = [None if ids is None else np.unique(ids, return_counts=True)[1] for ids in known]
+        joined, first = [], 0
+        for ids, sizes in zip(known, self._with_the_unsharded_cut_up(counts), strict=True):
+            if ids is None:
+                joined.append(first + np.repeat(np.arange(len(sizes)), sizes))
+            else:
+                joined.append(first + np.unique(ids, return_inverse=True)[1])
+            first += len(sizes)
+        return np.concatenate(joined)
+
+    def _with_the_unsharded_cut_up(
+        self, known: Sequence[NDArray[np.int64] | None]
+    ) -> list[NDArray[np.int64]]:
+        """A part with no shards gets runs like the others', or it would fill a shuffling window alone."""
+        run = max(int(sizes.max(initial=1)) for sizes in known if sizes is not None)
+        return [
+            np.diff([*range(0, len(part), run), len(part)]) if sizes is None else sizes
+            for part, sizes in zip(self.parts, known, strict=True)
+        ]
+
+
+def _common_metadata(parts: list[Metadata]) -> Metadata:
+    for names in ("class_names", "predicate_names"):
+        if len({tuple(getattr(part, names)) for part in parts} - {()}) > 1:
+            raise ConfigError(
+                f"these datasets have different {names}, so their ids cannot be mixed. "
+                "Give them one vocabulary, or a task each."
+            )
+    richest = max(parts, key=lambda part: len(part.class_names) + len(part.predicate_names))
+    if any(part.reference_file != richest.reference_file for part in parts):
+        logger.warning(
+            "Datasets read as one differ in their reference files, so scores use their own captions."
+        )
+        return dataclasses.replace(richest, reference_file=None)
+    return richest
+
+
+class Part(NamedTuple):
+    """Exclusion files hold the `name`, so keep it stable. Parts with an equal `spec` were described alike."""
+
+    name: str
+    spec: str
+    dataset: Dataset
+
+
+def parts_of(dataset: Dataset, specs: Sequence[CfgNode], named: Collection[str], place: str) -> list[Part]:
+    """Of a dataset built from `specs`. A part that is not just one of the `named` is called by its place."""
+    members = dataset.parts if len(specs) > 1 and isinstance(dataset, ConcatDataset) else [dataset]
+    parts: list[Part] = []
+    for number, (spec, member) in enumerate(zip(specs, members, strict=True)):
+        own_place = f"{place}.{number}" if len(specs) > 1 else place
+        name = spec.NAME if spec.NAME in named and len(spec) == 1 else own_place
+        parts += _flattened(Part(name, spec.dump(), member))
+    return parts
+
+
+def with_parts(dataset: Dataset, replacements: Iterator[Dataset]) -> Dataset:
+    """`dataset` with its parts replaced, in their order. Lists stay nested, as a sampler may weigh them."""
+    if not isinstance(dataset, ConcatDataset):
+        return next(replacements)
+    return ConcatDataset([with_parts(member, replacements) for member in dataset.parts])
+
+
+def _flattened(part: Part) -> Iterator[Part]:
+    if not isinstance(part.dataset, ConcatDataset):
+        yield part
+        return
+    for number, member in enumerate(part.dataset.parts):
+        yield from _flattened(Part(f"{part.name}.{number}", f"{part.spec}{number}.", member))

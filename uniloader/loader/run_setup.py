@@ -11,8 +11,7 @@ from uniloader.config import CACHES, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, Cf
 from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import require_at_least, require_choice, task_config
-from uniloader.datasets.build import build_dataset
-from uniloader.datasets.wrappers.concat import Part, parts_of, with_parts
+from uniloader.datasets.build import Part, build_dataset, parts_of, with_parts
 from uniloader.datasets.wrappers.exclusion import (
     Excluding,
     exclusion_files,

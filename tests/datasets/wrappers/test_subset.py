@@ -5,7 +5,7 @@ import pytest
 from tests.datasets.caption_files import build
 from tests.samplers.sharded import Plain, Runs, Scattered
 from uniloader import ConfigError
-from uniloader.datasets.wrappers.concat import ConcatDataset
+from uniloader.datasets.build import ConcatDataset
 from uniloader.datasets.wrappers.subset import Subset
 from uniloader.structures.wrappers import locate
 

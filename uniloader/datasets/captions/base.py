@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from uniloader.config import DataPath, configurable
-from uniloader.datasets.base import IndexedDataset, media_path, media_root, spread_indices
-from uniloader.datasets.media_names import media_field
+from uniloader.datasets.base import IndexedDataset, media_field, media_path, media_root, spread_indices
 from uniloader.io import storage
 from uniloader.io.index import Index, Rows, open_index
 from uniloader.structures import Record

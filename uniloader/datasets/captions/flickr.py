@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
+from uniloader.datasets.base import stem
 from uniloader.datasets.captions.base import CaptionDataset
-from uniloader.datasets.media_names import stem
 from uniloader.io.parsing.json_files import field, id_field, read_objects, texts_field
 
 

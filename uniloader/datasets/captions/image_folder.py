@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, configurable
-from uniloader.datasets.base import IndexedDataset, media_path
+from uniloader.datasets.base import IndexedDataset, is_media, media_field, media_path, split_folder
 from uniloader.datasets.captions.base import refuse_empty
-from uniloader.datasets.media_names import is_media, media_field, split_folder
 from uniloader.io import storage
 from uniloader.io.index import Index, open_index
 from uniloader.io.parsing.json_files import field, read_objects, texts_field

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.base import stem
 from uniloader.datasets.captions.base import CaptionDataset
-from uniloader.datasets.media_names import stem
 from uniloader.io.parsing.json_files import field, id_field, read_json, texts_field
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError

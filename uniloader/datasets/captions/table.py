@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, configurable
+from uniloader.datasets.base import is_media
 from uniloader.datasets.captions.base import CaptionDataset, caption_batch
-from uniloader.datasets.media_names import is_media
 from uniloader.io.parsing.tables import Layout, TextTable, column_name
 from uniloader.io.storage.index_cache import table_of
 from uniloader.utils import paths

@@ -9,8 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
-from uniloader.datasets.base import media_path, media_root
-from uniloader.datasets.media_names import is_media, is_video
+from uniloader.datasets.base import is_media, is_video, media_path, media_root
 from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors
 from uniloader.io import storage
 from uniloader.io.index import open_index

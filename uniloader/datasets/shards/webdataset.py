@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
-from uniloader.datasets.media_names import IMAGES, VIDEOS
+from uniloader.datasets.base import IMAGES, VIDEOS
 from uniloader.datasets.shards.base import ShardedDataset, shard_files
 from uniloader.io import storage
 from uniloader.io.images.media import ByteRange

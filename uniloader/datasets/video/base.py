@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from uniloader.config import CfgNode, DataPath, configurable, plain_arguments
-from uniloader.datasets.media_names import split_folder
+from uniloader.datasets.base import split_folder
 from uniloader.io.index import open_index
 from uniloader.io.video.clip import FrameWindow
 from uniloader.structures import Record

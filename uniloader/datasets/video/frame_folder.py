@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.media_names import is_media, is_video
+from uniloader.datasets.base import is_media, is_video
 from uniloader.datasets.video.base import WindowDataset
 from uniloader.io import storage
 from uniloader.io.video.clip import FrameWindow

@@ -4,7 +4,7 @@ import posixpath
 from typing import Any
 
 from uniloader.config import DATASETS
-from uniloader.datasets.media_names import is_video
+from uniloader.datasets.base import is_video
 from uniloader.datasets.video.base import WindowDataset
 from uniloader.io import storage
 from uniloader.io.storage.concurrency import for_each_file

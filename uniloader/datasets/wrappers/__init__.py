@@ -1,1 +1,1 @@
-"""Datasets that are made of other datasets."""
+"""Datasets that give only some of the records of another."""
