@@ -33,6 +33,8 @@ MOVED = {
     "datasets.webdataset": "datasets.shards.webdataset",
     "datasets.windows": "datasets.video.base",
     "evaluation.multiple_choice": "evaluation.accuracy",
+    "io.caches.decoded": "io.caches.shrinking",
+    "io.caches.resized": "io.caches.shrinking",
     "loader.mixers": "loader.schedule.mixers",
     "loader.mixers.loss_driven": "loader.schedule.mixers.loss_driven",
     "loader.mixers.round_robin": "loader.schedule.mixers.weighted",

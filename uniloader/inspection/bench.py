@@ -20,8 +20,7 @@ from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.inspection.caches import chosen_tasks
 from uniloader.io.caches.base import MediaCache
-from uniloader.io.caches.resized import ResizedCache
-from uniloader.io.caches.shrinking import ShrinkingCache
+from uniloader.io.caches.shrinking import ResizedCache, ShrinkingCache
 from uniloader.loader.build import build_device_stage, build_stream
 from uniloader.loader.pipeline.collate import HostBatch
 from uniloader.loader.pipeline.device import Buffers

@@ -1,7 +1,6 @@
 """Media caches, which a task chooses with `CACHE`, and the store that they share."""
 
-from uniloader.io.caches.decoded import DecodedCache
 from uniloader.io.caches.original import OriginalCache
-from uniloader.io.caches.resized import ResizedCache
+from uniloader.io.caches.shrinking import DecodedCache, ResizedCache
 
 __all__ = ["DecodedCache", "OriginalCache", "ResizedCache"]

@@ -1,4 +1,4 @@
-"""What the two caches share that keep images at the size that a task needs."""
+"""The two caches that keep images at the size that a task needs: as plain pixels, or as JPEGs."""
 
 import functools
 import struct
@@ -8,8 +8,10 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
+import simplejpeg
 
-from uniloader.io.caches.base import MediaCache
+from uniloader.config import CACHES
+from uniloader.io.caches.base import DEFAULT_MAX_GB, MediaCache
 from uniloader.io.caches.store import key_of
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.pixels import Interpolation, Pixels, PixelSource, Size, resample
@@ -19,6 +21,7 @@ from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
 
 _HEADER = struct.Struct("<5I")  # the image's height, width and orientation; the stored height and width
+_LONGEST_JPEG_SIDE = 65500
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,73 @@ class ShrinkingCache(MediaCache):
 
     def _unpack(self, body: memoryview, size: Size) -> Pixels:
         raise NotImplementedError
+
+
+@CACHES.register(built_in=True)
+class DecodedCache(ShrinkingCache):
+    """Keeps pixels of the smallest size that the transforms need, memory-mapped. Evaluation bypasses it.
+
+    Args:
+        folder: In place of `CACHE_DIR`. One under /dev/shm keeps the cache in memory.
+        max_gb: Past this size the cache serves what it holds, and takes no more.
+        size: The short side to keep, in place of what follows from the transforms.
+        sizing: What the task's transforms need. The loader gives it.
+    """
+
+    def __init__(
+        self,
+        folder: str | None = None,
+        max_gb: float = DEFAULT_MAX_GB,
+        size: int | None = None,
+        sizing: Sizing | None = None,
+    ) -> None:
+        super().__init__(folder, max_gb, size, sizing, "planar RGB")
+
+    def _entry(self, key: bytes) -> memoryview | None:
+        return self.store.view(key)
+
+    def _pack(self, pixels: Pixels) -> bytes:
+        # Batches are channel-first, so from planes the copy into one is a plain one.
+        return np.ascontiguousarray(pixels.transpose(2, 0, 1)).tobytes()
+
+    def _unpack(self, body: memoryview, size: Size) -> Pixels:
+        return np.ndarray((3, *size), np.uint8, body).transpose(1, 2, 0)
+
+
+@CACHES.register(built_in=True)
+class ResizedCache(ShrinkingCache):
+    """Keeps images as JPEGs of the smallest size that the transforms need. Evaluation bypasses it.
+
+    Args:
+        folder: In place of `CACHE_DIR`. One under /dev/shm keeps the cache in memory.
+        max_gb: Past this size the cache serves what it holds, and takes no more.
+        size: The short side to keep, in place of what follows from the transforms.
+        quality: Of the JPEGs, from 1 to 100.
+        sizing: What the task's transforms need. The loader gives it.
+    """
+
+    def __init__(
+        self,
+        folder: str | None = None,
+        max_gb: float = DEFAULT_MAX_GB,
+        size: int | None = None,
+        quality: int = 95,
+        sizing: Sizing | None = None,
+    ) -> None:
+        if not 1 <= quality <= 100:
+            raise ConfigError(f"QUALITY is {quality}. Give a number from 1 to 100.")
+        self._quality = quality
+        super().__init__(folder, max_gb, size, sizing, f"quality {quality}")
+
+    def _pack(self, pixels: Pixels) -> bytes:
+        if max(pixels.shape) > _LONGEST_JPEG_SIDE:
+            return pixels.tobytes()
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), self._quality, colorsubsampling="420")
+
+    def _unpack(self, body: memoryview, size: Size) -> Pixels:
+        if max(size) > _LONGEST_JPEG_SIDE:
+            return np.frombuffer(body, np.uint8).reshape(*size, 3)
+        return simplejpeg.decode_jpeg(body, fastupsample=True)  # an eighth faster, for under 1 dB
 
 
 class _ShrunkVideoFrames(VideoFrames):
