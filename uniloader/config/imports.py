@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import metadata
+from types import ModuleType
 
 from uniloader.config.node import CfgNode
 from uniloader.utils.errors import ConfigError
@@ -27,7 +28,7 @@ def import_all(entries: Iterable[tuple[str, str]]) -> None:
     load_plugins()
     for name, place in entries:
         if name.endswith(".py"):
-            _import_file(os.path.realpath(name), place)
+            import_file(name, place)
             continue
         missing = ConfigError.at(place, f"there is no module {name}. Install it, or give a .py file's path.")
         if not name or name.startswith("."):
@@ -59,13 +60,15 @@ def load_plugins() -> None:
             ) from error
 
 
-def _import_file(path: str, place: str) -> None:
+def import_file(file: str, place: str) -> ModuleType:
+    """Return the module of a `.py` file, which is imported once per process. Errors start with `place`."""
+    path = os.path.realpath(file)
     stem = os.path.basename(path).removesuffix(".py")
     # The name follows from the path, so that a spawned process can unpickle the file's classes.
     name = f"{stem.replace('.', '_')}_{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
-    already = (getattr(sys.modules.get(known), "__file__", None) for known in (name, stem, "__main__"))
-    if any(file and os.path.realpath(file) == path for file in already):
-        return
+    for known in (name, stem, "__main__"):
+        if (own := getattr(sys.modules.get(known), "__file__", None)) and os.path.realpath(own) == path:
+            return sys.modules[known]
     spec = importlib.util.spec_from_file_location(name, path)
     if not os.path.isfile(path) or spec is None or spec.loader is None:
         raise ConfigError.at(place, f"there is no file {path}. Give its path relative to the YAML file.")
@@ -75,3 +78,4 @@ def _import_file(path: str, place: str) -> None:
     except BaseException:
         del sys.modules[name]
         raise
+    return module

@@ -1,8 +1,6 @@
 """Runs of frames with no text, as video restoration trains on."""
 
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,6 +11,7 @@ from numpy.random import Generator
 
 from uniloader.config import TASKS, CfgNode, configurable
 from uniloader.config.components import build_options, located
+from uniloader.config.imports import import_file
 from uniloader.io.images.media import location_of
 from uniloader.io.images.pixels import Pixels
 from uniloader.io.video.clip import window_of
@@ -191,8 +190,9 @@ def _output(outputs: CfgNode, name: str) -> SequenceOutput:
 def _function(name: str, root_cfg: CfgNode | None) -> Callable[..., Any]:
     stem, _, attribute = name.rpartition(".")
     files = [entry for entry in (root_cfg.IMPORTS if root_cfg else ()) if f"/{entry}".endswith(f"/{stem}.py")]
+    module = import_file(files[0], "IMPORTS") if files else None
     try:
-        function = getattr(_module_of(files[0]), attribute) if files else pkgutil.resolve_name(name)
+        function = getattr(module, attribute) if module else pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
             f"cannot find {name} ({error}). Name a function, with its file in IMPORTS."
@@ -200,15 +200,6 @@ def _function(name: str, root_cfg: CfgNode | None) -> Callable[..., Any]:
     if not callable(function):
         raise ConfigError(f"{name} is not a function. Name one as module.function.")
     return function
-
-
-def _module_of(file: str) -> Any:
-    path = os.path.realpath(file)
-    for module in reversed(list(sys.modules.values())):
-        own = getattr(module, "__dict__", {}).get("__file__")
-        if own and os.path.realpath(own) == path:
-            return module
-    raise ImportError(f"{file} has not been imported")
 
 
 def _file_and_first_frame(sample: Sample) -> tuple[str, int]:
