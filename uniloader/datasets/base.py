@@ -18,7 +18,7 @@ IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "pp
 VIDEOS = ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg", "3gp", "flv", "ogv", "ts", "wmv")
 
 _FINGERPRINT_KEYS = 8
-_key_reader: ContextVar[Callable[[Dataset, int], str]] = ContextVar("key_reader")
+_key_reader: ContextVar[Callable[[Dataset, int], str | None]] = ContextVar("key_reader")
 
 
 class IndexedDataset:
@@ -112,12 +112,12 @@ def guarded_fingerprint(dataset: Dataset, read_key: Callable[[Dataset, int], str
         _key_reader.reset(token)
 
 
-def key_of(dataset: Dataset, index: int) -> str:
-    """A record's key, or "" for a bad sample, which is reported when the stream reaches it."""
+def key_of(dataset: Dataset, index: int) -> str | None:
+    """A record's key, or None for a bad sample, which is reported when the stream reaches it."""
     try:
         return dataset[index].key
     except (DataError, OSError):
-        return ""
+        return None
 
 
 def spread_indices(size: int, count: int) -> list[int]:
@@ -127,5 +127,5 @@ def spread_indices(size: int, count: int) -> list[int]:
 
 def _sampled_fingerprint(dataset: Dataset) -> str:
     read_key = _key_reader.get(key_of)
-    keys = [read_key(dataset, index) for index in spread_indices(len(dataset), _FINGERPRINT_KEYS)]
+    keys = [read_key(dataset, index) or "" for index in spread_indices(len(dataset), _FINGERPRINT_KEYS)]
     return f"{len(dataset)}-{hash_key(*keys):016x}"

@@ -8,7 +8,7 @@ import copy
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from uniloader.config import CfgNode
 from uniloader.config.conversion import convert
-from uniloader.datasets.base import fingerprint_of, spread_indices
+from uniloader.datasets.base import fingerprint_of, key_of, spread_indices
 from uniloader.io import storage
 from uniloader.structures import Dataset, Record
 from uniloader.structures.traits import DatasetTraits
 from uniloader.structures.wrappers import Wrapper
 from uniloader.utils import atomic, paths
-from uniloader.utils.errors import ConfigError, DataError, printable
+from uniloader.utils.errors import ConfigError, printable
 from uniloader.utils.keyed import mix
 
 logger = logging.getLogger(__name__)
@@ -135,7 +135,8 @@ def without_excluded(dataset: Dataset, name: str, files: Sequence[Sequence[Exclu
                 _AGAIN,
             )
     if moved:
-        records.update((index, key) for index, key in _keys(probe, range(len(probe))) if key in moved)
+        keys = (key_of(probe, index) for index in range(len(probe)))
+        records.update((index, key) for index, key in enumerate(keys) if key in moved)
     return Excluding(dataset, records) if records else dataset
 
 
@@ -150,12 +151,4 @@ def _are_in_place(dataset: Dataset, records: Sequence[tuple[int, str]]) -> bool:
     if not all(0 <= index < len(dataset) for index, _ in records):
         return False
     some = dict(records[i] for i in spread_indices(len(records), _KEYS_VERIFIED))
-    return all(some[index] == key for index, key in _keys(dataset, list(some)))
-
-
-def _keys(dataset: Dataset, indices: Sequence[int]) -> Iterator[tuple[int, str]]:
-    for index in indices:
-        try:
-            yield index, dataset[index].key
-        except (DataError, OSError):  # a bad sample is reported when the stream reaches it
-            continue
+    return all(key_of(dataset, index) in (key, None) for index, key in some.items())

@@ -67,7 +67,7 @@ def _own_fingerprint(dataset: Dataset, skip: Skip) -> str:
             return ""
         activity.turn_to(number, f"{index} of {type(part).__name__}")
         activity.enter("read")
-        key = key_of(part, index)
+        key = key_of(part, index) or ""
         activity.turn_to(activity.NO_SAMPLE)
         return key
 
