@@ -11,36 +11,34 @@ from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
 
 
-@SAMPLERS.register(built_in=True)
-class ShuffleSampler:
-    """Every record once per pass, in a keyed order that takes constant memory."""
+class _SizedSampler:
+    """A sampler whose passes have `_size` records, by default all of the dataset's."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._size = len(dataset)
 
     def __len__(self) -> int:
         return self._size
+
+
+@SAMPLERS.register(built_in=True)
+class ShuffleSampler(_SizedSampler):
+    """Every record once per pass, in a keyed order that takes constant memory."""
 
     def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
         return Permutation(self._size, draw_key(rng))
 
 
 @SAMPLERS.register(built_in=True)
-class SequentialSampler:
+class SequentialSampler(_SizedSampler):
     """Every record in order. A tail that does not fill a batch is never seen."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self._size = len(dataset)
-
-    def __len__(self) -> int:
-        return self._size
 
     def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
         return range(self._size)
 
 
 @SAMPLERS.register(built_in=True)
-class LimitedSampler:
+class LimitedSampler(_SizedSampler):
     """The same random `limit` records in every pass, each time in a new order.
 
     Args:
@@ -51,9 +49,6 @@ class LimitedSampler:
         self._size = min(limit, len(dataset)) if limit >= 1 else len(dataset)
         self._records, self.stream_key = len(dataset), stream_key
 
-    def __len__(self) -> int:
-        return self._size
-
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
         choice = Permutation(self._records, hash_key(self.stream_key, "limited"))
         shuffle = Permutation(self._size, draw_key(rng))
@@ -61,7 +56,7 @@ class LimitedSampler:
 
 
 @SAMPLERS.register(built_in=True)
-class ShardShuffleSampler:
+class ShardShuffleSampler(_SizedSampler):
     """Shuffles the shards, then the records within each window of shards. For slow storage and row groups.
 
     Args:
@@ -71,12 +66,9 @@ class ShardShuffleSampler:
     def __init__(self, dataset: Dataset, window: int = 4) -> None:
         if window < 1:
             raise ConfigError(f"WINDOW is {window}. Give the number of shards to mix, at least 1.")
-        self._size = len(dataset)
+        super().__init__(dataset)
         self._shards = Shards(dataset)
         self._window = window
-
-    def __len__(self) -> int:
-        return self._size
 
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
         return self._shards.shuffled(self._window, draw_key(rng))
