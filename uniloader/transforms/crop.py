@@ -8,7 +8,7 @@ from uniloader.config import TRANSFORMS
 from uniloader.io.images.pixels import Interpolation, Window
 from uniloader.structures import Sample
 from uniloader.transforms.canvas import Compose, Geometric
-from uniloader.transforms.resize import Size, as_size
+from uniloader.transforms.resize import Resize, Size, as_size
 from uniloader.transforms.view import View, protected_region
 from uniloader.utils.errors import ConfigError
 
@@ -87,9 +87,8 @@ class RandomResizedCrop(Geometric):
         return max(1, min(height, round(width / ratio))), max(1, min(width, round(height * ratio)))
 
 
-class _ResizeToCover(Geometric):
-    def __init__(self, size: tuple[int, int], interpolation: Interpolation) -> None:
-        self.size, self.interpolation = size, interpolation
+class _ResizeToCover(Resize):
+    """Resizes the image, keeping its aspect ratio, until it just covers `size`."""
 
     def view(self, size: tuple[int, int], sample: Sample, rng: Generator) -> View:
         (height, width), (least_height, least_width) = size, self.size

@@ -39,10 +39,7 @@ class Decoded:
 
     def __init__(self, pixels: Pixels) -> None:
         self.pixels = pixels
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.pixels.shape[-3], self.pixels.shape[-2]
+        self.size = pixels.shape[-3], pixels.shape[-2]
 
     def decode(self, scale: float = 1.0) -> tuple[Pixels, float, float]:
         return self.pixels, 1.0, 1.0

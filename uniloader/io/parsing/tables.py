@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from charset_normalizer import from_bytes
@@ -84,8 +84,9 @@ class TextTable:
             yield number, dict(zip(layout.columns, cells, strict=False))
 
     def _cells(self, layout: Layout, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        lines = itertools.islice(self.lines(), layout.header_line, None)
         reader = csv.reader(
-            _without_trailing_spaces(itertools.islice(self.lines(), layout.header_line, None)),
+            (line.rstrip(" \n") + "\n" for line in lines),
             delimiter=layout.separator,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             skipinitialspace=True,
@@ -117,10 +118,6 @@ class TextTable:
 
 class _QuotingError(DataError):
     """The quotes in a file do not follow CSV rules."""
-
-
-def _without_trailing_spaces(lines: Iterable[str]) -> Iterator[str]:
-    return (line.rstrip(" \n") + "\n" for line in lines)
 
 
 def _repeats_header(cells: list[str], layout: Layout) -> bool:

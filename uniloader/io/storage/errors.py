@@ -8,7 +8,7 @@ class MissingFileError(WrongPathError):
     """Nothing is stored at a location."""
 
     @classmethod
-    def at(cls, location: str, reason: str = "No such file or directory") -> "MissingFileError":
+    def at(cls, location: str, reason: str) -> "MissingFileError":
         """The error for `location`, without its credentials."""
         return cls(redact(f"cannot read {location}: {reason}. Check the path, and DATA_ROOT."))
 

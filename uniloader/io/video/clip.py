@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,25 +30,13 @@ _MAX_BYTES = 2 << 30
 _FEW_FRAMES = 8
 
 
-class Frames(Protocol):
-    """The frames of a video, any of which can be read by its number."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """(height, width), upright. Frames of another size than the first are resized to it."""
-
-    @property
-    def times(self) -> NDArray[np.float64] | None:
-        """Each frame's timestamp in seconds, if known."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
-        """The distinct frames `numbers` at `size`."""
-
-
 class VideoFrames:
-    """The frames of a path, a URL, bytes, a `MediaRef` or a `VideoFile`."""
+    """The frames of a path, a URL, bytes, a `MediaRef` or a `VideoFile`, each readable by its number.
+
+    Attributes:
+        size: (height, width), upright. Frames of another size than the first are resized to it.
+        times: Each frame's timestamp in seconds.
+    """
 
     def __init__(self, media: Any, decoding: Decoding | None = None) -> None:
         self.file = media if isinstance(media, VideoFile) else VideoFile.of(media)
@@ -62,6 +50,7 @@ class VideoFrames:
     def read(
         self, numbers: Sequence[int], size: Size | None = None, interpolation: Interpolation = "bilinear"
     ) -> Pixels:
+        """Return the distinct frames `numbers` at `size`, by default the video's own."""
         return self._decoding.read(self.file, self.index, numbers, size or self.size, interpolation)
 
 
@@ -71,6 +60,8 @@ def _opened(image: Any) -> PixelSource:
 
 class ImageFrames:
     """The frames in a list of images, each of which is what `Record.image` may hold, or a `PixelSource`.
+
+    They are read like `VideoFrames`, but have no times.
 
     A cache gives its own `open_frame`, and `to_read`, which picks the images that it will have to fetch.
     """
@@ -92,9 +83,11 @@ class ImageFrames:
 
     @property
     def size(self) -> tuple[int, int]:
+        """The first image's (height, width), upright."""
         return self._first.size
 
     def read(self, numbers: Sequence[int], size: tuple[int, int], interpolation: Interpolation) -> Pixels:
+        """Return the distinct frames `numbers` at `size`."""
         pixels = np.empty((len(numbers), *size, 3), np.uint8)
         with read_ahead(self._to_read([self._images[number] for number in numbers if number])):
             for row, number in enumerate(numbers):
@@ -122,7 +115,7 @@ class FrameWindow(NamedTuple):
 class Clip:
     """A `PixelSource` of the frames `chosen` from `span`, which are the record's."""
 
-    frames: Frames
+    frames: VideoFrames | ImageFrames
     span: range
     chosen: Sequence[int]
     orientation = 1
