@@ -104,7 +104,7 @@ def fingerprint_of(dataset: Dataset) -> str:
 
 
 def guarded_fingerprint(dataset: Dataset, read_key: Callable[[Dataset, int], str]) -> str:
-    """`fingerprint_of`, with `read_key` for each record that it looks at, behind any wrappers."""
+    """Return `fingerprint_of(dataset)`, reading each key that it needs with `read_key`, also in wrappers."""
     token = _key_reader.set(read_key)
     try:
         return fingerprint_of(dataset)

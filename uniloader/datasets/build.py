@@ -80,7 +80,7 @@ class ConcatDataset(Joined):
         return self.parts[part], index - self.starts[part]
 
     def fingerprint(self) -> str:
-        """Return a text that changes with the records that it holds."""
+        """Return the parts' fingerprints, joined in their order."""
         return "+".join(fingerprint_of(part) for part in self.parts)
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
@@ -109,7 +109,10 @@ class ConcatDataset(Joined):
     def _with_the_unsharded_cut_up(
         self, known: Sequence[NDArray[np.int64] | None]
     ) -> list[NDArray[np.int64]]:
-        """A part with no shards gets runs like the others', or it would fill a shuffling window alone."""
+        """Each part's shard sizes: the `known` ones, or else runs as long as the others' largest shard.
+
+        Left whole, a part with no shards would fill a shuffling window alone.
+        """
         run = max(int(sizes.max(initial=1)) for sizes in known if sizes is not None)
         return [
             np.diff([*range(0, len(part), run), len(part)]) if sizes is None else sizes
@@ -118,6 +121,7 @@ class ConcatDataset(Joined):
 
 
 def _common_metadata(parts: list[Metadata]) -> Metadata:
+    """The metadata of datasets that are read as one: that with the most names. Their ids must agree."""
     for names in ("class_names", "predicate_names"):
         if len({tuple(getattr(part, names)) for part in parts} - {()}) > 1:
             raise ConfigError(
@@ -134,7 +138,10 @@ def _common_metadata(parts: list[Metadata]) -> Metadata:
 
 
 class Part(NamedTuple):
-    """Exclusion files hold the `name`, so keep it stable. Parts with an equal `spec` were described alike."""
+    """One of the single datasets that a task's data consists of.
+
+    Exclusion files hold the `name`, so keep it stable. Parts with an equal `spec` were described alike.
+    """
 
     name: str
     spec: str
@@ -142,7 +149,10 @@ class Part(NamedTuple):
 
 
 def parts_of(dataset: Dataset, specs: Sequence[CfgNode], named: Collection[str], place: str) -> list[Part]:
-    """Of a dataset built from `specs`. A part that is not just one of the `named` is called by its place."""
+    """Return the single datasets in `dataset`, which was built from the `specs` at `place` in the config.
+
+    A part whose spec is just one of the `named` datasets has that name. Any other is called by its place.
+    """
     members = dataset.parts if len(specs) > 1 and isinstance(dataset, ConcatDataset) else [dataset]
     parts: list[Part] = []
     for number, (spec, member) in enumerate(zip(specs, members, strict=True)):
@@ -153,7 +163,10 @@ def parts_of(dataset: Dataset, specs: Sequence[CfgNode], named: Collection[str],
 
 
 def with_parts(dataset: Dataset, replacements: Iterator[Dataset]) -> Dataset:
-    """`dataset` with its parts replaced, in their order. Lists stay nested, as a sampler may weigh them."""
+    """Return `dataset` with its parts replaced, in their order.
+
+    Nested lists stay nested, as a sampler may weigh them.
+    """
     if not isinstance(dataset, ConcatDataset):
         return next(replacements)
     return ConcatDataset([with_parts(member, replacements) for member in dataset.parts])

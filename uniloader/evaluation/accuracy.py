@@ -103,5 +103,5 @@ def _choice(prefix: str, scores: Any, right: int) -> dict[str, Any]:
 
 
 def _plain(scores: Any) -> list[float | None]:
-    """JSON has no NaN and no infinity."""
+    """The scores for JSON, with None for NaN and infinity, which it lacks."""
     return [round(score, 6) if np.isfinite(score) else None for score in scores.tolist()]

@@ -75,14 +75,17 @@ class CaptionEvaluator(DatasetEvaluator):
 
 
 def _id_in(references: Container[str], sample: Scored) -> str:
-    """A record's key may add a shard's name before, and `#n` after, what a reference file calls it."""
+    """The id under which the `references` know a sample, or else its key.
+
+    A record's key may add a shard's name before, and `#n` after, what a reference file calls it.
+    """
     key = str(sample.key)
     names = key, sample.result.media_key, re.sub(r"#\d+$", "", key)
     return next((name for name in names if name in references), key)
 
 
 def _coco_id(key: str) -> int | str:
-    """COCO's tools want numbers as numbers. A name such as `007` must stay as it is."""
+    """A key as COCO's tools want it: a number as a number, but a name such as `007` as it is."""
     return int(key) if re.fullmatch(r"0|[1-9][0-9]*", key) else key
 
 

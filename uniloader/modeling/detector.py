@@ -106,7 +106,7 @@ def _pool(images: ImageFeatures, proposals: list[Tensor], sizes: Any) -> Tensor:
 
 
 def _with_area(target: Any) -> dict[str, Tensor]:
-    """Clipping can flatten a box. It would match every anchor, with an infinite loss."""
+    """The target without boxes that clipping has flattened, which would give an infinite loss."""
     kept = (target["boxes"][:, 2:] - target["boxes"][:, :2] >= 1).all(1)
     return {"boxes": target["boxes"][kept], "labels": target["labels"][kept]}
 

@@ -62,7 +62,7 @@ class Encoders:
         return self._text().new_word_classifier()
 
     def _seal(self) -> None:
-        """An encoder made after this would be unknown to the optimiser."""
+        """Make no text encoder from now on, as the optimiser would not know of it."""
         self._make_text_encoder = None
 
     def _text(self) -> TextEncoder:

@@ -132,7 +132,10 @@ class ImageEncoder(nn.Module):
         return (pixels - self.mean) / self.std
 
     def _needs_whole_batch(self) -> bool:
-        """Batch statistics do; so do sharded blocks, which every rank must call equally often."""
+        """Whether the backbone must see the batch in one call.
+
+        Batch statistics need that, and so do sharded blocks, which every rank must call equally often.
+        """
         return any(isinstance(m, _BatchNorm) and m.training for m in self.backbone.modules()) or any(
             hasattr(weights, "device_mesh") for weights in self.backbone.parameters()
         )

@@ -111,6 +111,9 @@ class MultiTaskModel(nn.Module):
 
 
 def _module_name(task_name: str) -> str:
-    """Torch takes no dots, and no names of its own such as `train`. Different tasks stay different."""
+    """A task's name, escaped so that torch takes it as a module's. Different tasks stay different.
+
+    Torch takes no dots, and no names of its own such as `train`.
+    """
     escaped = quote(str(task_name), safe="").replace(".", "%2E")
     return f"{escaped}%" if not escaped or hasattr(nn.ModuleDict(), escaped) else escaped

@@ -63,6 +63,7 @@ class AspectGroupSampler:
 
 
 def _wide_records(dataset: Any) -> NDArray[np.bool_]:
+    """For each record, whether its image is wider than tall."""
     if isinstance(dataset, Wrapper):  # ask the datasets that hold the records
         inner: dict[int, NDArray[np.int32]] = {}
         sizes = np.zeros((len(dataset), 2), np.int32)

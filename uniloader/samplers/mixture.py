@@ -84,6 +84,7 @@ class MixtureSampler:
         return ComputedOrder(len(self), compute)
 
     def _shuffled(self, part: int, own_pass: int) -> LazyOrder:
+        """The order of one dataset in one of its own passes."""
         span, shards = self._spans[part], self._shards[part]
         key = hash_key(self.stream_key, "part", span.start, own_pass)
         return Permutation(len(span), key) if shards is None else shards.shuffled(_SHARD_WINDOW, key)

@@ -12,7 +12,7 @@ Indices = NDArray[np.int64]
 
 
 class ComputedOrder(LazyOrder):
-    """`size` entries, which `compute` gives for an array of positions."""
+    """An order of `size` indices that is not stored: `compute` gives those at an array of positions."""
 
     def __init__(self, size: int, compute: Callable[[Indices], Indices]) -> None:
         self._size = size
@@ -26,7 +26,7 @@ class ComputedOrder(LazyOrder):
 
 
 def by_value(values: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each distinct value, with the places that hold it."""
+    """Return each distinct value, with the positions in `values` that hold it."""
     places = np.argsort(values, kind="stable")
     distinct, starts = np.unique(values[places], return_index=True)
     return zip(distinct.tolist(), np.split(places, starts[1:]), strict=False)
@@ -50,7 +50,7 @@ class Shards:
             )
 
     def shuffled(self, window: int, key: int) -> LazyOrder:
-        """The shards in a keyed order, with the records of each `window` of them shuffled together."""
+        """Return an order that shuffles the shards, and then the records of each `window` of them."""
         count = len(self._sizes)
         ranking = Permutation(count, hash_key(key, "shards")).take(np.arange(count))
         bounds = np.concatenate([[0], np.cumsum(self._sizes[ranking])])

@@ -12,7 +12,10 @@ from uniloader.utils.topology import Topology
 
 
 class PerRankSampler:
-    """Weaves a sequence per rank into whole global batches, of which rank r takes the r-th slice."""
+    """The base of the samplers that give each rank a sequence of records of its own.
+
+    The sequences are interleaved into whole global batches, of which rank r takes the r-th slice.
+    """
 
     depends_on_topology = True
 
@@ -31,7 +34,7 @@ class PerRankSampler:
         return self.records - self.records % self.batch_size
 
     def seats(self, positions: Indices) -> tuple[Indices, Indices]:
-        """The rank that reads each position of a pass, and how many that rank has read before."""
+        """Return the rank that reads each position of a pass, and how many that rank has read before."""
         share = self.batch_size // self.topology.world_size
         batches, places = divmod(positions, self.batch_size)
         return places // share, batches * share + places % share
@@ -39,9 +42,10 @@ class PerRankSampler:
 
 @SAMPLERS.register(built_in=True)
 class NodeDistributedSampler(PerRankSampler):
-    """Local rank l of P reads only the indices i with i mod P = l, in turn with its peers on other nodes.
+    """Ties each record to one local rank: of P ranks on a node, rank l reads the indices i with i mod P = l.
 
-    The order depends on the numbers of nodes and ranks, so a run repeats or resumes only with the same ones.
+    It shares those with its peers on the other nodes. The order depends on the numbers of nodes and ranks, so
+    a run repeats or resumes only with the same ones.
     """
 
     def __init__(self, dataset: Dataset, batch_size: int, topology: Topology) -> None:
@@ -102,6 +106,6 @@ class NodeSplitSampler(PerRankSampler):
         return ComputedOrder(len(self), compute)
 
     def _block_start(self, node: int) -> int:
-        """Blocks are in proportion to the nodes' ranks, of which the last node may have fewer."""
+        """Where a node's block begins. Its size follows the node's ranks, which may be fewer on the last."""
         earlier_ranks = min(node * self.topology.local_size, self.topology.world_size)
         return -(-self.records * earlier_ranks // self.topology.world_size)

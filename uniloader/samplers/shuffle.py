@@ -23,7 +23,7 @@ class _SizedSampler:
 
 @SAMPLERS.register(built_in=True)
 class ShuffleSampler(_SizedSampler):
-    """Every record once per pass, in a keyed order that takes constant memory."""
+    """Visits every record once per pass, in a shuffled order that takes constant memory."""
 
     def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
         return Permutation(self._size, draw_key(rng))
@@ -31,7 +31,7 @@ class ShuffleSampler(_SizedSampler):
 
 @SAMPLERS.register(built_in=True)
 class SequentialSampler(_SizedSampler):
-    """Every record in order. A tail that does not fill a batch is never seen."""
+    """Visits the records in the dataset's order. A tail that does not fill a batch is never seen."""
 
     def order(self, pass_index: int, rng: Generator) -> Sequence[int]:
         return range(self._size)
@@ -39,10 +39,10 @@ class SequentialSampler(_SizedSampler):
 
 @SAMPLERS.register(built_in=True)
 class LimitedSampler(_SizedSampler):
-    """The same random `limit` records in every pass, each time in a new order.
+    """Visits the same random `limit` records in every pass, each time in a new order.
 
     Args:
-        limit: Counted over all ranks. Below 1, there is no limit.
+        limit: The number of records, over all ranks. Below 1, there is no limit.
     """
 
     def __init__(self, dataset: Dataset, limit: int = 0, stream_key: int = 0) -> None:

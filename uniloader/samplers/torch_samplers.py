@@ -133,7 +133,7 @@ class IterationBasedBatchSampler(Sampler[list[int]]):
                 )
 
     def _start_of_current_pass(self, sampler: object) -> int:
-        """With no length to go by, the earlier passes are replayed."""
+        """The first batch of the pass that holds `start_iter`, or 0 to replay passes of unknown length."""
         inner = self.batch_sampler if sampler is None else sampler
         if isinstance(self.batch_sampler, Sized) and isinstance(inner, Sized) and len(self.batch_sampler):
             return self.start_iter - self.start_iter % len(self.batch_sampler)

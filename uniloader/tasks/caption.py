@@ -13,9 +13,10 @@ from uniloader.utils.errors import ConfigError
 
 @TASKS.register(built_in=True)
 class Caption(TextTask):
-    """`labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`.
+    """Describes an image or clip in words.
 
-    The `template` may hold a prompt.
+    `labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`. The
+    `template` may hold a prompt.
     """
 
     default_head = "CaptionHead"

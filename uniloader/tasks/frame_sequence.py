@@ -30,17 +30,19 @@ _LOADERS_KEYS = {"keys", "group_ids", "image_sizes", "original_sizes", "frame_ma
 
 @dataclass(frozen=True)
 class SequenceOutput:
-    """Frames are scaled, flipped and cropped, in that order, with one random choice for the whole sequence.
+    """The options of one of `FrameSequence`'s outputs.
+
+    Frames are scaled, flipped and cropped, in that order, with one random choice for the whole sequence.
 
     Args:
-        type: Of the tensor.
+        type: The tensor's type.
         scale_width: With `scale_height`, the size to resize to. 0 leaves that side as it is.
         width: With `height`, the size to crop to. 0 takes the whole side.
         size_multiple: The crop's sides are rounded down to multiples of this.
         random_crop: Crop anywhere, and in evaluation from the middle. Otherwise crop from the top left.
         random_flip: Mirror half of the sequences in training.
         normalized: Values run to 1 instead of 255.
-        dimension_order: Of frame, channel, height and width, after the batch's axis.
+        dimension_order: The order of frame, channel, height and width, after the batch's axis.
         index_map: For each decoded frame its place in the output, or -1 to drop it.
     """
 
@@ -211,7 +213,7 @@ def _file_and_first_frame(sample: Sample) -> tuple[str, int]:
 
 
 def _choice_of_transforms(sample: Sample) -> dict[str, int | bool]:
-    """As an output would have it: in the pixels of the scaled and flipped frame."""
+    """The crop and flip that the task's transforms chose, in the pixels of the scaled and flipped frame."""
     left, top, right, bottom = sample.window or (0, 0, 1, 1)
     (height, width), flipped = sample.image.shape[-3:-1], left > right
     from_left = sample.original_size[1] - left if flipped and sample.original_size else left

@@ -13,8 +13,9 @@ from uniloader.text.encoding import NEVER_MASKED, Masker, Template, TextEncoder
 
 @TASKS.register(built_in=True)
 class MaskedLM(TextTask):
-    """Selects words (or single tokens, without `whole_words`) with probability `mask_prob`.
+    """Fills in the hidden words of a text, with or without an image.
 
+    It selects words (or single tokens, without `whole_words`) with probability `mask_prob`.
     A selected one becomes the mask token with `replace_prob`, random tokens with `random_prob`, or stays.
     Each line of a text ends with the tokenizer's end token. With `mask_ends` the start and end tokens can be
     selected too, as captioning by masked tokens needs; other special tokens never are. A record's image is

@@ -23,8 +23,9 @@ Tokens = list[tuple[int, int]]
 
 @TASKS.register(built_in=True)
 class MultipleChoice:
-    """Q questions with up to C choices: `input_ids` (Q, C, L) join the question to each choice.
+    """Chooses the answer to a question about an image or clip.
 
+    A batch has Q questions with up to C choices: `input_ids` (Q, C, L) join the question to each choice.
     `choice_mask` (Q, C) marks the choices that exist, `answers` (Q,) has the right ones, -100 if unknown,
     and `question_to_image` (Q,) their rows among the images. `mentions` (Q, C, L) has the box of `targets`
     that a token names, or -1.
@@ -89,7 +90,10 @@ class MultipleChoice:
         }
 
     def _joined(self, question: Tokens, choice: Tokens) -> Tokens:
-        """The longer of the two is cut first. A question loses its start, as a given answer ends it."""
+        """A question and a choice as one row, between the special tokens.
+
+        The longer of the two is cut first. A question loses its start, as a given answer ends it.
+        """
         choice = choice[: max(self._room // 2, self._room - len(question))]
         question = question[len(choice) - self._room :]
         start = [(token, NO_BOX) for token in self.tokenizer.prefix_ids]

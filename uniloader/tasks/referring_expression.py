@@ -14,7 +14,7 @@ from uniloader.text.encoding import TextEncoder
 
 @TASKS.register(built_in=True)
 class ReferringExpression(TextTask):
-    """A text, and in `referent_boxes` (B, 4) the box that it means, in the pixels of `images`.
+    """Finds the box that a text describes. `referent_boxes` (B, 4) has it in the pixels of `images`.
 
     Each of `targets` has all the image's `boxes` and `labels`, and the `referent`'s row among them.
     Evaluation has all of a record's texts, with `text_to_image`. It adds `original_referent_boxes`, in the

@@ -12,9 +12,10 @@ from uniloader.text.encoding import Template, TextEncoder
 
 @TASKS.register(built_in=True)
 class Retrieval(TextTask):
-    """One caption per image in training, where equal `group_ids` mark pairs that are no negatives.
+    """Finds the image for a text, and the text for an image.
 
-    Evaluation has all captions, flattened, and `text_to_image` gives each one's row among the images.
+    Training has one caption per image, and equal `group_ids` mark pairs that are no negatives. Evaluation has
+    all captions, flattened, and `text_to_image` gives each one's row among the images.
     """
 
     requires = ("image", "captions")

@@ -14,7 +14,9 @@ from uniloader.utils.errors import ConfigError
 
 @TASKS.register(built_in=True)
 class SceneGraph:
-    """Each of `targets` has `boxes`, `labels`, `relations` and an n×n `predicate_matrix`, 0 for none.
+    """Names the relations between the objects of an image.
+
+    Each of `targets` has `boxes`, `labels`, `relations` and an n×n `predicate_matrix`, 0 for none.
 
     `mode` says what the model is given: boxes and labels (PredCls), boxes (SGCls) or nothing (SGDet).
     With `one_predicate_per_pair`, training keeps a random one of a pair's predicates; evaluation keeps all.

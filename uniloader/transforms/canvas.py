@@ -29,7 +29,7 @@ class Canvas:
 
     @property
     def size(self) -> tuple[int, int]:
-        """(height, width) after the views so far."""
+        """The image's (height, width) after the views so far."""
         if self.source is None:
             raise ValueError("a sample without an image has no size")
         return self._pending[-1].size if self._pending else self.source.size
@@ -42,11 +42,11 @@ class Canvas:
         self.history.append(view)
 
     def replace(self, pixels: Pixels | None) -> None:
-        """Go on from `pixels`."""
+        """Make `pixels` the current image, and drop the pending views."""
         self.source, self._pending = None if pixels is None else Decoded(pixels), []
 
     def pixels(self) -> Pixels | None:
-        """The current image, which may be a read-only or strided array."""
+        """Decode the image and apply the pending views. The result may be a read-only or strided array."""
         if self.source is None:
             return None
         fused, remaining = View.whole(self.source.size), list(self._pending)
@@ -103,7 +103,7 @@ class Geometric(Deferred):
 
 
 def run_chain(transforms: Sequence[Transform], canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
-    """Apply the transforms. Afterwards the image is the canvas's, not the sample's."""
+    """Apply the transforms, and return the sample. Its image is then on the `canvas`, not in the sample."""
     for transform in transforms:
         if isinstance(transform, Deferred):
             sample = transform.draw(canvas, sample, rng)
@@ -116,7 +116,7 @@ def run_chain(transforms: Sequence[Transform], canvas: Canvas, sample: Sample, r
 
 
 def evaluation_forms(transforms: Sequence[Transform]) -> list[Transform]:
-    """The chain for evaluation: what each transform's `for_test` returns, or else the transform itself."""
+    """Return the chain for evaluation: each transform's `for_test()`, or else the transform itself."""
     forms = (t.for_test() if t.for_test else t.component for t in map(TransformTraits.of, transforms))
     return [form for form in forms if form is not None]
 
@@ -127,7 +127,7 @@ def needs_pixels(transform: Transform) -> bool:
 
 
 def own_pixels(canvas: Canvas) -> Pixels | None:
-    """The canvas's image as a contiguous array that the receiver may write to."""
+    """Return the canvas's image as a contiguous array that the caller may write to."""
     pixels = canvas.pixels()
     return None if pixels is None else np.require(pixels, requirements=["C", "W"])
 
@@ -144,7 +144,7 @@ def _check_result(transform: Transform, sample: Sample) -> None:
 
 
 class Compose(Deferred):
-    """A chain whose geometry fuses with that of its neighbours."""
+    """A chain of transforms that acts as one. Its crops and resizes fuse with those around it."""
 
     def __init__(self, transforms: Sequence[Transform]) -> None:
         self.transforms = list(transforms)
@@ -161,5 +161,5 @@ class Compose(Deferred):
 
 
 def flattened(transforms: Sequence[Transform]) -> list[Transform]:
-    """The same chain with each `Compose` replaced by its members."""
+    """Return the same chain with each `Compose` replaced by its members."""
     return [m for t in transforms for m in (flattened(t.transforms) if isinstance(t, Compose) else [t])]

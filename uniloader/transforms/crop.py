@@ -100,7 +100,7 @@ class _ResizeToCover(Resize):
 
 
 def _centred(side: int, length: int) -> int:
-    """As torchvision places it."""
+    """Where a span of `length` starts if it is centred on `side`, rounded as torchvision does it."""
     return round((side - length) / 2) if length <= side else -((length - side) // 2)
 
 

@@ -28,8 +28,9 @@ class ImageNetRecipe(Compose):
 
     Args:
         rand_augment: The policy in timm's notation, or "" for none.
-        color_jitter: Of brightness, contrast and saturation. As in timm, only without `rand_augment`.
-        erase_prob: Of filling one region with noise.
+        color_jitter: The strength of the changes to brightness, contrast and saturation. As in timm, they
+            are made only without `rand_augment`.
+        erase_prob: The probability of filling one region with noise.
     """
 
     def __init__(
@@ -67,6 +68,8 @@ class ImageNetRecipe(Compose):
 
 
 class _RandAugment:
+    """timm's RandAugment, with one draw for all frames of a clip."""
+
     def __init__(self, policy: str, size: int, mean: tuple[float, ...], interpolation: Interpolation) -> None:
         from timm.data.auto_augment import rand_augment_transform
 
@@ -98,6 +101,8 @@ class _RandAugment:
 
 
 class _Erase:
+    """timm's random erasing, which fills one region of a normalised image with noise."""
+
     def __init__(self, prob: float) -> None:
         from timm.data.random_erasing import RandomErasing
 

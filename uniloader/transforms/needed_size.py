@@ -34,7 +34,10 @@ def sizing_for(transforms: Sequence[Transform], exact: bool = False) -> Sizing:
 
 
 def _ways(transforms: Sequence[Any], steps: list[Any]) -> Iterator[list[Any]]:
-    """For each run of choices, its crops and resizes up to the last resize before pixels are needed."""
+    """Yield, for each path through the random choices, the crops and resizes that decide the size.
+
+    They end with the last resize before a transform that needs pixels.
+    """
     for number, transform in enumerate(transforms):
         kind = type(transform)  # a subclass may do anything
         if kind is RandomChoice:
@@ -56,7 +59,10 @@ def _largest_need(ways: list[list[Any]], size: Size) -> Size:
 
 
 def _need(steps: list[Any], original: Size) -> Size:
-    """What is lost in one resize no later one brings back, so the smallest of them decides."""
+    """The size at which an image of size `original` still has all the detail that the `steps` keep.
+
+    What is lost in one resize no later one brings back, so the smallest of them decides.
+    """
     needed = size = original
     scale = 1.0
     for number, step in enumerate(steps):
@@ -76,6 +82,7 @@ def _need(steps: list[Any], original: Size) -> Size:
 
 
 def _zoom(crop: RandomResizedCrop, size: Size) -> float:
+    """The most that `crop` enlarges an image of `size`, within `MAX_ZOOM`."""
     area = size[0] * size[1] * min(crop.scale[0], 1)
     height, width = (
         min(size[0], math.sqrt(area / crop.ratio[1])),

@@ -14,7 +14,7 @@ from uniloader.utils.errors import ConfigError
 
 @TRANSFORMS.register(built_in=True)
 class Normalize:
-    """(pixel × `scale` − `mean`) / `std`, by default with ImageNet's statistics.
+    """Turns pixels into floats: (pixel × `scale` − `mean`) / `std`, by default with ImageNet's statistics.
 
     `mean` and `std` are in the order of the output's `channels`. This runs in the consuming process, as do
     the transforms after it, which see `sample.image` as a float (3, H, W) or (T, 3, H, W) tensor.
@@ -40,18 +40,21 @@ class Normalize:
         return sample
 
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
-        """Normalise (..., 3, H, W) pixels into a new tensor beside them."""
+        """Normalise (..., 3, H, W) pixels into a new tensor on the same device."""
         gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
         return (images.flip(-3) if self.channels == "BGR" else images).float().mul_(gain).add_(offset)
 
     def undone(self, images: torch.Tensor) -> torch.Tensor:
-        """Normalised (..., 3, H, W) images as float RGB from 0 to 255."""
+        """Turn normalised (..., 3, H, W) images back into float RGB from 0 to 255."""
         gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
         pixels = (images - offset) / gain
         return pixels.flip(-3) if self.channels == "BGR" else pixels
 
     def into(self, images: Any, out: Any) -> None:
-        """The same between contiguous arrays. OpenCV needs one pass for it, and NumPy three."""
+        """Normalise the contiguous NumPy array `images` into `out`.
+
+        OpenCV needs one pass for it, and NumPy three.
+        """
         steps = list(zip(self.gain.ravel().tolist(), self.offset.ravel().tolist(), strict=True))
         sources, results = (array.reshape(-1, *array.shape[-3:]) for array in (images, out))
         for source, result in zip(sources[:, :: -1 if self.channels == "BGR" else 1], results, strict=True):

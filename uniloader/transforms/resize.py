@@ -13,7 +13,7 @@ Size = int | tuple[int, int]
 
 
 def as_size(size: Size) -> tuple[int, int]:
-    """(height, width), of a square where one number is given."""
+    """Return a `SIZE` option as (height, width). One number is the side of a square."""
     height, width = (size, size) if isinstance(size, int) else size
     if min(height, width) < 1:
         raise ConfigError(f"SIZE is {size}. Give a size of 1 pixel or more.")

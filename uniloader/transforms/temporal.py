@@ -19,7 +19,10 @@ DEFAULT_FRAMES = 4
 
 
 def spread(first: int, last: int, count: int) -> list[int]:
-    """`count` evenly spaced whole numbers from `first` to `last`, or their middle. Halves round to even."""
+    """Return `count` evenly spaced whole numbers from `first` to `last`; for a count of 1, their middle.
+
+    Halves round to even.
+    """
     if count < 1:
         raise ConfigError(f"cannot spread {count} frames. Ask for 1 or more.")
     if count == 1:
@@ -82,6 +85,7 @@ class SampleFrames(Deferred):
         return not self._training and self.test_clips != 1
 
     def _by_stride(self, count: int, rng: Generator) -> list[list[int]]:
+        """For each clip to take, the positions of frames that are spread evenly over all `count`."""
         wanted, stride = self.num_frames, -(-count // self.num_frames)
         starts = self._starts(stride, stride, rng)
         if count < wanted and self.short == "pad":
@@ -91,7 +95,7 @@ class SampleFrames(Deferred):
         return [spread(start, min(start + (wanted - 1) * stride, count - 1), wanted) for start in starts]
 
     def _by_rate(self, clip: Clip, fps: float, rng: Generator) -> list[list[int]]:
-        """The frames that are on screen at evenly spaced times."""
+        """For each clip to take, the positions of the frames on screen at evenly spaced times."""
         times = clip.times
         if times is None:
             if self.stored_fps is None:

@@ -26,7 +26,10 @@ class TextTransform(Deferred):
 
 
 def rewritten_like(model: Sample, other: Sample, rng: Generator) -> Sample:
-    """`other` after the text transforms that `model` has had, lest its form give a borrowed text away."""
+    """Apply to `other` the text transforms that `model` has been through, and return it.
+
+    A text that is borrowed from another record could otherwise be told by its form alone.
+    """
     for transform in model.extra.get(_APPLIED, ()):
         transform.rewrite(other, rng)
     return other

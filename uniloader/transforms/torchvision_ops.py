@@ -57,6 +57,8 @@ class TorchvisionTransform:
 
 
 class _Factory:
+    """The registry's entry for `torchvision.<name>`, which builds a `TorchvisionTransform`."""
+
     def __init__(self, name: str) -> None:
         from torchvision.transforms import v2
 

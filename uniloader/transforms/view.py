@@ -12,7 +12,10 @@ _PER_BOX = ("boxes", "labels", "attributes", "box_ids")
 
 
 class View(NamedTuple):
-    """Show the `window` (x1, y1, x2, y2) of an image at `size` (height, width). Outside it is black."""
+    """A crop, resize and flip: the `window` (x1, y1, x2, y2) of an image, shown at `size` (height, width).
+
+    Where the window leaves the image, the result is black.
+    """
 
     window: Window
     size: tuple[int, int]
@@ -42,7 +45,7 @@ class View(NamedTuple):
         return min(x1, y1) < 0 or x2 > input_size[1] or y2 > input_size[0]
 
     def then(self, later: "View") -> "View":
-        """This view followed by one of its output."""
+        """Return the one view that does the same as this one followed by `later`."""
         x1, y1, x2, y2 = locate_window(self.corners, self.size, later.corners)
         interpolation = later.interpolation or self.interpolation
         return View((min(x1, x2), y1, max(x1, x2), y2), later.size, x1 > x2, interpolation)
@@ -73,7 +76,7 @@ class View(NamedTuple):
 
 
 def locate_window(corners: Window, size: tuple[int, int], window: Window) -> Window:
-    """A `window` in an image of `size`, in the coordinates in which that image has `corners`."""
+    """Map a `window` in an image of `size` to the coordinates in which that image has `corners`."""
     left, top, right, bottom = corners
     (x1, y1, x2, y2), (height, width) = window, size
     across, down = right - left, bottom - top
@@ -86,7 +89,7 @@ def locate_window(corners: Window, size: tuple[int, int], window: Window) -> Win
 
 
 def protected_boxes(sample: Sample) -> Any:
-    """Which of the sample's boxes no crop may remove: the referent, and those that a question names."""
+    """Return a mask of the boxes that no crop may remove: the referent, and those that a question names."""
     count = 0 if sample.boxes is None else len(sample.boxes)
     box_ids = np.arange(count) if sample.box_ids is None else sample.box_ids
     protected = np.isin(box_ids, list(sample.record.extra.get("named_boxes", ())))
@@ -123,7 +126,7 @@ def move_labels(sample: Sample, view: View, input_size: tuple[int, int]) -> None
 
 
 def check_rows(sample: Sample, transform: str) -> None:
-    """After a user's transform, which may add or remove boxes: has each still its row everywhere?"""
+    """Raise a `TypeError` unless a user's `transform` has left each per-box field with one row per box."""
     if sample.boxes is None:
         return
     count = len(sample.boxes)

@@ -174,7 +174,10 @@ def _parquet_rows(location: str) -> Iterator[dict[str, Any]]:
 
 
 def _objects(objects: dict[str, Any], where: str) -> dict[str, list[Any]]:
-    """Boxes come as x, y, width, height, and categories count from 0, which is our background."""
+    """The `boxes` and `labels` of an entry's `objects`.
+
+    Boxes come as x, y, width, height, and categories count from 0, which is our background.
+    """
     boxes = field(objects, "bbox", list, where, [])
     categories = field(objects, ("categories", "category"), list, where, [0] * len(boxes))
     try:

@@ -144,7 +144,7 @@ def _numbered_rows(table: TextTable) -> Iterator[Row]:
 
 
 def _headless_layout(table: TextTable) -> Layout | None:
-    """Two columns in either order, if the first line names a file."""
+    """The layout of a table without a header: two columns in either order, if the first line names a file."""
     for line, separator, cells in table.splits():
         names_a_file = [is_media(cell) or paths.is_url(cell) for cell in cells]
         if line == table.head[0][0] and names_a_file in ([True, False], [False, True]):

@@ -10,7 +10,10 @@ from uniloader.io.parsing.json_files import field, read_json, texts_field
 
 @DATASETS.register(built_in=True)
 class VisualGenomeCaptions(CaptionDataset):
-    """`{phrase: {id: [texts]}, subset: {id: path}}`. Empty phrases go, as do images left with none."""
+    """One record per image of a JSON file of `{phrase: {id: [texts]}, subset: {id: path}}`.
+
+    Empty phrases are left out, as are the images that then have none.
+    """
 
     kind = "visual-genome-captions-1"
 

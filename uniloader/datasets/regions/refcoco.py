@@ -28,8 +28,8 @@ class RefCoco(RegionDataset):
 
     Args:
         image_root: COCO's `train2014`. Without it the records have no images.
-        split: Of a pickle; by default `train` for training and `val` for evaluation. `test` selects every
-            test split. A flat list is one split, and is read whole.
+        split: A pickle's split; by default `train` for training and `val` for evaluation. `test` selects
+            every test split. A flat list is one split, and is read whole.
         instances: The pickle's boxes; by default the `instances.json` beside it.
         box_frame: Whether boxes refer to images as `stored`, or `upright` after their EXIF rotation.
     """
@@ -127,7 +127,7 @@ class RefCoco(RegionDataset):
 
 
 def _selects(asked: str, listed: str) -> bool:
-    """`test` selects `testA` too, and `testA` the combined `testAB`."""
+    """Whether the split `asked` for includes the `listed` one: `test` has `testA`, and `testA` `testAB`."""
     if asked in ("test", "testA", "testB", "testC"):
         return "test" in listed and asked.removeprefix("test") in listed
     return asked == listed

@@ -95,7 +95,10 @@ class Vcr(VocabularyDataset):
         return f"{self.index.digest}-{self._vocabulary.fingerprint()}"
 
     def _read_boxes(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Each image has a file of its own. Read on demand, a missing one costs only its questions."""
+        """The box columns of a question's image, from that image's own file.
+
+        It is read on demand, so a missing one costs only its questions.
+        """
         location = media_path(self.image_root, row["metadata_name"])
         document = read_json(location)
         where = f"{location} (question {row['key']})"

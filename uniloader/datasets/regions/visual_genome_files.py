@@ -90,7 +90,7 @@ def read_arrays(location: str, required: tuple[str, ...], optional: tuple[str, .
 
 @functools.lru_cache(maxsize=_OPEN_PIXEL_FILES)
 def _pixel_array(location: str, process: int, stamp: storage.Stamp) -> Any:
-    """Cached by process, as a forked worker may not share its parent's file position."""
+    """The open array of images. It is cached by process, as a fork may not share a file's position."""
     import h5py
 
     file = h5py.File(storage.open_binary(location), "r")
@@ -194,7 +194,10 @@ class GraphTables:
         return self._span(row, "box", len(self._arrays["labels"]))
 
     def boxes(self, box_rows: range) -> NDArray[np.float64]:
-        """As xyxy on a long side of 1024. Published results depend on the corner being truncated."""
+        """Return the boxes in these rows, as xyxy on a long side of 1024.
+
+        Published results depend on the corner being truncated.
+        """
         centred = self._arrays["boxes_1024"][box_rows.start : box_rows.stop].astype(np.float64)
         corners = np.trunc(centred[:, :2] - centred[:, 2:] / 2)
         return np.hstack([corners, corners + centred[:, 2:]])

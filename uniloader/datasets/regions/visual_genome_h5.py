@@ -163,7 +163,7 @@ class VisualGenomeH5(RegionDataset):
 
 
 def _overlapping(boxes: NDArray[np.float64], relations: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Boxes that touch overlap, as the benchmark counts a box's last pixel in."""
+    """Which relations join boxes that overlap. Touching counts, as the benchmark includes the last pixel."""
     subjects, objects = boxes[relations[:, 0]], boxes[relations[:, 1]]
     ends, starts = np.minimum(subjects[:, 2:], objects[:, 2:]), np.maximum(subjects[:, :2], objects[:, :2])
     return np.asarray((ends >= starts).all(axis=1))

@@ -41,7 +41,10 @@ class Exclusion(NamedTuple):
 
 
 class Excluding(Wrapper):
-    """`dataset` without some `records`, given as {index: key}. It keeps nothing per remaining record."""
+    """A dataset without some of its `records`, which are given as {index: key}.
+
+    It takes no memory for the records that remain.
+    """
 
     def __init__(self, dataset: Dataset, records: dict[int, str]) -> None:
         self.dataset, self.records = dataset, records
@@ -78,7 +81,10 @@ class Excluding(Wrapper):
 
 
 def exclusion_files(cfg: CfgNode) -> list[str]:
-    """Those of `EXCLUDE`. A relative path starts at the working directory, or else at `DATA_ROOT`."""
+    """Return the locations of the files that the config's `EXCLUDE` names.
+
+    A relative path starts at the working directory, or else at `DATA_ROOT`.
+    """
     named = convert(cfg.EXCLUDE or [], str | list[str], cfg.place("EXCLUDE"))
     return [
         cfg.resolve(name)
@@ -115,7 +121,7 @@ def read_exclusions(location: str) -> list[Exclusion]:
 
 
 def without_excluded(dataset: Dataset, name: str, files: Sequence[Sequence[Exclusion]]) -> Dataset:
-    """`dataset`, which the config calls `name`, without what the files list for it."""
+    """Return `dataset`, which the config calls `name`, without the records that the `files` list for it."""
     probe = copy.copy(dataset)  # so that handles which reading opens are not inherited by forked workers
     fingerprint = fingerprint_of(probe)
     exclusions = [exclusion for file in files for exclusion in _entries_for(file, name, fingerprint)]
@@ -141,13 +147,17 @@ def without_excluded(dataset: Dataset, name: str, files: Sequence[Sequence[Exclu
 
 
 def _entries_for(file: Sequence[Exclusion], name: str, fingerprint: str) -> list[Exclusion]:
-    """Content comes first, as a dataset may be renamed. The name tells apart those with equal keys."""
+    """The entries of `file` that are about the dataset with this `name` and `fingerprint`.
+
+    Content comes first, as a dataset may be renamed. The name tells apart those with equal keys.
+    """
     same_content = [entry for entry in file if entry.fingerprint == fingerprint]
     same_name = [entry for entry in file if name in entry.names]
     return [entry for entry in same_content if name in entry.names] or same_content or same_name
 
 
 def _are_in_place(dataset: Dataset, records: Sequence[tuple[int, str]]) -> bool:
+    """Whether the records are still at their indices, judged by the keys of a few that can be read."""
     if not all(0 <= index < len(dataset) for index, _ in records):
         return False
     some = dict(records[i] for i in spread_indices(len(records), _KEYS_VERIFIED))

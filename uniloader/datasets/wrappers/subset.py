@@ -29,7 +29,7 @@ class Subset(Wrapper):
         count: The most to keep.
         prefix: Keep the first ones, instead of a random choice.
         by: What is counted. An image or video is kept with all its records, which takes one pass over them.
-        rounding: Of the number that `fraction` gives.
+        rounding: How the number that `fraction` gives is rounded.
         seed: The key of the choice, by default the config's SEED.
     """
 

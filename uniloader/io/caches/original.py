@@ -47,7 +47,7 @@ class OriginalCache(MediaCache):
         return VideoFrames(dataclasses.replace(video, open=lambda: open_ranged(read, video.size)), decoding)
 
     def _read_blocks(self, video: VideoFile, offset: int, length: int) -> bytes:
-        """A video is kept in blocks, as a run may want a small part of a long one."""
+        """Read a range of a video. It is kept in blocks, as a run may want a small part of a long one."""
         starts = range(offset - offset % _BLOCK, offset + length, _BLOCK)
         keys = {start: key_of(f"{video.identity}\0block {start}") for start in starts}
         blocks: dict[int, Any] = {start: self.store.get(key) for start, key in keys.items()}

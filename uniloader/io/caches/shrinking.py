@@ -162,7 +162,7 @@ class ResizedCache(ShrinkingCache):
         folder: In place of `CACHE_DIR`. One under /dev/shm keeps the cache in memory.
         max_gb: Past this size the cache serves what it holds, and takes no more.
         size: The short side to keep, in place of what follows from the transforms.
-        quality: Of the JPEGs, from 1 to 100.
+        quality: The JPEGs' quality, from 1 to 100.
         sizing: What the task's transforms need. The loader gives it.
     """
 
@@ -214,7 +214,7 @@ class _ShrunkVideoFrames(VideoFrames):
 
 @functools.cache
 def _library_versions() -> str:
-    """Another release of any of these may round otherwise, and then a hit would differ from a miss."""
+    """The versions of the libraries that make an entry. With others, a hit could differ from a miss."""
     return ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "simplejpeg", "pillow", "av"))
 
 

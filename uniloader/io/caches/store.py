@@ -156,7 +156,10 @@ class Store:
         return (descriptors[0], offset, length) if is_inside else None
 
     def _open(self) -> tuple[int, int] | None:
-        """These survive a fork: no file position is used, and a POSIX lock is not inherited."""
+        """The descriptors of the entries and the table, or None while the files cannot be opened.
+
+        They survive a fork: no file position is used, and a POSIX lock is not inherited.
+        """
         if self._descriptors is None and self.takes_entries:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -213,7 +216,10 @@ def _verified(key: bytes, entry: memoryview) -> memoryview | None:
 
 @contextmanager
 def _locked(descriptor: int) -> Iterator[None]:
-    """The kernel frees this lock when its owner dies. One that is merely stopped is not waited for long."""
+    """Hold the file's write lock during the block.
+
+    The kernel frees it when its owner dies. An owner that is merely stopped is not waited for long.
+    """
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:

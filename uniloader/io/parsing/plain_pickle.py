@@ -59,7 +59,7 @@ def load_plain(location: str) -> Any:
 
 
 def _refuse_functions(value: Any) -> None:
-    """A pickle may name a set's constructor without calling it."""
+    """Raise if `value` holds a function, as a pickle may name a set's constructor without calling it."""
     waiting, seen = [value], set()
     while waiting:
         item = waiting.pop()

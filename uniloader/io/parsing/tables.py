@@ -105,7 +105,7 @@ class TextTable:
             ) from None
 
     def _quotes_pair_up(self, layout: Layout) -> bool:
-        """pandas and spreadsheets quote the cells of a tab-separated file; most scripts do not."""
+        """Whether a tab-separated file follows CSV's quoting, as pandas' do and most scripts' do not."""
         try:
             rows = self._cells(layout, quoted=True)
             return not any("\n" in cell and "\t" in cell for _, cells in rows for cell in cells)

@@ -40,7 +40,10 @@ def read_bytes(url: str, offset: int, length: int | None) -> bytes:
 
 
 def _ignores_ranges(url: str) -> bool:
-    """Simple web servers send the whole file, and fsspec does not say so. `url` has several bytes."""
+    """Whether the server answers a request for a range with the whole file. `url` has several bytes.
+
+    Simple web servers do, and fsspec does not say so.
+    """
 
     def first_byte(client: Any, path: str) -> bytes:
         return client.cat_file(path, start=0, end=1)

@@ -94,7 +94,10 @@ def _warn_once(message: str) -> None:
 
 
 def _load(path: Path) -> VideoIndex | None:
-    """A line of JSON, then the two tables. They are mapped, so a long video's take no memory."""
+    """The index at `path`, or None if it is absent or damaged.
+
+    The file is a line of JSON, then the two tables. They are mapped, so a long video's take no memory.
+    """
     try:
         with open(path, "rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -198,7 +201,7 @@ def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any], reorders: bo
 
 
 def _restarts_its_clock(rows: NDArray[Any]) -> bool:
-    """As a file of joined recordings may."""
+    """Whether a keyframe is timed no later than the one before, as in a file of joined recordings."""
     return bool((np.diff(rows["pts"][rows["is_key"] == 1]) <= 0).any())
 
 

@@ -148,7 +148,10 @@ def _read_in_place(
 
 
 def _demuxed(video: VideoFile, index: VideoIndex, stream: Any, first: int, last: int) -> Iterator[Any]:
-    """Containers seek approximately, so aim earlier and earlier until the wanted packet comes by."""
+    """Yield the packets from `first` to `last` out of the container.
+
+    Containers seek approximately, so it aims earlier and earlier until the wanted packet comes by.
+    """
     import av
 
     for aim in (first, max(0, first - 16), max(0, first - 512)):
@@ -170,7 +173,7 @@ def _demuxed(video: VideoFile, index: VideoIndex, stream: Any, first: int, last:
 
 
 def _number_of(packet: Any, index: VideoIndex) -> int | None:
-    """None for a packet that the scan did not see, such as the tail of a frame that a seek landed in."""
+    """A packet's number in the index, or None for one that the scan did not see, such as a frame's tail."""
     rows, checksum = index.packets, zlib.crc32(packet)
     same = np.flatnonzero(rows["checksum"] == checksum)
     same = same[(rows["size"][same] == packet.size) & (rows["offset"][same] == (packet.pos or 0))]

@@ -42,7 +42,7 @@ class MultipleChoiceHead(nn.Module):
         return {"choice_scores": self._logits(batch).softmax(1)}
 
     def _logits(self, batch: Batch) -> Tensor:
-        """(questions, choices)."""
+        """The (questions, choices) logits, with minus infinity for the choices that do not exist."""
         exists, images = batch["choice_mask"], self.encoders.images(batch)
         rows = batch["question_to_image"][exists.nonzero()[:, 0]]
         ids, text_mask, mentions = (batch[k][exists] for k in ("input_ids", "attention_mask", "mentions"))
