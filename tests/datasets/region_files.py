@@ -32,7 +32,7 @@ class Scene:
     def object_id(self, number):
         return self.image_id * 100 + number
 
-    def picture(self):
+    def draw(self):
         image = Image.new("RGB", self.size[::-1], "white")
         for label, (x1, y1, x2, y2) in zip(self.labels, self.boxes, strict=True):
             ImageDraw.Draw(image).rectangle((x1, y1, x2 - 1, y2 - 1), COLOURS.get(label, "black"))
@@ -49,10 +49,10 @@ def write_json(path, document):
     return str(path)
 
 
-def write_pictures(folder, scenes, pattern="{}.jpg"):
+def write_images(folder, scenes, pattern="{}.jpg"):
     folder.mkdir(parents=True, exist_ok=True)
     for scene in scenes:
-        scene.picture().save(folder / pattern.format(scene.image_id), quality=95)
+        scene.draw().save(folder / pattern.format(scene.image_id), quality=95)
     return str(folder)
 
 
@@ -63,7 +63,7 @@ def write_image_data(folder, scenes):
 
 def write_visual_genome_h5(folder: Path, scenes, attributes=False):
     """Scenes of the split "test" get the code 2, and all others 0."""
-    images = write_pictures(folder / "VG_100K", scenes)
+    images = write_images(folder / "VG_100K", scenes)
     names = ["split", "boxes_1024", "labels", "relationships", "predicates"]
     names += [f"img_to_{end}_{kind}" for end in ("first", "last") for kind in ("box", "rel")]
     arrays = {name: [] for name in names}
@@ -106,7 +106,7 @@ def write_imdb(folder: Path, scenes):
     with h5py.File(path := folder / "imdb_1024.h5", "w") as file:
         images = file.create_dataset("images", (len(scenes), 3, 1024, 1024), np.uint8)
         for row, (scene, (height, width)) in enumerate(zip(scenes, sizes, strict=True)):
-            rgb = np.asarray(scene.picture().resize((width, height), Image.Resampling.NEAREST))
+            rgb = np.asarray(scene.draw().resize((width, height), Image.Resampling.NEAREST))
             images[row, :, :height, :width] = rgb[:, :, ::-1].transpose(2, 0, 1)
         file["image_heights"], file["image_widths"] = sizes.T
         file["image_ids"] = np.array([scene.image_id for scene in scenes], np.int32)
@@ -135,7 +135,7 @@ def write_visual_genome_json(folder: Path, scenes, name="scene_graphs.json"):
         entries.append(forms.get(name, {**graph, "objects": objects}))
     return {
         "annotations": write_json(folder / name, entries),
-        "image_root": write_pictures(folder / "VG_100K", scenes),
+        "image_root": write_images(folder / "VG_100K", scenes),
         "image_data": write_image_data(folder, scenes),
     }
 
@@ -154,7 +154,7 @@ def write_gqa(folder: Path, scenes, name="train_sceneGraphs.json"):
             }
         document[str(scene.image_id)] = {"height": scene.size[0], "width": scene.size[1], "objects": objects}
     annotations = write_json(folder / name, document)
-    return {"annotations": annotations, "image_root": write_pictures(folder / "images", scenes)}
+    return {"annotations": annotations, "image_root": write_images(folder / "images", scenes)}
 
 
 COCO_NAME = "COCO_train2014_{:012}.jpg"
@@ -173,7 +173,7 @@ def write_coco_instances(folder: Path, scenes, name="instances.json"):
         ]
     categories = [{"id": ids[label], "name": label} for label in reversed(CLASSES)]
     document = {"images": images, "annotations": annotations, "categories": categories}
-    image_root = write_pictures(folder / "train2014", scenes, COCO_NAME)
+    image_root = write_images(folder / "train2014", scenes, COCO_NAME)
     return {"annotations": write_json(folder / name, document), "image_root": image_root}
 
 
@@ -198,13 +198,13 @@ def write_flat_refcoco(folder: Path, scenes, name="refcocog_val.json"):
         for scene in scenes
         for _, object_id, label, box in scene.objects()
     ]
-    image_root = write_pictures(folder / "train2014", scenes, COCO_NAME)
+    image_root = write_images(folder / "train2014", scenes, COCO_NAME)
     return {"annotations": write_json(folder / name, entries), "image_root": image_root}
 
 
 def write_vcr(folder: Path, scenes, name="train.jsonl"):
     """One question for each scene, which needs two objects. test.jsonl gets no labels."""
-    write_pictures(folder / "vcr1images/film", scenes, "s{}@0.jpg")
+    write_images(folder / "vcr1images/film", scenes, "s{}@0.jpg")
     lines = []
     for scene in scenes:
         stem = f"film/s{scene.image_id}@0"

@@ -33,7 +33,7 @@ def lay_out(folder):
         config.write_text(cut_short(config.read_text()))
     _write_captions(folder / "datasets", folder / "output/demo/data")
     _write_regions(folder / "datasets")
-    regions.write_pictures(folder / "root/path/to/pictures", scenes(1))
+    regions.write_images(folder / "root/path/to/pictures", scenes(1))
 
 
 def _write_captions(data, demo):
@@ -59,7 +59,7 @@ def _write_regions(data):
     for split in ("train", "val"):
         regions.write_gqa(data / "gqa", scenes(2), f"{split}_sceneGraphs.json")
     regions.write_vcr(data / "vcr", scenes(2))
-    for options, pictures in [
+    for options, image_folder in [
         (regions.write_refcoco(data / "refcoco", [Scene(10, split="testA")]), "train2014"),
         (regions.write_flat_refcoco(data / "eval", scenes(1)), "train2014"),
         (
@@ -67,4 +67,4 @@ def _write_regions(data):
             "val2017",
         ),
     ]:
-        shutil.copytree(options["image_root"], data / "coco" / pictures, dirs_exist_ok=True)
+        shutil.copytree(options["image_root"], data / "coco" / image_folder, dirs_exist_ok=True)

@@ -29,7 +29,7 @@ def rider():
 
 
 def random_scene(rng):
-    """Few classes, coarse boxes and coarse scores, so that overlaps, twins and ties are all common."""
+    """Few classes, coarse boxes and coarse scores, so that overlaps, duplicates and ties are all common."""
     count = rng.integers(2, 6)
     corners = rng.integers(0, 3, (count, 2)) * 3
     boxes = np.hstack([corners, corners + rng.integers(3, 5, (count, 2)) * 3])

@@ -56,7 +56,7 @@ def test_rouge_takes_precision_and_recall_from_different_references():
     assert caption_scores({1: "a b"}, {1: ["a x y b"]})["ROUGE-L"] == pytest.approx(2.44 * 0.5 / 1.94)
 
 
-def test_cider_ignores_words_of_every_picture_and_charges_for_length():
+def test_cider_ignores_words_of_every_image_and_charges_for_length():
     # "a" weighs nothing, so the first image's unigrams match fully; nothing else matches.
     scores = caption_scores({1: "dog", 2: "a"}, {1: ["a dog"], 2: ["a cat"]})
     assert scores["CIDEr"] == pytest.approx(10 * math.exp(-1 / 72) / 4 / 2)
@@ -71,7 +71,7 @@ def test_unscorable_input_is_refused(predictions, message):
         caption_scores(predictions, {1: ["a"]})
 
 
-def test_records_of_one_picture_make_one_prediction_with_all_references(tmp_path):
+def test_records_of_one_image_make_one_prediction_with_all_references(tmp_path):
     evaluator = CaptionEvaluator(tmp_path)
     evaluator.process(batch_of([2, 1], [7, 8], references=[["a red ball"], ["a cat"]]), ["unused", "a cat"])
     evaluator.process(batch_of([0], [7], references=[["a toy"]]), {"captions": ["a red ball"]})
@@ -84,7 +84,7 @@ def test_records_of_one_picture_make_one_prediction_with_all_references(tmp_path
     ]
 
 
-def test_pictures_without_references_are_written_but_not_scored(tmp_path, caplog):
+def test_images_without_references_are_written_but_not_scored(tmp_path, caplog):
     evaluator = CaptionEvaluator(tmp_path)
     evaluator.process(batch_of([0], keys=["007"], references=[[]]), ["a cat"])
     assert evaluator.evaluate() == {}

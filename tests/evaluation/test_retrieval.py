@@ -53,7 +53,7 @@ def test_inconsistent_input_is_refused(texts, owners, message):
         retrieval_scores(np.eye(2), texts, owners)
 
 
-def test_one_gallery_entry_per_picture_and_no_filler(tmp_path):
+def test_one_gallery_entry_per_image_and_no_filler(tmp_path):
     basis = torch.eye(2, dtype=torch.bfloat16)
     batch = batch_of(
         [0, 1, 2, 0], [5, 6, 5, 5], [False] * 3 + [True], text_to_image=torch.tensor([0, 1, 1, 2, 3])

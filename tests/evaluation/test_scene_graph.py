@@ -185,7 +185,7 @@ def test_boxes_are_scored_and_written_in_original_pixels(tmp_path, mode):
     assert (protocol["mode"], protocol["iou_threshold"], protocol["predicates"]) == (mode, 0.5, 4)
 
 
-def test_pictures_without_annotations_are_written_but_not_scored(tmp_path):
+def test_images_without_annotations_are_written_but_not_scored(tmp_path):
     assert evaluate(SceneGraphEvaluator(tmp_path), rider()[0], {"boxes": None}) == {}
     assert [file.name for file in tmp_path.iterdir()] == ["scene_graphs.json"]
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from tests.io.caches.streams import CachedPixels, config, picture, write_pictures
+from tests.io.caches.streams import CachedPixels, config, image_bytes, write_images
 from uniloader import MODELS, TASKS, TRANSFORMS
 from uniloader.cli import main
 from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes, limiting_stage, measure, report
@@ -21,7 +21,7 @@ class SlowFile:
 
     def read(self):
         time.sleep(DELAY)
-        return picture(0)
+        return image_bytes(0)
 
 
 @TRANSFORMS.register()
@@ -64,7 +64,7 @@ class BenchedModel(torch.nn.Module):
     ("stage", "workers"), [("read", 2), ("transform", 0), ("tokenise", 1), ("collate", 1), ("transfer", 2)]
 )
 def test_a_delay_shows_in_its_stage(tmp_path, stage, workers):
-    media = [SlowFile() if stage == "read" else picture(0)] * 4
+    media = [SlowFile() if stage == "read" else image_bytes(0)] * 4
     cfg = config(tmp_path, media, None, ["BenchedTransform"] * (stage == "transform"), NUM_WORKERS=workers)
     cfg.merge_from_list(["TASKS.t.TYPE", f"{{NAME: BenchedTask, SLOW: {stage}}}"])
     measurement = measure(cfg, seconds=0, model=False)
@@ -74,7 +74,7 @@ def test_a_delay_shows_in_its_stage(tmp_path, stage, workers):
 
 
 def test_the_command_times_the_model_and_leaves_the_output_folder_alone(tmp_path, capsys):
-    cfg = config(tmp_path, [*write_pictures(tmp_path / "data", 3), b"no image"], NUM_WORKERS=1)
+    cfg = config(tmp_path, [*write_images(tmp_path / "data", 3), b"no image"], NUM_WORKERS=1)
     cfg.MODEL.NAME = "BenchedModel"
     (tmp_path / "config.yaml").write_text(cfg.dump())
     arguments = ["bench", "--config-file", str(tmp_path / "config.yaml"), "--seconds", "0"]

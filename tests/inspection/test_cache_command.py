@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.io.caches.streams import CACHES, config, from_source, images, write_pictures
+from tests.io.caches.streams import CACHES, config, from_source, images, write_images
 from tests.io.video.painted import write_video
 from uniloader import Record
 from uniloader.cli import main
@@ -17,7 +17,7 @@ def command(tmp_path, cfg):
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_after_filling_a_run_reads_no_file(tmp_path, cache, capsys, monkeypatch):
-    files = write_pictures(tmp_path / "data", 70)
+    files = write_images(tmp_path / "data", 70)
     cfg = config(tmp_path, files, cache)
     assert main([*command(tmp_path, cfg), "DATALOADER.NUM_WORKERS", "2"]) == 0
     output = capsys.readouterr().out
@@ -38,7 +38,7 @@ def test_filling_takes_every_frame_of_a_clip(tmp_path, capsys):
 
 
 def test_filling_tells_of_bad_files_and_stops_at_the_limit(tmp_path, capsys):
-    files = write_pictures(tmp_path / "data", 70)
+    files = write_images(tmp_path / "data", 70)
     os.remove(files[3])
     assert main(command(tmp_path, config(tmp_path, files, {"NAME": "DecodedCache", "MAX_GB": 1e-4}))) == 0
     output = capsys.readouterr().out
@@ -47,7 +47,7 @@ def test_filling_tells_of_bad_files_and_stops_at_the_limit(tmp_path, capsys):
 
 
 def test_clearing_takes_a_configs_caches_or_all_and_nothing_else(tmp_path, capsys, private_cache):
-    files = write_pictures(tmp_path / "data")
+    files = write_images(tmp_path / "data")
     for cache in CACHES:
         images(cfg := config(tmp_path, files, cache))
     (private_cache / "media" / "mine").mkdir()
@@ -69,5 +69,5 @@ def test_clearing_takes_a_configs_caches_or_all_and_nothing_else(tmp_path, capsy
     [([], "no task has a CACHE"), (["claer"], "Did you mean clear"), (["--task", "tt"], "Did you mean t?")],
 )
 def test_mistakes(tmp_path, capsys, arguments, message):
-    assert main([*command(tmp_path, config(tmp_path, write_pictures(tmp_path / "data"))), *arguments]) == 2
+    assert main([*command(tmp_path, config(tmp_path, write_images(tmp_path / "data"))), *arguments]) == 2
     assert message in capsys.readouterr().err

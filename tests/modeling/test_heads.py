@@ -50,7 +50,7 @@ def test_captions_are_written_on_from_the_prompt_of_training(make_cfg):
     assert (batch["labels"][0] != -100).tolist().index(True) == 6
 
 
-def test_samples_of_one_picture_are_no_negatives(make_model):
+def test_samples_of_one_image_are_no_negatives(make_model):
     model = make_model("retrieval")
     ids = torch.full((4, 3), 6)
     batch = {"images": torch.ones(4, 3, 16, 16), "input_ids": ids, "attention_mask": torch.ones_like(ids)}

@@ -50,7 +50,7 @@ def total_loss(model, batch):
     ("kind", "metric", "steps"),
     list(zip(KINDS, ["SGCls_R@20", "SGDet_R@20", "accuracy@0.5", "Q2AR"], [15, 100, 60, 10], strict=True)),
 )
-def test_two_pictures_are_learnt(setup, kind, metric, steps):
+def test_two_images_are_learnt(setup, kind, metric, steps):
     cfg, model, batch = setup(kind)
 
     def score():

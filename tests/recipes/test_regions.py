@@ -64,7 +64,7 @@ def test_a_trained_detector_runs_on_own_pictures_without_its_training_data(tmp_p
     trained = recipe("vg150_sgb.yaml", tmp_path, *SMALL_VG, "TASKS.graphs.TYPE.MODE=SGDet")
     assert "SGDet_R@100" in train(trained)["graphs"]["test"]
     elsewhere = tmp_path / "elsewhere"
-    files.write_pictures(elsewhere / "pictures", VG_SCENES[3:])
+    files.write_images(elsewhere / "pictures", VG_SCENES[3:])
 
     def predicted(count):
         counts = [f"TASKS.graphs.HEAD.NUM_{kind}={count}" for kind in ("CLASSES", "PREDICATES")]

@@ -4,15 +4,15 @@ from uniloader import Record
 
 
 class Plain:
-    def __init__(self, size, folder="/data", records_per_picture=1):
-        self.size, self.folder, self.records_per_picture = size, folder, records_per_picture
+    def __init__(self, size, folder="/data", records_per_image=1):
+        self.size, self.folder, self.records_per_image = size, folder, records_per_image
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        picture = range(self.size)[index] % (self.size // self.records_per_picture)
-        return Record(key=str(index), image=f"{self.folder}/{picture}.jpg")
+        number = range(self.size)[index] % (self.size // self.records_per_image)
+        return Record(key=str(index), image=f"{self.folder}/{number}.jpg")
 
 
 class Runs(Plain):

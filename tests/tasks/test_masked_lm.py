@@ -70,7 +70,7 @@ def test_words_of_two_lines_are_chosen_apart_and_clip_masks_with_spe(tmp_path):
 
 
 @pytest.mark.parametrize("use_image", [True, False])
-def test_with_a_picture_the_batch_has_masks_too(tmp_path, use_image):
+def test_with_an_image_the_batch_has_masks_too(tmp_path, use_image):
     task = {"TYPE": {"NAME": "MaskedLM", "MASK_PROB": 0.5, "USE_IMAGE": use_image}}
     cfg = config(tmp_path, task, [(i, ["a b c d e f g h"]) for i in range(2)])
     (batch,) = train_batches(cfg)

@@ -16,9 +16,9 @@ TASK = {"TYPE": {"NAME": "Matching", "MAX_LENGTH": 5}, "BATCH_SIZE": 6}
 
 def pairs(batch):
     """(image, the image that the text describes, answer)"""
-    pictures = batch["images"][:, 0, 0, 0][batch.get("text_to_image", slice(None))].tolist()
+    images = batch["images"][:, 0, 0, 0][batch.get("text_to_image", slice(None))].tolist()
     described = [int(bert().decode(row).split()[0]) for row in batch["input_ids"]]
-    return list(zip(pictures, described, batch["answers"].tolist(), strict=True))
+    return list(zip(images, described, batch["answers"].tolist(), strict=True))
 
 
 def test_the_answer_is_the_label_of_the_appended_mask(tmp_path):
@@ -53,7 +53,7 @@ def test_evaluation_is_balanced_and_fixed(tmp_path):
     cfg = config(tmp_path, TASK, CAPTIONS)
     (batch,) = evaluation_batches(cfg)
     assert batch["answers"].tolist() == [1, 0] * 6
-    assert all((picture == described) == answer for picture, described, answer in pairs(batch))
+    assert all((image == described) == answer for image, described, answer in pairs(batch))
     cfg.SEED = 3
     parts = [part for rank in range(2) for part in evaluation_batches(cfg, rank=rank, world_size=2)]
     assert torch.cat([part["input_ids"] for part in parts]).equal(batch["input_ids"])
@@ -72,12 +72,12 @@ def test_the_one_usable_negative_is_found():
             return super().__getitem__(index)
 
     same_text = [Record(key=i, image=f"{i}.jpg", captions=["A dog."]) for i in range(150)]
-    same_picture = [Record(key=f"s{i}", image=f"{i}.jpg", media_id="m", captions=["b"]) for i in range(150)]
+    same_image = [Record(key=f"s{i}", image=f"{i}.jpg", media_id="m", captions=["b"]) for i in range(150)]
     sample = sample_of("a dog", media_id="m")
     usable = Record(key="u", image="u.jpg", captions=["a cat"])
-    assert negatives(sample, Data([*same_text, usable, *same_picture])) == {tuple(ids("a cat"))}
+    assert negatives(sample, Data([*same_text, usable, *same_image])) == {tuple(ids("a cat"))}
     with pytest.raises(ConfigError, match="no other image with a different caption"):
-        negatives(sample, same_text + same_picture)
+        negatives(sample, same_text + same_image)
 
 
 def test_a_negative_goes_through_the_text_transforms():

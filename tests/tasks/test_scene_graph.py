@@ -48,7 +48,7 @@ def test_evaluation_keeps_every_triple_and_the_way_back_to_the_original_pixels(t
     assert torch.equal(back, torch.tensor([[6.0, 0, 20, 20], [30, 10, 54, 30]]))
 
 
-def test_a_picture_without_objects_gives_empty_targets(tmp_path):
+def test_an_image_without_objects_gives_empty_targets(tmp_path):
     (batch,) = load(tmp_path, [graph(boxes=[], labels=[], relations=[])], ["RandomCrop"], "SceneGraph")
     shapes = [batch["targets"][0][name].shape for name in ("boxes", "relations", "predicate_matrix")]
     assert shapes == [(0, 4), (0, 3), (0, 0)]

@@ -16,9 +16,9 @@ def sample_of(*texts, **fields):
 def config(folder, task, captions, **more):
     """One task `t`, on a record for each (image number, captions)."""
     lines = []
-    for key, (picture, texts) in enumerate(captions):
-        Image.new("RGB", (12, 8), (picture, 0, 0)).save(folder / f"{picture}.png")
-        lines.append(json.dumps({"id": key, "img_path": f"{picture}.png", "sentences": texts}))
+    for key, (number, texts) in enumerate(captions):
+        Image.new("RGB", (12, 8), (number, 0, 0)).save(folder / f"{number}.png")
+        lines.append(json.dumps({"id": key, "img_path": f"{number}.png", "sentences": texts}))
     (folder / "data.jsonl").write_text("\n".join(lines))
     data = {"NAME": "FlickrCaptions", "ANNOTATIONS": "data.jsonl"}
     cfg = get_cfg()

@@ -52,5 +52,5 @@ def load(folder, records, transforms, kind="Echo", mode="fast", metadata=None, p
         return [one for _, one in itertools.islice(loader, passes * len(records) // batch)]
 
 
-def picture_of(batch):
+def image_of(batch):
     return batch["images"][0].permute(1, 2, 0).numpy()

@@ -20,7 +20,7 @@ from uniloader.utils.global_rng import seed_globals
 RANDOM_CROP = [ResizeShortestEdge(16), RandomCrop(16)]
 
 
-def picture(height=30, width=47):
+def drawn_image(height=30, width=47):
     return np.random.default_rng(1).integers(256, size=(height, width, 3), dtype=np.uint8)
 
 
@@ -36,18 +36,18 @@ def distance(a, b):
 @pytest.mark.parametrize(("size", "bars"), [((30, 47), (0, 8)), ((40, 20), (10, 0)), ((21, 20), (0, 0))])
 @pytest.mark.parametrize("interpolation", ["bilinear", "nearest"])
 def test_pad_resize_matches_pillow(size, bars, interpolation):
-    padded = ImageOps.expand(Image.fromarray(picture(*size)), bars)
+    padded = ImageOps.expand(Image.fromarray(drawn_image(*size)), bars)
     expected = padded.resize((16, 16), Image.Resampling[interpolation.upper()])
-    assert distance(apply(PadResize(16, interpolation), picture(*size)).image, expected) <= 1
+    assert distance(apply(PadResize(16, interpolation), drawn_image(*size)).image, expected) <= 1
 
 
 def test_pad_resize_carries_boxes_to_any_shape():
-    sample = apply(PadResize((10, 40)), picture(20, 40), boxes=np.array([[0.0, 0, 40, 20]]))
+    sample = apply(PadResize((10, 40)), drawn_image(20, 40), boxes=np.array([[0.0, 0, 40, 20]]))
     assert sample.image.shape == (10, 40, 3) and sample.boxes.tolist() == [[10, 0, 30, 10]]
 
 
 def test_choices_are_uniform_and_drawn_once_per_clip():
-    choice, clip = RandomChoice([RANDOM_CROP, PadResize(8), []]), np.stack([picture()] * 3)
+    choice, clip = RandomChoice([RANDOM_CROP, PadResize(8), []]), np.stack([drawn_image()] * 3)
     results = [apply(choice, clip, seed).image for seed in range(300)]
     assert all((frames == frames[0]).all() for frames in results)
     heights, counts = np.unique([frames.shape[1] for frames in results], return_counts=True)
@@ -62,7 +62,7 @@ def test_a_choice_and_a_text_transform_fuse_with_their_neighbours():
             scales.append(scale)
             return super().decode(scale)
 
-    canvas = Canvas(Source(picture(64, 64)))
+    canvas = Canvas(Source(drawn_image(64, 64)))
     chain = [Resize(32), Paragraph(), RandomChoice([RANDOM_CROP]), RandomFlip(), Resize(8)]
     run_chain(chain, canvas, Sample(record=Record(key="k"), texts=["a"]), np.random.default_rng(0))
     assert canvas.pixels().shape == (8, 8, 3) and scales == [1 / 8]
@@ -73,10 +73,10 @@ def test_a_choice_and_a_text_transform_fuse_with_their_neighbours():
     [([RANDOM_CROP], "crop"), ([PadResize(16)], "pad"), ([PadResize(16), RANDOM_CROP], "crop")],
 )
 def test_evaluation_crops_the_middle_unless_padding_is_the_only_choice(choices, expected):
-    middle = apply(CenterCrop(16), apply(ResizeShortestEdge(16), picture()).image).image
-    wanted = {"crop": middle, "pad": apply(PadResize(16), picture()).image}[expected]
+    middle = apply(CenterCrop(16), apply(ResizeShortestEdge(16), drawn_image()).image).image
+    wanted = {"crop": middle, "pad": apply(PadResize(16), drawn_image()).image}[expected]
     assert all(
-        (apply(RandomChoice(choices).for_test(), picture(), s).image == wanted).all() for s in range(4)
+        (apply(RandomChoice(choices).for_test(), drawn_image(), s).image == wanted).all() for s in range(4)
     )
 
 
@@ -101,8 +101,8 @@ def test_choices_are_built_from_a_config(tmp_path):
 def test_imagenet_evaluation_matches_timm_at_any_size(size):
     from timm.data import create_transform
 
-    expected = create_transform(size, interpolation="bicubic")(Image.fromarray(picture(90, 131)))
-    ours = picture(90, 131)
+    expected = create_transform(size, interpolation="bicubic")(Image.fromarray(drawn_image(90, 131)))
+    ours = drawn_image(90, 131)
     for transform in ImageNetRecipe(size).for_test().transforms:
         ours = apply(transform, ours).image
     assert ours.shape == (3, size, size) and distance(ours, expected) < 2.1 / 255 / 0.224
@@ -124,7 +124,7 @@ def test_imagenet_training_has_the_settings_of_timm():
 @pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", ""])
 def test_imagenet_training_is_keyed_and_draws_once_per_clip(policy):
     recipe = pickle.loads(pickle.dumps(ImageNetRecipe(24, rand_augment=policy)))
-    clip, erased = np.stack([picture()] * 3), 0
+    clip, erased = np.stack([drawn_image()] * 3), 0
     for seed in range(60):
         frames = apply(recipe, clip, seed).image
         assert frames.shape == (3, 3, 24, 24) and frames.equal(apply(recipe, clip, seed).image)
@@ -144,6 +144,6 @@ def test_the_recipe_runs_in_a_loader(tmp_path):
 
 def test_the_recipe_refuses_boxes_and_unknown_policies():
     with pytest.raises(ConfigError, match="away from its boxes"):
-        apply(ImageNetRecipe(16), picture(), boxes=np.array([[0.0, 0, 47, 30]]))
+        apply(ImageNetRecipe(16), drawn_image(), boxes=np.array([[0.0, 0, 47, 30]]))
     with pytest.raises(ConfigError, match="cannot read the RAND_AUGMENT 'strong'"):
         ImageNetRecipe(rand_augment="strong")

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from torchvision.transforms import v2
 
-from tests.transforms.records import encoded, load, picture_of, stored
+from tests.transforms.records import encoded, image_of, load, stored
 from uniloader import TASKS, TRANSFORMS, Metadata, Record
 from uniloader.transforms.torchvision_ops import _MOVING_PIXELS
 
@@ -90,10 +90,10 @@ def random_chain(rng):
 
 
 def check(batch, record):
-    picture, labels = picture_of(batch), batch["labels"].tolist()
+    image, labels = image_of(batch), batch["labels"].tolist()
     centres = {}
     for label in (1, 2, 3):
-        mask = picture[..., label - 1] > 127
+        mask = image[..., label - 1] > 127
         box = batch["boxes"][labels.index(label)] if label in labels else None
         if not mask.any():
             assert box is None or min(box[2:] - box[:2]) < 2

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from tests.transforms.records import encoded, load, picture_of
+from tests.transforms.records import encoded, image_of, load
 from uniloader import TASKS, TRANSFORMS, ConfigError, Record
 
 RECIPE = [
@@ -48,9 +48,7 @@ def fidelity(folder, paths):
             np.multiply(trained["window"], np.tile(np.divide(resized.size, image.size), 2))
         )
         crop = np.asarray(resized.crop((min(x1, x2), y1, max(x1, x2), y1 + 224)))[:, :: 1 if x1 < x2 else -1]
-        scores.append(
-            (psnr(picture_of(evaluated), v2.CenterCrop(224)(resized)), psnr(picture_of(trained), crop))
-        )
+        scores.append((psnr(image_of(evaluated), v2.CenterCrop(224)(resized)), psnr(image_of(trained), crop)))
     return np.min(scores, axis=0)[0], np.median(scores, axis=0)[1]
 
 
@@ -65,7 +63,7 @@ def test_pixels_are_close_to_pillows_on_coco(tmp_path, real_data):
     assert len(paths) == 239 and worst_in_evaluation >= 45 and median_in_training >= 30
 
 
-def test_pixels_are_close_to_pillows_on_drawn_pictures(tmp_path):
+def test_pixels_are_close_to_pillows_on_drawn_images(tmp_path):
     for size in [(640, 480), (333, 500), (1001, 935), (150, 100)]:
         Image.fromarray(noise(30, 30)).resize(size, Image.Resampling.BICUBIC).save(
             tmp_path / f"{size[0]}.jpg"
@@ -89,7 +87,7 @@ def test_detection_normalisation_is_the_same_on_the_cpu_and_on_a_device(tmp_path
     pixels, mean = noise(4, 5), [102.9801, 115.9465, 122.7717]
     options = {"MEAN": mean, "STD": 1, "SCALE": 1, "CHANNELS": "BGR"}
     (batch,) = load(tmp_path, [Record(key="k", image=pixels)], [{"NAME": "Normalize", **options}])
-    assert np.allclose(picture_of(batch), pixels[..., ::-1] - mean, atol=1e-4)
+    assert np.allclose(image_of(batch), pixels[..., ::-1] - mean, atol=1e-4)
     normalize = TRANSFORMS.get("Normalize")(mean, 1, 1, "BGR")
     assert torch.allclose(normalize.on_device(torch.from_numpy(pixels).permute(2, 0, 1)), batch["images"][0])
 
@@ -97,16 +95,16 @@ def test_detection_normalisation_is_the_same_on_the_cpu_and_on_a_device(tmp_path
 def test_padding_does_not_uncover_what_a_crop_took_away(tmp_path):
     crops = [{"NAME": "CenterCrop", "SIZE": size} for size in (4, 8)]
     (batch,) = load(tmp_path, [Record(key="k", image=noise(12, 12))], crops)
-    assert np.array_equal(picture_of(batch), np.pad(noise(12, 12)[4:8, 4:8], [(2, 2), (2, 2), (0, 0)]))
+    assert np.array_equal(image_of(batch), np.pad(noise(12, 12)[4:8, 4:8], [(2, 2), (2, 2), (0, 0)]))
 
 
 @pytest.mark.parametrize("mode", ["fast", "exact"])
 @pytest.mark.parametrize("size", [(1, 1), (1, 70), (70, 1), (9, 500), (67, 71)])
-def test_tiny_and_thin_pictures_load_in_every_orientation(tmp_path, size, mode):
+def test_tiny_and_thin_images_load_in_every_orientation(tmp_path, size, mode):
     grey = Image.new("RGB", size, (90, 90, 90))
     records = [Record(key=n, image=encoded(grey, kind, n)) for n in range(1, 9) for kind in ("JPEG", "PNG")]
     for batch in load(tmp_path, records, ["RandomFlip", {"NAME": "RandomResizedCrop", "SIZE": 4}], mode=mode):
-        assert picture_of(batch).shape == (4, 4, 3) and np.abs(picture_of(batch) - 90.0).max() <= 1
+        assert image_of(batch).shape == (4, 4, 3) and np.abs(image_of(batch) - 90.0).max() <= 1
 
 
 def test_a_transform_that_writes_leaves_the_datasets_array_alone(tmp_path):
@@ -118,16 +116,16 @@ def test_a_transform_that_writes_leaves_the_datasets_array_alone(tmp_path):
 def test_torchvisions_random_transforms_repeat_in_training_and_rest_in_evaluation(tmp_path):
     records, jitter = [Record(key="k", image=noise(6, 6))], {"NAME": "torchvision.ColorJitter", "HUE": 0.4}
     first, again = (
-        [picture_of(b).tobytes() for b in load(tmp_path, records, [jitter], passes=3)] for _ in "12"
+        [image_of(b).tobytes() for b in load(tmp_path, records, [jitter], passes=3)] for _ in "12"
     )
     assert first == again and len(set(first)) == 3
-    assert np.array_equal(picture_of(load(tmp_path, records, [jitter], mode="test")[0]), noise(6, 6))
+    assert np.array_equal(image_of(load(tmp_path, records, [jitter], mode="test")[0]), noise(6, 6))
 
 
 @pytest.mark.parametrize("name", ["RandomCrop", "RandomResizedCrop"])
 def test_torchvisions_crops_keep_their_size_in_evaluation_and_refuse_boxes(tmp_path, name):
     crop = {"NAME": f"torchvision.{name}", "SIZE": 8}
     (batch,) = load(tmp_path, [Record(key="k", image=noise(8, 20))], [crop], mode="test")
-    assert np.array_equal(picture_of(batch), noise(8, 20)[:, 6:14])
+    assert np.array_equal(image_of(batch), noise(8, 20)[:, 6:14])
     with pytest.raises(ConfigError, match="away from its boxes"):
         load(tmp_path, [Record(key="k", image=noise(8, 20), boxes=[[0, 0, 2, 2]])], [crop])

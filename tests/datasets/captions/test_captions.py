@@ -82,8 +82,8 @@ def test_a_file_without_records_is_refused(tmp_path, name):
 
 @every_format
 def test_a_missing_folder_is_named(tmp_path, name):
-    with pytest.raises(DataError, match="no folder .*pictures"):
-        load(tmp_path, name, WRITERS[name](PAIRS), IMAGE_ROOT="pictures")
+    with pytest.raises(DataError, match="no folder .*images"):
+        load(tmp_path, name, WRITERS[name](PAIRS), IMAGE_ROOT="images")
 
 
 @pytest.mark.parametrize("name", [*WRITERS, "TextCorpus", "ImageFolder"])

@@ -65,7 +65,7 @@ def test_webdataset_members(tmp_path):
         "v.txt": b"\xef\xbb\xbfa film\r\n",
         "bad.jpg": b"",
         "bad.txt": b"\xff",
-        "lone.txt": b"no picture",
+        "lone.txt": b"no image",
     }
     dataset = WebDataset(path := write_tar(tmp_path / "0.tar", shard))
     assert (dataset[0].key, dataset[0].captions) == ("d.1/x", ["from json"])
@@ -135,10 +135,10 @@ def test_img2dataset_parquet_drops_failures_and_joins_its_tar_by_key(tmp_path):
     status = ["success", "failed_to_download", "failed_to_resize", "failed_to_download", "success"]
     columns = {"key": [r.key for r in RECORDS], "caption": TEXTS, "status": status}
     write_tar(tmp_path / "0.tar", members([RECORDS[4], RECORDS[0]]))
-    pictures = [jpeg(0), None, None, None, jpeg(4)]
+    images = [jpeg(0), None, None, None, jpeg(4)]
     for path in (
         parquet(tmp_path / "0.parquet", **columns),
-        parquet(tmp_path / "1.parquet", **columns, jpg=pictures),
+        parquet(tmp_path / "1.parquet", **columns, jpg=images),
     ):
         assert contents(ParquetDataset(path)) == [EXPECTED[0], EXPECTED[4]]
         assert ParquetDataset(path).shard_sizes() == [1, 1]

@@ -43,7 +43,7 @@ def test_the_choice_is_keyed_nested_and_in_order():
     assert kept(Subset(Plain(50), count=3, prefix=True)) == [0, 1, 2]
 
 
-def test_pictures_are_kept_whole_wherever_they_lie():
+def test_images_are_kept_whole_wherever_they_lie():
     here, there = (Subset(Plain(30, folder, 3), fraction=0.25, by="picture") for folder in ("/a", "/b"))
     assert (len(here), len({record.image for record in here})) == (9, 3)
     assert kept(here) == kept(there)

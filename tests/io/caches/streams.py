@@ -41,18 +41,18 @@ class CachedPixels:
         return {"boxes": [item["boxes"] for item in items]}
 
 
-def picture(seed, size=(96, 130), kind="JPEG", **options):
+def image_bytes(seed, size=(96, 130), kind="JPEG", **options):
     """Smooth and different for each seed. As a BMP, its file's size does not depend on the seed."""
     coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
     Image.fromarray(coarse).resize(size[::-1], Image.BICUBIC).save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
 
 
-def write_pictures(folder, count=8, first_seed=0, kind="JPEG"):
+def write_images(folder, count=8, first_seed=0, kind="JPEG"):
     folder.mkdir(exist_ok=True)
     paths = [folder / f"{number}.jpg" for number in range(count)]
     for number, path in enumerate(paths):
-        path.write_bytes(picture(first_seed + number, (96, 130) if number % 2 else (141, 90), kind))
+        path.write_bytes(image_bytes(first_seed + number, (96, 130) if number % 2 else (141, 90), kind))
     return [str(path) for path in paths]
 
 

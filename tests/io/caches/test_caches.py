@@ -17,10 +17,10 @@ from tests.io.caches.streams import (
     batches,
     config,
     from_source,
+    image_bytes,
     images,
-    picture,
     psnr,
-    write_pictures,
+    write_images,
 )
 from tests.io.video.painted import numbers_in, painted_frame, write_frames, write_video
 from uniloader import ConfigError, Record, build_test_loader, build_train_loader
@@ -34,7 +34,7 @@ each_pixel_cache = pytest.mark.parametrize("cache", CACHES[1:])
 
 @pytest.fixture
 def files(tmp_path):
-    return write_pictures(tmp_path / "data")
+    return write_images(tmp_path / "data")
 
 
 @pytest.fixture
@@ -83,8 +83,13 @@ def test_workers_and_ranks_fill_one_copy(tmp_path, files, private_cache, method)
 def test_boxes_draws_and_sizes_are_those_without_a_cache(tmp_path, cache, transforms):
     exif = Image.Exif()
     exif[0x0112] = 6
-    pictures = [picture(0), picture(1, exif=exif), picture(2, (20, 27)), picture(3, kind="PNG")]
-    records = [Record(key=n, image=p, boxes=[[2, 3, 19, 18]]) for n, p in enumerate(pictures)]
+    contents = [
+        image_bytes(0),
+        image_bytes(1, exif=exif),
+        image_bytes(2, (20, 27)),
+        image_bytes(3, kind="PNG"),
+    ]
+    records = [Record(key=n, image=p, boxes=[[2, 3, 19, 18]]) for n, p in enumerate(contents)]
     plain, cached = (batches(config(tmp_path, records, c, transforms), 3) for c in (None, cache))
     for expected, batch in zip(plain, cached, strict=True):
         assert (batch["keys"], batch["boxes"]) == (expected["keys"], expected["boxes"])
@@ -121,7 +126,7 @@ def test_a_cache_at_its_limit_serves_what_it_holds(tmp_path, files, cache, priva
 def test_a_write_that_fails_half_way_changes_no_image(tmp_path, cache, private_cache):
     paths, transforms = [tmp_path / f"{seed}.jpg" for seed in range(8)], [{"NAME": "Resize", "SIZE": 200}]
     for seed, path in enumerate(paths):
-        path.write_bytes(picture(seed, (300, 400), quality=98))
+        path.write_bytes(image_bytes(seed, (300, 400), quality=98))
     cfg = config(tmp_path, paths, {"NAME": cache, "FOLDER": str(tmp_path / "roomy")}, transforms)
     expected = images(cfg)
     room = next(tmp_path.glob(f"roomy/media/*/{ENTRIES}")).stat().st_size * 9 // 16
@@ -190,15 +195,15 @@ class Counted:
 
 @each_cache
 def test_a_users_reference_is_read_once_per_loader(tmp_path, cache):
-    references = [Counted(f"db#{seed}", picture(seed)) for seed in range(8)]
+    references = [Counted(f"db#{seed}", image_bytes(seed)) for seed in range(8)]
     images(config(tmp_path, references, cache), 6)
     assert [reference.reads for reference in references] == [1] * 8
 
 
 @each_cache
 def test_images_in_memory_and_references_to_arrays_work(tmp_path, cache):
-    image = Image.open(io.BytesIO(picture(0)))
-    media = [np.array(image), image, Counted("a", np.array(image)), bytearray(picture(0))]
+    image = Image.open(io.BytesIO(image_bytes(0)))
+    media = [np.array(image), image, Counted("a", np.array(image)), bytearray(image_bytes(0))]
     assert psnr(images(config(tmp_path, media, cache)), images(config(tmp_path, media))) > 30
 
 

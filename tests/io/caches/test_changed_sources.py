@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.io.caches.streams import CACHES, config, from_source, images, picture, write_pictures
+from tests.io.caches.streams import CACHES, config, from_source, image_bytes, images, write_images
 from tests.io.containers import write_tar, write_tsv, write_zip
 from tests.io.s3_server import KEY, SECRET, S3Server, find_weed
 from uniloader import build_train_loader
@@ -29,29 +29,29 @@ class Reference:
 
 def write(form, folder, first_seed):
     """The same names and sizes for any seed."""
-    pictures = {f"{n}.bmp": picture(first_seed + n, (40, 52), "BMP") for n in range(COUNT)}
-    for name, content in pictures.items():
+    contents = {f"{n}.bmp": image_bytes(first_seed + n, (40, 52), "BMP") for n in range(COUNT)}
+    for name, content in contents.items():
         (folder / name).write_bytes(content)
     if form == "file":
-        return [str(folder / name) for name in pictures]
+        return [str(folder / name) for name in contents]
     if form in ("zip", "tar"):
-        archive = (write_zip if form == "zip" else write_tar)(folder / f"all.{form}", pictures)
-        return [f"{archive}@/{name}" for name in pictures]
+        archive = (write_zip if form == "zip" else write_tar)(folder / f"all.{form}", contents)
+        return [f"{archive}@/{name}" for name in contents]
     if form == "shard":
-        return {"NAME": "WebDataset", "FILES": write_tar(folder / "0.tar", pictures)}
+        return {"NAME": "WebDataset", "FILES": write_tar(folder / "0.tar", contents)}
     if form == "tsv":
-        cells = [base64.b64encode(content).decode() for content in pictures.values()]
+        cells = [base64.b64encode(content).decode() for content in contents.values()]
         tsv, length = write_tsv(folder / "all.tsv", [[cell] for cell in cells]), len(cells[0])
         return [ByteRange(f"{tsv}#{n}", tsv, n * (length + 1), length, True) for n in range(COUNT)]
     if form in ("parquet", "parquet with paths"):
-        column = list(pictures.values())
+        column = list(contents.values())
         if form != "parquet":  # some rows have bytes, and others only name a file
             column = [{"bytes": c if n % 2 else None, "path": f"{n}.bmp"} for n, c in enumerate(column)]
         table = pa.table({"image": column, "text": ["a"] * COUNT})
         if form == "parquet" or not (folder / "0.parquet").exists():
             pq.write_table(table, folder / "0.parquet", compression="none")
         return {"NAME": "ParquetDataset", "FILES": str(folder / "0.parquet")}
-    return [content if form == "bytes" else Reference(name, content) for name, content in pictures.items()]
+    return [content if form == "bytes" else Reference(name, content) for name, content in contents.items()]
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -73,10 +73,10 @@ def test_a_changed_local_source(tmp_path, form, cache):
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_local_file_that_changes_during_the_run(tmp_path, cache):
-    files = write_pictures(tmp_path / "data", COUNT, kind="BMP")
+    files = write_images(tmp_path / "data", COUNT, kind="BMP")
     with build_train_loader(config(tmp_path, files, cache)) as loader:
         old = next(loader)[1]["images"]
-        write_pictures(tmp_path / "data", COUNT, 100, "BMP")
+        write_images(tmp_path / "data", COUNT, 100, "BMP")
         loader.seek(0)
         new = next(loader)[1]["images"]
     assert not torch.equal(new, old)
@@ -117,13 +117,13 @@ def web(tmp_path):
 def test_a_changed_remote_file(tmp_path, web, cache, tells_versions):
     web.tells_versions = tells_versions
     for seed in (0, 100):
-        files = write_pictures(web.folder, COUNT, seed, "BMP")
+        files = write_images(web.folder, COUNT, seed, "BMP")
         assert torch.equal(images(config(tmp_path, web.urls, cache)), from_source(tmp_path, files, cache))
 
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_remote_hit_costs_one_question_per_loader_and_no_download(tmp_path, web, cache):
-    write_pictures(web.folder, COUNT)
+    write_images(web.folder, COUNT)
     cold = images(config(tmp_path, web.urls, cache), 3)
     assert sorted(web.requests) == ["GET"] * COUNT + ["HEAD"] * COUNT
     web.requests.clear()

@@ -12,9 +12,9 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 30, 3), d
 
 
 def decoded(media):
-    picture = open_image(media)
-    pixels = picture.decode()[0]
-    assert pixels.shape == (*picture.size, 3) and pixels.dtype == np.uint8
+    opened = open_image(media)
+    pixels = opened.decode()[0]
+    assert pixels.shape == (*opened.size, 3) and pixels.dtype == np.uint8
     return pixels.astype(int)
 
 
