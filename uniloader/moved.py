@@ -46,6 +46,7 @@ MOVED = {
     "samplers.node_split": "samplers.per_rank",
     "samplers.sequential": "samplers.shuffle",
     "samplers.shard_shuffle": "samplers.shuffle",
+    "structures.wrappers": "structures.contracts",
     "tasks.text_task": "tasks.base",
     "transforms.compose": "transforms.canvas",
     "transforms.pad": "transforms.resize",

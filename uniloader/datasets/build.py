@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from uniloader.config import DATASETS, CfgNode
 from uniloader.config.components import build_component, located
 from uniloader.datasets.base import fingerprint_of
-from uniloader.structures import Dataset, Metadata, Record
+from uniloader.structures import Dataset, Metadata
+from uniloader.structures.contracts import Joined
 from uniloader.structures.traits import DatasetTraits
-from uniloader.structures.wrappers import Joined
 from uniloader.utils.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
@@ -69,10 +69,6 @@ class ConcatDataset(Joined):
 
     def __len__(self) -> int:
         return self.starts[-1]
-
-    def __getitem__(self, index: int) -> Record:
-        part, local_index = self.locate(index)
-        return part[local_index]
 
     def locate(self, index: int) -> tuple[Dataset, int]:
         index = range(len(self))[index]

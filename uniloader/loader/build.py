@@ -127,16 +127,14 @@ def training_tasks(run: RunSetup) -> tuple[dict[str, TaskSetup], MixerTraits]:
     sizes = Lazy(lambda: {name: len(setups[name].dataset) for name, weight in weights.items() if weight > 0})
     spec = run.cfg.DATALOADER.component("MIXER")
     context = {"root_cfg": run.cfg, "topology": run.topology, "stage": "train"}
-    mixer = MixerTraits.of(
-        build_component(MIXERS, spec, {**context, "task_weights": weights, "task_sizes": sizes})
-    )
-    for task in mixer.tasks or ():
+    context.update(task_weights=weights, task_sizes=sizes)
+    mixer = MixerTraits.of(build_component(MIXERS, spec, context))
+    chosen = setups if mixer.tasks is None else mixer.tasks
+    for task in chosen:
         if task not in setups:
             hint = suggest(task, setups)
             raise ConfigError.at(spec.place("NAME"), f"there is no task {task} with TRAIN data. {hint}")
-    return {
-        name: setup for name, setup in setups.items() if mixer.tasks is None or name in mixer.tasks
-    }, mixer
+    return {name: setup for name, setup in setups.items() if name in chosen}, mixer
 
 
 def build_pipeline(setup: TaskSetup) -> Pipeline:

@@ -42,8 +42,7 @@ class EvaluationShare:
         items = self._load(share[request.number * self.batch_size :][: self.batch_size], skip)
         loaded = [item for item in items if item.fault is None]
         kept = loaded or [self._padding(size, skip)]
-        host = self.pipeline.collate([[item] for item in kept])
-        host.faults = [item.fault for item in items if item.fault is not None]
+        host = self.pipeline.collate([[item] for item in kept], [item.fault for item in items if item.fault])
         host.batch["indices"] = torch.tensor([item.index for item in kept])
         host.batch["is_padding"] = torch.full((len(kept),), not loaded)
         return host

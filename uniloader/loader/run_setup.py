@@ -12,12 +12,7 @@ from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.datasets.build import Part, build_dataset, parts_of, with_parts
-from uniloader.datasets.wrappers.exclusion import (
-    Excluding,
-    exclusion_files,
-    read_exclusions,
-    without_excluded,
-)
+from uniloader.datasets.wrappers import exclusion
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
@@ -161,7 +156,7 @@ class TaskSetup:
     def dataset(self) -> Dataset:
         """All its `parts`, read as one."""
         members = [part.dataset for part in self.parts]
-        if not any(isinstance(member, Excluding) for member in members):
+        if not any(isinstance(member, exclusion.Excluding) for member in members):
             return self._whole_dataset()
         return with_parts(self._whole_dataset(), iter(members))
 
@@ -171,12 +166,12 @@ class TaskSetup:
         cfg, (node, key) = self.run.cfg, self._data_entry()
         place = f"{self.name}.TRAIN" if node is self.cfg else f"{self.name}.TEST.{key}"
         parts = parts_of(self._whole_dataset(), node.components(key), cfg.DATASETS, place)
-        if node is not self.cfg or not (locations := exclusion_files(cfg)):
+        if node is not self.cfg or not (locations := exclusion.exclusion_files(cfg)):
             return parts
         with located(cfg.place("EXCLUDE")):
-            files = self.run._once(("EXCLUDE", *locations), lambda: list(map(read_exclusions, locations)))
+            files = self.run._once(tuple(locations), lambda: [*map(exclusion.read_exclusions, locations)])
         with self.run.storage.in_use():
-            return [part._replace(dataset=without_excluded(part.dataset, part.name, files)) for part in parts]
+            return [p._replace(dataset=exclusion.without_excluded(p.dataset, p.name, files)) for p in parts]
 
     @cached_property
     def dataset_traits(self) -> DatasetTraits:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from uniloader.config import SAMPLERS, BuildContext
 from uniloader.samplers.orders import ComputedOrder
 from uniloader.structures import Dataset
-from uniloader.structures.wrappers import Wrapper, locate
+from uniloader.structures.contracts import Wrapper, locate
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, draw_key
 

@@ -10,8 +10,8 @@ from numpy.random import Generator
 from uniloader.config import SAMPLERS
 from uniloader.samplers.orders import ComputedOrder, Indices, Shards, by_value
 from uniloader.structures import Dataset
+from uniloader.structures.contracts import members_of
 from uniloader.structures.traits import DatasetTraits
-from uniloader.structures.wrappers import members_of
 from uniloader.utils.apportion import Apportionment
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import LazyOrder, Permutation, hash_key

@@ -1,5 +1,6 @@
-"""What each kind of component must have. These are protocols: a user's class inherits from nothing."""
+"""What each kind of component must have. Most are protocols: a user's class inherits from nothing."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -104,3 +105,36 @@ class Evaluator(Protocol):
 
     def evaluate(self) -> Mapping[str, float] | None:
         """Return the scores by name. It is called on all ranks, and only rank 0's answer is used."""
+
+
+class Wrapper(ABC):
+    """A dataset whose records are held by others."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Record:
+        dataset, own_index = self.locate(index)
+        return dataset[own_index]
+
+    @abstractmethod
+    def locate(self, index: int) -> tuple[Dataset, int]:
+        """Return the dataset one level down that has this record, and its index there."""
+
+
+class Joined(Wrapper):
+    """A dataset that is its `parts`, one after another."""
+
+    parts: list[Dataset]
+
+
+def members_of(dataset: Dataset) -> list[Dataset]:
+    """The datasets that were listed to be read as this one, or else itself."""
+    return dataset.parts if isinstance(dataset, Joined) else [dataset]
+
+
+def locate(dataset: Dataset, index: int) -> tuple[Dataset, int]:
+    """The dataset that really holds a record, behind any wrappers, and the record's index there."""
+    while isinstance(dataset, Wrapper):
+        dataset, index = dataset.locate(index)
+    return dataset, index

@@ -3,7 +3,7 @@ import pytest
 from uniloader import ConfigError, Record
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Excluding, Exclusion, read_exclusions, without_excluded
-from uniloader.structures.wrappers import locate
+from uniloader.structures.contracts import locate
 
 
 class Numbers:

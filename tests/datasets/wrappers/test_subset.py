@@ -7,7 +7,7 @@ from tests.samplers.sharded import Plain, Runs, Scattered
 from uniloader import ConfigError
 from uniloader.datasets.build import ConcatDataset
 from uniloader.datasets.wrappers.subset import Subset
-from uniloader.structures.wrappers import locate
+from uniloader.structures.contracts import locate
 
 
 def kept(dataset):

@@ -13,6 +13,7 @@ from uniloader import get_cfg
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Call, Request, WorkerError
+from uniloader.loader.workers.shared_memory import LazyArray
 from uniloader.utils import activity
 
 TORCH_TYPES = [
@@ -149,6 +150,20 @@ def test_a_request_that_ignores_what_it_must_skip_ends_with_an_error():
 
     with pool({"a": crash}, workers=1) as one, pytest.raises(RuntimeError, match="record 3: a worker died"):
         one.fetch(Call("a"))
+
+
+class Sevens(LazyArray):
+    shape, dtype = (2**20,), np.dtype(np.uint8)
+
+    def write_into(self, out):
+        out[:] = 7
+
+
+def test_lazy_arrays_are_written_into_place_and_can_all_be_kept():
+    with pool({"a": lambda skip: Sevens()}, workers=1) as one:
+        kept = list(one.map([Call("a")] * 20))
+    assert [is_in_shared_memory(array.ctypes.data) for array in kept] == [True] * 5 + [False] * 15
+    assert all((array == 7).all() for array in kept)
 
 
 def test_a_bug_names_its_request():

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from uniloader.datasets.base import media_path, media_root
 from uniloader.datasets.regions.base import BACKGROUND, BoxFrame, Size, listed_size, outside
 from uniloader.io import storage
-from uniloader.io.images.orientation import known_orientation, upright_size
+from uniloader.io.images.pixels import known_orientation, upright_size
 from uniloader.io.parsing.json_files import field, id_field, read_json
 from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError, DataError

@@ -18,9 +18,9 @@ from uniloader.config import CfgNode
 from uniloader.config.conversion import convert
 from uniloader.datasets.base import fingerprint_of, key_of, spread_indices
 from uniloader.io import storage
-from uniloader.structures import Dataset, Record
+from uniloader.structures import Dataset
+from uniloader.structures.contracts import Wrapper
 from uniloader.structures.traits import DatasetTraits
-from uniloader.structures.wrappers import Wrapper
 from uniloader.utils import atomic, paths
 from uniloader.utils.errors import ConfigError, printable
 from uniloader.utils.keyed import mix
@@ -55,9 +55,6 @@ class Excluding(Wrapper):
 
     def __len__(self) -> int:
         return len(self.dataset) - len(self._gone)
-
-    def __getitem__(self, index: int) -> Record:
-        return self.dataset[self.locate(index)[1]]
 
     def locate(self, index: int) -> tuple[Dataset, int]:
         index = range(len(self))[index]

@@ -12,9 +12,9 @@ from uniloader.config.components import context_of
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.build import build_dataset
 from uniloader.io.images.media import media_identity
-from uniloader.structures import Dataset, Record
+from uniloader.structures import Dataset
+from uniloader.structures.contracts import Wrapper
 from uniloader.structures.traits import DatasetTraits
-from uniloader.structures.wrappers import Wrapper
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key, mix
 
@@ -74,9 +74,6 @@ class Subset(Wrapper):
 
     def __len__(self) -> int:
         return len(self.indices)
-
-    def __getitem__(self, index: int) -> Record:
-        return self.dataset[int(self.indices[index])]
 
     def locate(self, index: int) -> tuple[Dataset, int]:
         return self.dataset, int(self.indices[index])

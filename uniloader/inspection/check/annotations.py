@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uniloader.datasets.regions.base import BoxProblem, outside
-from uniloader.io.images.orientation import upright_size
+from uniloader.io.images.pixels import upright_size
 from uniloader.loader.pipeline.plan import BadRelationError, make_sample
 from uniloader.structures import Metadata, Record, Sample
 from uniloader.utils.errors import DataError

@@ -27,9 +27,9 @@ from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Fault, Request, Skip
 from uniloader.samplers.mixture import MixtureSampler
 from uniloader.structures import Dataset
+from uniloader.structures.contracts import members_of
 from uniloader.structures.record import Record, split_media
 from uniloader.structures.traits import DatasetTraits, TaskTraits
-from uniloader.structures.wrappers import members_of
 from uniloader.text.encoding import TextEncoder
 from uniloader.utils import activity
 from uniloader.utils.errors import DataError, ResourceError, WrongPathError

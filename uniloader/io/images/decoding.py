@@ -12,8 +12,14 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from uniloader.io.images.media import location_of, read_media
-from uniloader.io.images.orientation import known_orientation, upright_pixels, upright_size
-from uniloader.io.images.pixels import Decoded, Pixels, PixelSource
+from uniloader.io.images.pixels import (
+    Decoded,
+    Pixels,
+    PixelSource,
+    known_orientation,
+    upright_pixels,
+    upright_size,
+)
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.io.images.decoding import MAX_PIXELS
-from uniloader.io.images.orientation import upright_size
+from uniloader.io.images.pixels import upright_size
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.index_cache import unwritable_index
 from uniloader.io.storage.settings import cache_dir

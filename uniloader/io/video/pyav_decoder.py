@@ -9,8 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from uniloader.io.images.orientation import upright_pixels, upright_size
-from uniloader.io.images.pixels import Interpolation, Pixels
+from uniloader.io.images.pixels import Interpolation, Pixels, upright_pixels, upright_size
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.files import VideoFile, ffmpeg_errors, open_stream, packets_of
 from uniloader.io.video.index import VideoIndex

@@ -1,7 +1,7 @@
 """The last two stages of a worker: the task encodes each sample, and the rows become a `HostBatch`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.workers.request import Fault
 from uniloader.loader.workers.shared_memory import LazyArray
 from uniloader.structures import Batch, Dataset, Record
+from uniloader.structures.contracts import locate, members_of
 from uniloader.structures.traits import TaskTraits
-from uniloader.structures.wrappers import locate, members_of
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import seed_globals
@@ -58,7 +58,7 @@ class HostBatch:
     """Each by the key that it will have in the batch."""
     keys: list[tuple[str, int]]
     """For each sample, the key of its record and that of its random numbers."""
-    faults: list[Fault] = field(default_factory=list)
+    faults: Sequence[Fault]
 
 
 class _Entry(NamedTuple):
@@ -75,7 +75,7 @@ class Collate:
     dataset: Dataset
     task: TaskTraits
 
-    def __call__(self, rows: Sequence[Sequence[Item]]) -> HostBatch:
+    def __call__(self, rows: Sequence[Sequence[Item]], faults: Sequence[Fault] = ()) -> HostBatch:
         activity.enter("collate")
         items = [item for row in rows for item in row]
         seed_globals(hash_key("collate", *(item.key for item in items)))
@@ -92,7 +92,7 @@ class Collate:
             originals = [item.sample.original_size or item.sample.image.shape[-3:-1] for item in items]
             batch["original_sizes"] = torch.tensor(originals)
         batch.update(self.task.component.collate([item.encoded for item in items]))
-        return HostBatch(batch, {name: stack for name, stack in stacks.items() if name not in batch}, keys)
+        return HostBatch(batch, {name: stacks[name] for name in stacks if name not in batch}, keys, faults)
 
     def _group_id(self, item: Item) -> int:
         if (group := media_group(item.sample.record)) is not None:

@@ -94,24 +94,15 @@ class DeviceStage:
         if not self._after:
             return
         with preserved_globals():
-            for row, ((height, width), (number, *place)) in enumerate(
-                zip(stack.sizes, stack.owners, strict=True)
-            ):
-                image, (record_key, sample_key) = images[row, ..., :height, :width], host.keys[number]
-                image.copy_(
-                    self._transformed(image, record_key, hash_key("after Normalize", sample_key, *place))
-                )
-
-    def _transformed(self, image: torch.Tensor, record_key: str, key: int) -> torch.Tensor:
-        seed_globals(key)
-        sample, rng = Sample(record=Record(key=record_key), image=image), keyed_rng(key)
-        for transform in self._after:
-            sample = transform(sample, rng)
-        if sample.image.shape != image.shape:
-            raise ConfigError(
-                "a transform after Normalize changed the image's size. Move it before Normalize."
-            )
-        return sample.image
+            for padded, (height, width), owner in zip(images, stack.sizes, stack.owners, strict=False):
+                image, (record_key, sample_key) = padded[..., :height, :width], host.keys[owner[0]]
+                seed_globals(key := hash_key("after Normalize", sample_key, *owner[1:]))
+                sample, rng = Sample(record=Record(key=record_key), image=image), keyed_rng(key)
+                for transform in self._after:
+                    sample = transform(sample, rng)
+                if sample.image.shape != image.shape:
+                    raise ConfigError("a transform after Normalize changed the image's size. Move it before.")
+                image.copy_(sample.image)
 
 
 def _stack_of_own(host: HostBatch) -> Stack:

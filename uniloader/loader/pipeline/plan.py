@@ -9,8 +9,7 @@ from numpy.random import Generator
 
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.images.decoding import open_image
-from uniloader.io.images.orientation import upright_boxes
-from uniloader.io.images.pixels import PixelSource
+from uniloader.io.images.pixels import PixelSource, upright_boxes
 from uniloader.io.video.clip import Clip, open_clip, window_of, worth_reading_ahead
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.read import Read, missing_fields, reading, surplus_media

@@ -10,9 +10,9 @@ from uniloader.io.video.clip import window_of
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.workers.request import Skip
 from uniloader.structures import Metadata, Record
+from uniloader.structures.contracts import Wrapper, locate, members_of
 from uniloader.structures.record import split_media
 from uniloader.structures.traits import DatasetTraits, TaskTraits
-from uniloader.structures.wrappers import Wrapper, locate, members_of
 from uniloader.transforms.temporal import DEFAULT_FRAMES
 from uniloader.utils import activity
 from uniloader.utils.errors import DataError, ResourceError
@@ -61,21 +61,16 @@ class Read(Stage):
 
     def probe(self, skip: Skip) -> Probe:
         """Look at a few records of each dataset. They are the same everywhere, so all ranks agree."""
-        first, video_frames, has_lists = 0, 0, False
+        items: list[Item] = []
+        first = 0
         for part in members_of(self.dataset.component):
-            items = self.at((first + index for index in spread_indices(len(part), _PROBES_PER_PART)), skip)
-            for item in (item for item in items if item.fault is None):
-                video_frames, has_lists = (
-                    video_frames or self._frames(item.record),
-                    has_lists or item.as_lists,
-                )
+            items += self.at((first + index for index in spread_indices(len(part), _PROBES_PER_PART)), skip)
             first += len(part)
-        return Probe(video_frames, has_lists)
+        singles = (single for item in items if item.fault is None for single in split_media(item.record))
+        frames = (self._frames(single) for single in singles if single.image is None)
+        return Probe(next(frames, 0), any(item.as_lists for item in items))
 
     def _frames(self, record: Record) -> int:
-        if not (videos := [single for single in split_media(record) if single.image is None]):
-            return 0
-        record = videos[0]
         if window := window_of(record):
             return window.length
         is_whole = self.task.keeps_frames and isinstance(record.video, list | tuple)
@@ -118,10 +113,9 @@ def missing_fields(record: Record, required: Iterable[str], as_lists: bool = Fal
 
 def surplus_media(record: Record, task: TaskTraits) -> str | None:
     """What is wrong, if the record has several images or videos and the task takes only one."""
-    count = len(split_media(record)) if _wants_single(record, task) else 0
-    return (
-        f"it has {count} images or videos, but the task takes one. Split the record." if count > 1 else None
-    )
+    if _wants_single(record, task) and (count := len(split_media(record))) > 1:
+        return f"it has {count} images or videos, but the task takes one. Split the record."
+    return None
 
 
 def _wants_single(record: Record, task: TaskTraits) -> bool:

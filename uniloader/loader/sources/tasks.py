@@ -35,18 +35,14 @@ class TaskStream:
 
     def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
         """The requested batch, with a substitute for each bad sample."""
-        rows, faults = self.load(request, skip)
-        host = self.pipeline.collate(rows)
-        host.faults = faults
-        return host
+        return self.pipeline.collate(*self.load(request, skip))
 
     def load(self, request: BatchRequest, skip: Skip) -> tuple[list[list[Item]], list[Fault]]:
         """The batch's rows before they are collated, and the faults of the records that were replaced."""
         rows, faults = self.schedule.rows(request.seed, request.number), list[Fault]()
         items = iter(self.pipeline.load([(v.dataset_index, v.key) for row in rows for v in row], skip))
-        return [
-            [self._usable(next(items), v, request.seed, skip, faults) for v in row] for row in rows
-        ], faults
+        usable = [[self._usable(next(items), v, request.seed, skip, faults) for v in row] for row in rows]
+        return usable, faults
 
     def _usable(self, item: Item, visit: Visit, seed: int, skip: Skip, faults: list[Fault]) -> Item:
         first = len(faults)
@@ -82,11 +78,8 @@ class TaskSource(BatchSource):
     ) -> None:
         self.tasks, self.streams, self.device_stages = list(streams), streams, device_stages
         self.datasets = {name: stream.pipeline.collate.dataset for name, stream in streams.items()}
-        self._bad_samples, self._accept_changes, self._assumed_alone = (
-            bad_samples,
-            accept_changes,
-            assumed_alone,
-        )
+        self._bad_samples = bad_samples
+        self._accept_changes, self._assumed_alone = accept_changes, assumed_alone
         self.pool = WorkerPool(pool_options, streams)
         self._fingerprints = {}
         with ExitStack() as on_failure:

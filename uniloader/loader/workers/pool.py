@@ -9,11 +9,12 @@ from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
 from typing import Any, Self
 
+import numpy as np
 import torch.multiprocessing
 
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.loader.workers.request import Fault, Request, T
-from uniloader.loader.workers.shared_memory import Contents, Slot, with_headroom
+from uniloader.loader.workers.shared_memory import Contents, LazyArray, Slot, with_headroom
 from uniloader.loader.workers.worker import Answer, Inheritance, Message, Worker
 from uniloader.utils.activity import NO_SAMPLE, Board
 from uniloader.utils.errors import DataError
@@ -86,8 +87,8 @@ class WorkerPool:
         """Return the result of `request`, and start on the `upcoming` ones.
 
         The result's large arrays and tensors lie in a slot of shared memory, which is released when the last
-        reference to them is dropped. A caller that holds too many slots gets copies instead, except of
-        what was a `LazyArray`: drop that before the fetch after next.
+        reference to them is dropped. A caller that holds too many slots gets copies instead. What was a
+        `LazyArray` is expected to be dropped at once, and so is copied only when no slot can be spared.
         """
         if self.options.workers == 0:
             with preserved_globals(), self.options.storage.in_use():
@@ -105,10 +106,12 @@ class WorkerPool:
         done = self._pending.popleft()
         if not isinstance(done.answer, Contents):
             raise done.answer or RuntimeError(f"{request} was not carried out")
-        may_hold = self._held_slots() < min(
-            _MAX_HELD_SLOTS, self._affordable_slots() // 3
-        )  # the rest prefetch
-        return self._slots[done.slot].read(done.answer, copy=not may_hold)
+        held = self._held_slots()  # up to a third of the budget, so that the rest can go on prefetching
+        copied: list[type] = (
+            [np.ndarray] if held >= min(_MAX_HELD_SLOTS, self._affordable_slots() // 3) else []
+        )
+        copied += [LazyArray] if held > _MAX_HELD_SLOTS else []
+        return self._slots[done.slot].read(done.answer, copied)
 
     def map(self, requests: Sequence[Request[T]]) -> Iterator[T]:
         """Yield the result of each request, in order."""

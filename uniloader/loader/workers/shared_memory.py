@@ -10,7 +10,7 @@ import pickle
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,12 +90,15 @@ class Slot:
         memory[contents.array_bytes :] = np.frombuffer(stream.getbuffer(), np.uint8)
         return contents
 
-    def read(self, contents: Contents, copy: bool) -> Any:
-        """Return the stored result. Unless they are copied, its large arrays hold the slot until dropped."""
+    def read(self, contents: Contents, copied: Collection[type]) -> Any:
+        """Return the stored result, whose large arrays hold the slot until all are dropped.
+
+        Those that were of a kind in `copied`, `LazyArray` or `np.ndarray` (with tensors), are copies instead.
+        """
         memory = self._mapped(contents.total_bytes)
         self._lent = weakref.ref(memory)  # every view and tensor of it keeps this very array alive
         unpickler = _Unpickler(io.BytesIO(memory[contents.array_bytes :]))
-        unpickler.memory, unpickler.copy = memory, copy
+        unpickler.memory, unpickler.copied = memory, copied
         return unpickler.load()
 
     def keep_if_held(self) -> None:
@@ -154,11 +157,11 @@ class _Pickler(pickle.Pickler):
             place = self.array_bytes, size, shape, obj.dtype
             self.arrays.append((obj, *place))
             self.array_bytes += size + -size % _ALIGNMENT
-            return _Unpickler.array_at, (place, isinstance(obj, LazyArray))
+            return _large_array, (LazyArray if isinstance(obj, LazyArray) else np.ndarray, *place)
         if is_array:
             return NotImplemented
         if not size:
-            return _empty_tensor, (shape, obj.dtype)
+            return functools.partial(torch.empty, dtype=obj.dtype), (shape,)
         # torch's own pickling runs torch.save on every tensor, which is slow for many small ones.
         own = bytearray(size)
         _copy(obj, _view(own, 0, size, shape, obj.dtype))
@@ -166,32 +169,26 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Gives each large array as a view of `memory` or, if its kind is one of `copied`, as a copy."""
+
     memory: Any
-    copy: bool
+    copied: Collection[type]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if found is _Unpickler.array_at:  # not as a bound method, whose cycle would keep the slot held
-            return functools.partial(found, self.memory, self.copy)
-        return found
+        return functools.partial(found, self.memory, self.copied) if found is _large_array else found
 
-    @staticmethod
-    def array_at(memory: Any, copy: bool, place: tuple[Any, ...], is_lazy: bool) -> Any:
-        offset, size, *form = place
-        return (
-            _view(memory[offset : offset + size].copy(), 0, size, *form)
-            if copy and not is_lazy
-            else _view(memory, *place)
-        )
+
+def _large_array(
+    memory: Any, copied: Collection[type], kind: type, offset: int, size: int, *form: Any
+) -> Any:
+    part = memory[offset : offset + size]
+    return _view(part.copy() if kind in copied else part, 0, size, *form)
 
 
 def _view(memory: Any, offset: int, size: int, shape: tuple[int, ...], dtype: Any) -> Any:
     part = np.asarray(memory)[offset : offset + size]
     return (torch.from_numpy(part) if isinstance(dtype, torch.dtype) else part).view(dtype).reshape(shape)
-
-
-def _empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype)
 
 
 def _copy(array: Any, out: Any) -> None:
