@@ -49,7 +49,10 @@ MOVED = {
     "structures.wrappers": "structures.contracts",
     "tasks.text_task": "tasks.base",
     "transforms.compose": "transforms.canvas",
-    "transforms.pad": "transforms.resize",
+    "transforms.crop": "transforms.geometry",
+    "transforms.flip": "transforms.geometry",
+    "transforms.pad": "transforms.geometry",
+    "transforms.resize": "transforms.geometry",
 }
 """Each released path below `uniloader`, and where that module is now."""
 

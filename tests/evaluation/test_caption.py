@@ -6,7 +6,7 @@ import pytest
 from tests.evaluation.batches import batch_of
 from uniloader import DataError, Metadata
 from uniloader.evaluation import CaptionEvaluator, caption_scores
-from uniloader.evaluation.ptb import tokenize
+from uniloader.evaluation.caption import tokenize
 
 
 # The expected tokens are those of Stanford CoreNLP 3.4.1, as pycocoevalcap 1.2 runs it.

@@ -8,7 +8,7 @@ from uniloader import ConfigError, DataError, Record, build_test_loader, get_cfg
 from uniloader.engine import DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
 from uniloader.modeling import build_model
-from uniloader.modeling.predicates import FrequencyPrior
+from uniloader.modeling.heads.scene_graph import FrequencyPrior
 
 # Two images of different sizes, whose objects swap places and roles.
 SCENES = [

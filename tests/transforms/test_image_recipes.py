@@ -10,10 +10,15 @@ from uniloader import ConfigError, Record, Sample
 from uniloader.io.images.pixels import Decoded
 from uniloader.transforms.canvas import Canvas, run_chain
 from uniloader.transforms.choice import RandomChoice
-from uniloader.transforms.crop import CenterCrop, RandomCrop
-from uniloader.transforms.flip import RandomFlip
+from uniloader.transforms.geometry import (
+    CenterCrop,
+    PadResize,
+    RandomCrop,
+    RandomFlip,
+    Resize,
+    ResizeShortestEdge,
+)
 from uniloader.transforms.imagenet import ImageNetRecipe
-from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
 from uniloader.transforms.text import Paragraph
 from uniloader.utils.global_rng import seed_globals
 

@@ -3,11 +3,17 @@ import pytest
 
 from uniloader import Record, Sample
 from uniloader.transforms.choice import RandomChoice
-from uniloader.transforms.crop import CenterCrop, RandomCrop, RandomResizedCrop
-from uniloader.transforms.flip import RandomFlip
+from uniloader.transforms.geometry import (
+    CenterCrop,
+    PadResize,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    Resize,
+    ResizeShortestEdge,
+)
 from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.normalize import Normalize
-from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
 from uniloader.transforms.temporal import SampleFrames
 
 

@@ -1,7 +1,6 @@
 """The config tree, the registries, and building components from both."""
 
-from uniloader.config.components import BuildContext, DataPath, DataPaths, plain_arguments
-from uniloader.config.configurable import configurable
+from uniloader.config.components import BuildContext, DataPath, DataPaths, configurable, plain_arguments
 from uniloader.config.defaults import get_cfg
 from uniloader.config.node import CfgNode
 from uniloader.config.registry import (

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 
@@ -60,7 +60,7 @@ class EvaluationShare:
         raise DataError(f"task {self.pipeline.read.task_name}: no test sample can be read; {error}")
 
 
-class EvaluationLoader:
+class EvaluationLoader(AbstractContextManager["EvaluationLoader"]):
     """Iterates over the batches of a rank's share of a test set. `build_test_loader` makes one.
 
     All ranks get equally many batches, so that collectives inside a model stay in step; where a share runs
@@ -106,9 +106,6 @@ class EvaluationLoader:
     def close(self) -> None:
         """End the workers, as the end of a pass does."""
         self._pool.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

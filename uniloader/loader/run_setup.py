@@ -88,7 +88,7 @@ class RunSetup:
     @cached_property
     def decoding(self) -> Decoding:
         """How this rank decodes videos."""
-        return Decoding.of(self.cfg, self.topology.local_rank)
+        return Decoding.from_config(self.cfg, self.topology.local_rank)
 
     @cached_property
     def decodes_exactly(self) -> bool:

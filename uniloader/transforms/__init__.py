@@ -2,11 +2,17 @@
 
 from uniloader.transforms import torchvision_ops as torchvision_ops  # it registers `torchvision.Name`
 from uniloader.transforms.choice import RandomChoice
-from uniloader.transforms.crop import CenterCrop, RandomCrop, RandomResizedCrop
-from uniloader.transforms.flip import RandomFlip
+from uniloader.transforms.geometry import (
+    CenterCrop,
+    PadResize,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    Resize,
+    ResizeShortestEdge,
+)
 from uniloader.transforms.imagenet import ImageNetRecipe
 from uniloader.transforms.normalize import Normalize
-from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import JoinText, Paragraph, RandomSwapText, TextTransform
 

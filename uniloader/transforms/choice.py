@@ -9,7 +9,7 @@ from uniloader.config import TRANSFORMS, CfgNode, configurable
 from uniloader.config.components import build_component, context_of
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.canvas import Canvas, Compose, Deferred, evaluation_forms, flattened, run_chain
-from uniloader.transforms.crop import CenterCrop
+from uniloader.transforms.geometry import CenterCrop
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 

@@ -10,10 +10,8 @@ from uniloader.config import TRANSFORMS
 from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.canvas import Compose
-from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
-from uniloader.transforms.flip import RandomFlip
+from uniloader.transforms.geometry import CenterCrop, RandomFlip, RandomResizedCrop, ResizeShortestEdge
 from uniloader.transforms.normalize import Normalize
-from uniloader.transforms.resize import ResizeShortestEdge
 from uniloader.transforms.torchvision_ops import TorchvisionTransform
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals, seed_globals

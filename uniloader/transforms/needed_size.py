@@ -10,9 +10,15 @@ from uniloader.io.images.pixels import Interpolation
 from uniloader.structures import Transform
 from uniloader.transforms.canvas import flattened
 from uniloader.transforms.choice import RandomChoice
-from uniloader.transforms.crop import CenterCrop, RandomCrop, RandomResizedCrop
-from uniloader.transforms.flip import RandomFlip
-from uniloader.transforms.resize import PadResize, Resize, ResizeShortestEdge
+from uniloader.transforms.geometry import (
+    CenterCrop,
+    PadResize,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    Resize,
+    ResizeShortestEdge,
+)
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import TextTransform
 

@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS, CfgNode
 from uniloader.structures import Sample, Transform
-from uniloader.transforms.crop import CenterCrop, RandomResizedCrop
+from uniloader.transforms.geometry import CenterCrop, RandomResizedCrop
 from uniloader.utils.errors import ConfigError, suggest
 
 _DETERMINISTIC = {"CenterCrop", "Grayscale", "Identity", "Normalize", "Pad", "Resize", "RGB"}

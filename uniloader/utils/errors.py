@@ -31,7 +31,7 @@ class WrongPathError(DataError):
 
 
 class ResourceError(UserError):
-    """A store is down, or a disk is full. No sample is to blame, so none is substituted."""
+    """A store is down, or a disk is full. No sample is at fault, so none is substituted."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -25,7 +25,7 @@ def torchcodec():
 def decoding(*overrides, local_rank=0):
     cfg = get_cfg()
     cfg.merge_from_list(list(overrides))
-    return Decoding.of(cfg, local_rank)
+    return Decoding.from_config(cfg, local_rank)
 
 
 @pytest.mark.parametrize("kind", [{}, {"turns": 1}, {"times": [700 + n * n for n in range(30)]}])

@@ -77,7 +77,9 @@ class TableCaptions(CaptionDataset):
         super().__init__(annotations, image_root, replace, add_full_stop)
 
     def parse(self) -> Iterator[pa.RecordBatch]:
-        table = TextTable(self.annotations, self._encoding, ", or set ENCODING, such as to gbk or cp1251")
+        table = TextTable(
+            self.annotations, self._encoding, ", or set ENCODING, such as to gbk, cp1251 or cp1252"
+        )
         # Grouped in Arrow, as the rows of one image may lie anywhere among millions.
         groups = table_of(self._rows(table), _ROW_SCHEMA).group_by("name", use_threads=False)
         records = groups.aggregate([("line", "min"), ("caption", "list")]).sort_by("line_min")

@@ -24,8 +24,8 @@ class Decoding:
     threads: int = 1
 
     @classmethod
-    def of(cls, cfg: CfgNode, local_rank: int) -> "Decoding":
-        """What the config asks for, which must be possible on this machine."""
+    def from_config(cls, cfg: CfgNode, local_rank: int) -> "Decoding":
+        """Read the config's `VIDEO` section, which must be possible on this machine."""
         section = cfg.VIDEO
         decoder = require_choice(section, "DECODER", ("pyav", "torchcodec"))
         device = require_choice(section, "DEVICE", ("cpu", "cuda"))

@@ -49,7 +49,7 @@ class BadSampleLog:
                 warned.add(fault.dataset_index)
                 logger.warning("Task %s, %s It is substituted; see %s.", request.name, fault.error, self.path)
         tried, failed = self._tried[request.name], self._failed[request.name]
-        # Three standard deviations of slack, so that bad luck early on does not stop a sound run.
+        # Three standard deviations of slack, so that bad luck early on does not stop a healthy run.
         allowed = tried * self._limit + 3 * math.sqrt(tried * self._limit * max(0.0, 1 - self._limit))
         if faults and failed > allowed and (tried >= _ENOUGH_SAMPLES or self._limit == 0):
             raise DataError(

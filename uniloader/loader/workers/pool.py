@@ -4,10 +4,11 @@ import logging
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from multiprocessing.util import Finalize
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch.multiprocessing
@@ -56,7 +57,7 @@ class _Pending:
     hung_samples: int = 0
 
 
-class WorkerPool:
+class WorkerPool(AbstractContextManager["WorkerPool"]):
     """Runs requests ahead of need in worker processes or, with no workers, on demand in this one.
 
     Args:
@@ -122,9 +123,6 @@ class WorkerPool:
         """End the workers and free the shared memory. A later `fetch` starts anew."""
         self._pending.clear()
         _release(self._workers, self._slots)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

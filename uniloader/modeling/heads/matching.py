@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
-from uniloader.modeling.encoders import Encoders
-from uniloader.modeling.fusion import Fusion
+from uniloader.modeling.encoders import Encoders, Fusion
 from uniloader.modeling.image_encoder import masked_mean
 from uniloader.structures import Batch
 

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
-from uniloader.modeling.encoders import Encoders
-from uniloader.modeling.fusion import Fusion
+from uniloader.modeling.encoders import Encoders, Fusion
 from uniloader.modeling.image_encoder import ImageFeatures, masked_mean, region_embedding
 from uniloader.structures import IGNORE_LABEL, Batch
 

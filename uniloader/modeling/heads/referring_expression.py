@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from uniloader.config import HEADS
-from uniloader.modeling.encoders import Encoders
-from uniloader.modeling.fusion import Fusion
+from uniloader.modeling.encoders import Encoders, Fusion
 from uniloader.modeling.image_encoder import ImageFeatures, masked_mean
 from uniloader.structures import Batch
 
