@@ -2,13 +2,15 @@
 
     python benchmarks/throughput/against_release.py COMMIT --data FOLDER
 
-Wall time on a shared host varies too much to show a few percent. So the two loaders take short turns, from
-rest to rest, and each round gives one ratio of CPU times. Both are started anew several times, since a
-process's memory layout alone can change its speed.
+A shared host's speed varies too much to show a few percent, even in CPU time over turns of a second. So in
+each round both loaders make the same batches at once, from rest to rest, on one core, where the scheduler
+interleaves them. That gives one ratio of CPU times. Both are started anew several times, since a process's
+memory layout alone can change its speed.
 """
 
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -71,12 +73,11 @@ def rounds(sources: list[Path], folder: Path, case: str, workers: int, count: in
         far_end.close()
         pipes.append(pipe)
     for number in range(-2, count):  # the first two fill the caches
-        seconds = {}
         for pipe in pipes[:: 1 if number % 2 else -1]:
             pipe.send(True)
-            seconds[pipe] = pipe.recv()
+        seconds = [pipe.recv() for pipe in pipes]
         if number >= 0:
-            yield [seconds[pipe] for pipe in pipes]
+            yield seconds
     for pipe, process in zip(pipes, processes, strict=True):
         pipe.send(False)
         process.join()
@@ -87,6 +88,7 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as scratch:
         (earlier := Path(scratch, "earlier")).mkdir()
         archive = subprocess.check_output(["git", "archive", args.commit, "uniloader"], cwd=CHECKOUT)

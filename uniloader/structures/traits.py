@@ -100,13 +100,20 @@ class TaskTraits(Traits):
     default_evaluator: Any = None
     text: Any = None
     """The `TextEncoder` of a built-in task on text."""
+    uses_global_rng: bool = True
+    """False for a built-in task whose `encode` runs no code of others but its tokenizer's."""
     mode: str = "PredCls"
     """What a scene-graph task gives the model."""
 
     @property
+    def takes_single(self) -> bool:
+        """Whether it gets at most one image or clip per record."""
+        return self.uses_pixels and (self.single_image or "image" in self.requires)
+
+    @property
     def takes_lists(self) -> bool:
-        """Whether it gets any number of images and clips per record."""
-        return self.uses_pixels and not self.single_image and "image" not in self.requires
+        """Whether it gets any number of them."""
+        return self.uses_pixels and not self.takes_single
 
 
 @dataclass(frozen=True, eq=False)

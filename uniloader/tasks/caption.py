@@ -19,6 +19,7 @@ class Caption(TextTask):
     `template` may hold a prompt.
     """
 
+    uses_global_rng = False
     default_head = "CaptionHead"
     default_evaluator = "CaptionEvaluator"
 

@@ -19,6 +19,7 @@ class Retrieval(TextTask):
     """
 
     requires = ("image", "captions")
+    uses_global_rng = False
     default_head = "RetrievalHead"
     default_evaluator = "RetrievalEvaluator"
 

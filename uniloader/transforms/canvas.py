@@ -36,8 +36,8 @@ class Canvas:
 
     def show(self, view: View, sample: Sample) -> None:
         """Add a view of the current image, and move the sample's labels along."""
-        move_labels(sample, view, self.size)
-        sample.window = locate_window(sample.window or View.whole(self.size).window, self.size, view.corners)
+        move_labels(sample, view, size := self.size)
+        sample.window = locate_window(sample.window or View.whole(size).window, size, view.corners)
         self._pending.append(view)
         self.history.append(view)
 

@@ -46,14 +46,14 @@ def current() -> tuple[str, Board]:
 
 def turn_to(index: int, key: str = "") -> None:
     """Begin work on the sample at `index` of its dataset, or on `NO_SAMPLE`."""
-    still_alive()
+    _board.last_progress = time.monotonic()
     _board.index, _board.key = index, key.encode(errors="replace")[:_KEY_BYTES]
 
 
 def enter(stage: str, timed: bool = True) -> None:
     """Begin a stage of the work, such as read or decode. Only a `timed` one can hang; "" is idle."""
     global _lap
-    still_alive()
+    _board.last_progress = time.monotonic()
     _board.stage, _board.is_timed = stage.encode(), timed and stage != ""
     if _laps is not None:
         (ended, start), now = _lap, time.perf_counter()

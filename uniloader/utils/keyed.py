@@ -17,11 +17,11 @@ _LARGEST_SORTED = 4096
 
 def hash_key(*parts: int | str) -> int:
     """Return a 64-bit hash of the parts, the same in every process and release."""
-    digest = hashlib.blake2b(digest_size=8)
+    text = ""
     for part in parts:
-        text = f"s{len(part)}:{part}" if isinstance(part, str) else f"i{int(part)};"
-        digest.update(text.encode("utf-8", "surrogatepass"))
-    return int.from_bytes(digest.digest(), "little")
+        text += f"s{len(part)}:{part}" if isinstance(part, str) else f"i{int(part)};"
+    digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
 
 
 def keyed_rng(*parts: int | str) -> np.random.Generator:

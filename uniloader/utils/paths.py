@@ -13,7 +13,8 @@ def is_url(location: str) -> bool:
 
 def absolute(location: str | os.PathLike[str]) -> str:
     """Return a location that means the same from any working directory."""
-    location = os.fspath(location)
+    if (location := os.fspath(location)).startswith("/"):  # the usual case, once for every sample
+        return os.path.normpath(location)
     return location if is_url(location) else os.path.abspath(os.path.expanduser(location))
 
 

@@ -14,7 +14,7 @@ from uniloader.loader.workers.request import Fault
 from uniloader.loader.workers.shared_memory import LazyArray
 from uniloader.structures import Batch, Dataset, Record
 from uniloader.structures.contracts import locate, members_of
-from uniloader.structures.traits import TaskTraits
+from uniloader.structures.traits import TaskTraits, TokenizerTraits
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import seed_globals
@@ -30,12 +30,18 @@ class Encode(Stage):
 
     task: TaskTraits
 
+    def __post_init__(self) -> None:
+        task = self.task
+        is_ours = task.is_built_in and not task.uses_global_rng
+        self._may_draw = not (is_ours and TokenizerTraits.of(task.text.tokenizer).is_built_in)
+
     def apply(self, item: Item) -> None:
         activity.enter("encode")
-        seed_globals(item.key ^ _ENCODE_SALT)
-        image = item.sample.image
-        item.encoded = self.task.component.encode(item.sample, item.rng)
-        if item.as_lists and item.sample.image is not image:
+        if self._may_draw:
+            seed_globals(item.key ^ _ENCODE_SALT)
+        sample, image = item.sample, item.sample.image
+        item.encoded = self.task.component.encode(sample, item.rng)
+        if item.as_lists and sample.image is not image:
             raise ConfigError("its encode replaced sample.image. With lists, change sample.images or videos.")
 
 

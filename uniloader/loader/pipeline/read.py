@@ -51,9 +51,11 @@ class Read(Stage):
         record = reading(self.dataset.component.__getitem__, item.index)
         if not isinstance(record, Record):
             raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
-        if _wants_single(record, self.task) and len(singles := split_media(record)) == 1:
-            record = singles[0]
-        item.record, item.as_lists = record, record.has_lists and self.task.takes_lists
+        item.record = record
+        if record.has_lists:
+            item.as_lists, singles = self.task.takes_lists, split_media(record)
+            if len(singles) == 1 and self.task.takes_single:
+                item.record = singles[0]
 
     def at(self, indices: Iterable[int], skip: Skip) -> list[Item]:
         """Read the records at `indices`, for a look at the dataset outside the stream."""
@@ -100,7 +102,7 @@ def missing_fields(record: Record, required: Iterable[str], as_lists: bool = Fal
 
     def has(field: str) -> bool:
         if field == "image":
-            return bool(split_media(record))
+            return record.image is not None or bool(split_media(record))
         if field == "captions":
             return len(record.captions) > 0
         # Users kept things of these names in `extra` before `Record` had such fields.
@@ -113,10 +115,6 @@ def missing_fields(record: Record, required: Iterable[str], as_lists: bool = Fal
 
 def surplus_media(record: Record, task: TaskTraits) -> str | None:
     """What is wrong, if the record has several images or videos and the task takes only one."""
-    if _wants_single(record, task) and (count := len(split_media(record))) > 1:
+    if record.has_lists and task.takes_single and (count := len(split_media(record))) > 1:
         return f"it has {count} images or videos, but the task takes one. Split the record."
     return None
-
-
-def _wants_single(record: Record, task: TaskTraits) -> bool:
-    return record.has_lists and task.uses_pixels and not task.takes_lists

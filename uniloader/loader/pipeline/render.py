@@ -37,13 +37,15 @@ class Render(Stage):
 
 def gather_media(item: Item) -> None:
     """Hand the rendered images and clips, and the notes on the clips, to the sample that the task encodes."""
-    sample, rendered = item.sample, [media for media in item.media if media.sample.image is not None]
-    clips = [media for media in rendered if media.sample.image.ndim > 3]
-    # A user's transform may have put something of its own under these names.
-    if item.as_lists or all(isinstance(own, list) and not own for own in (sample.images, sample.videos)):
+    sample = item.sample
+    if item.as_lists:
+        rendered = [media for media in item.media if media.sample.image is not None]
+        clips = [media for media in rendered if media.sample.image.ndim > 3]
         sample.images = [media.sample.image for media in rendered if media.sample.image.ndim == 3]
-        sample.videos = [media.sample.image for media in clips]
-    if not item.as_lists:
-        sample.extra.update(item.media[0].notes)
-    elif clips:
-        sample.extra.update({name: [clip.notes.get(name) for clip in clips] for name in CLIP_NOTES})
+        sample.videos = [clip.sample.image for clip in clips]
+        sample.extra.update({name: [clip.notes.get(name) for clip in clips] for name in CLIP_NOTES if clips})
+        return
+    sample.extra.update(item.media[0].notes)
+    own = None if sample.image is None else sample.images if sample.image.ndim == 3 else sample.videos
+    if isinstance(own, list) and not own:  # a user's transform may have put its own things there
+        own.append(sample.image)

@@ -33,7 +33,8 @@ class Media:
         """Run `transforms` on this image or clip."""
         self.sample.extra.update(self.notes)
         self.sample = run_chain(transforms, self.canvas, self.sample, rng)
-        self.notes = {name: self.sample.extra.pop(name) for name in CLIP_NOTES if name in self.sample.extra}
+        extra = self.sample.extra
+        self.notes = {name: extra.pop(name) for name in CLIP_NOTES if name in extra} if extra else {}
 
 
 @dataclass(slots=True)

@@ -107,10 +107,9 @@ class WorkerPool(AbstractContextManager["WorkerPool"]):
         done = self._pending.popleft()
         if not isinstance(done.answer, Contents):
             raise done.answer or RuntimeError(f"{request} was not carried out")
-        held = self._held_slots()  # up to a third of the budget, so that the rest can go on prefetching
-        copied: list[type] = (
-            [np.ndarray] if held >= min(_MAX_HELD_SLOTS, self._affordable_slots() // 3) else []
-        )
+        # A caller may hold a third of the budget. The rest is for prefetching.
+        held, most = self._held_slots(), min(_MAX_HELD_SLOTS, self._affordable_slots() // 3)
+        copied: list[type] = [np.ndarray] if held >= most else []
         copied += [LazyArray] if held > _MAX_HELD_SLOTS else []
         return self._slots[done.slot].read(done.answer, copied)
 

@@ -124,6 +124,7 @@ def _serve(
     pipe: Connection, inheritance: Inheritance, board: activity.Board, generation: Any, tied: bool
 ) -> None:
     gc.freeze()  # the parent's garbage may hold CUDA objects, which abort when a fork frees them
+    gc.set_threshold(2000)  # as from Python 3.13; below that, every batch's own objects start collections
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if tied:
