@@ -51,6 +51,7 @@ MOVED = {
     "transforms.compose": "transforms.canvas",
     "transforms.crop": "transforms.geometry",
     "transforms.flip": "transforms.geometry",
+    "transforms.imagenet": "transforms.libraries",
     "transforms.pad": "transforms.geometry",
     "transforms.resize": "transforms.geometry",
 }

@@ -1,6 +1,7 @@
 """No behaviour depends on who wrote a component, or on what else the process has built."""
 
 import os
+import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,7 +12,7 @@ from PIL import Image
 
 from tests.loader.parts import Echo, Numbers, config, task
 from tests.transforms.records import encoded
-from uniloader import DATASETS, SAMPLERS, TASKS, TRANSFORMS, Record, build_train_loader
+from uniloader import DATASETS, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, Record, build_train_loader
 from uniloader.io.storage.settings import cache_dir
 from uniloader.loader.run_setup import RunSetup
 
@@ -133,6 +134,31 @@ def test_setups_share_what_they_build_only_inside_one_run(tmp_path):
         assert RunSetup(cfg).task("a", for_model=True).dataset is not dataset
         cfg.SEED = 1
         assert RunSetup(cfg).task("a").dataset is not dataset
+
+
+@TOKENIZERS.register()
+class DrawsItsIds:
+    vocab_size, pad_id, mask_id, prefix_ids, suffix_ids, special_ids = (
+        10**6,
+        0,
+        None,
+        [],
+        [1],
+        frozenset({0, 1}),
+    )
+
+    def tokenize(self, text):
+        return [random.randrange(2, 10**6)], [0]
+
+
+def test_a_users_tokenizer_is_seeded_for_each_sample_of_a_built_in_task(tmp_path):
+    cfg = config(tmp_path, {"a": task(TYPE="Caption", TOKENIZER="DrawsItsIds")})
+
+    def ids(rank, world_size):
+        with build_train_loader(cfg, rank, world_size) as loader:
+            return next(loader)[1]["input_ids"][:, 0].tolist()
+
+    assert ids(0, 2) + ids(1, 2) == ids(0, 1) and len(set(ids(0, 1))) == 6
 
 
 def unpicklable(method):

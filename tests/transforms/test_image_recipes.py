@@ -18,7 +18,7 @@ from uniloader.transforms.geometry import (
     Resize,
     ResizeShortestEdge,
 )
-from uniloader.transforms.imagenet import ImageNetRecipe
+from uniloader.transforms.libraries import ImageNetRecipe
 from uniloader.transforms.text import Paragraph
 from uniloader.utils.global_rng import seed_globals
 

@@ -1,6 +1,5 @@
 """What happens to a sample on its way to the batch."""
 
-from uniloader.transforms import torchvision_ops as torchvision_ops  # it registers `torchvision.Name`
 from uniloader.transforms.choice import RandomChoice
 from uniloader.transforms.geometry import (
     CenterCrop,
@@ -11,7 +10,7 @@ from uniloader.transforms.geometry import (
     Resize,
     ResizeShortestEdge,
 )
-from uniloader.transforms.imagenet import ImageNetRecipe
+from uniloader.transforms.libraries import ImageNetRecipe
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import JoinText, Paragraph, RandomSwapText, TextTransform

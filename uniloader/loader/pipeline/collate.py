@@ -31,9 +31,8 @@ class Encode(Stage):
     task: TaskTraits
 
     def __post_init__(self) -> None:
-        task = self.task
-        is_ours = task.is_built_in and not task.uses_global_rng
-        self._may_draw = not (is_ours and TokenizerTraits.of(task.text.tokenizer).is_built_in)
+        is_ours = self.task.is_built_in and not self.task.uses_global_rng
+        self._may_draw = not (is_ours and TokenizerTraits.of(self.task.text.tokenizer).is_built_in)
 
     def apply(self, item: Item) -> None:
         activity.enter("encode")

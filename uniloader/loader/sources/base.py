@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 from uniloader.loader.pipeline.collate import HostBatch
@@ -32,7 +31,7 @@ class BatchSource(ABC):
     """Gives any task's n-th batch. It has no say in the choice of task."""
 
     tasks: Collection[str]
-    datasets: Mapping[str, Dataset] = MappingProxyType({})
+    datasets: Mapping[str, Dataset]
 
     @abstractmethod
     def batch(self, request: BatchRequest, upcoming: Iterable[BatchRequest]) -> Any:

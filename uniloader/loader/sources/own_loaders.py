@@ -120,7 +120,7 @@ class OwnLoaders(BatchSource):
 
     def __init__(self, loaders: Mapping[str, Any]) -> None:
         self._loaders = {name: _Endless(name, loader) for name, loader in loaders.items()}
-        self.tasks = list(loaders)
+        self.tasks, self.datasets = list(loaders), {}
 
     def batch(self, request: BatchRequest, upcoming: Iterable[BatchRequest]) -> Any:
         return self._loaders[request.name].batch(request.number, request.seed)

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import DupFd
@@ -28,19 +29,15 @@ from uniloader.utils.processes import die_with_parent, keep_freed_memory
 # The parent decides when to stop. A signal to the whole group must not end a step half-way.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STACK_SIGNAL = signal.SIGUSR2
-
-
-class _Starting(threading.local):
-    worker = False
+_is_starting_worker = ContextVar("is_starting_worker", default=False)
 
 
 def _before_fork() -> None:
     """A child that is no worker may go on reading the batches it inherits, and cannot say when it stops."""
-    for slot in () if _starting.worker else list(all_slots):
+    for slot in () if _is_starting_worker.get() else list(all_slots):
         slot.keep_if_held()
 
 
-_starting = _Starting()
 os.register_at_fork(before=_before_fork)
 
 
@@ -90,11 +87,11 @@ class Worker:
         self.process = context.Process(
             target=_serve, args=(far_end, inheritance, self.board, generation, tied), daemon=True
         )
-        _starting.worker = True
+        token = _is_starting_worker.set(True)
         try:
             self.process.start()
         finally:
-            _starting.worker = False
+            _is_starting_worker.reset(token)
         far_end.close()
 
     def send(self, message: Message) -> None:
