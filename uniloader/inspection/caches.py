@@ -159,8 +159,7 @@ class _ReadEveryFrame(Stage):
     def apply(self, item: Item) -> None:
         for clip in (media.canvas.source for media in item.media if isinstance(media.canvas.source, Clip)):
             for start in range(0, len(clip.span), _FRAMES_PER_READ):
-                clip.frames.read(
-                    list(clip.span[start : start + _FRAMES_PER_READ]), _ANY_SMALL_SIZE, "bilinear"
-                )
+                numbers = list(clip.span[start : start + _FRAMES_PER_READ])
+                clip.frames.read(numbers, _ANY_SMALL_SIZE, "bilinear")
                 activity.still_alive()
         item.media.clear()

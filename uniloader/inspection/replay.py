@@ -93,10 +93,8 @@ def replay_step(
             object_to(f"the data of task {replay.task} has changed")
         own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.rows_of(step, rank)}
         for number in rows["batch"].tolist():
-            expected = own.get(number)
-            rebuilt = _rebuild(
-                rebuilder, BatchRequest(replay.task, number, attempt.seed, step), faults, expected
-            )
+            request, expected = BatchRequest(replay.task, number, attempt.seed, step), own.get(number)
+            rebuilt = _rebuild(rebuilder, request, faults, expected)
             replay.batches.setdefault(rank, []).append(rebuilt)
             if expected is None:
                 replay.doubt(f"Rank {rank} left no checksums for batch {number}, so it is not verified.")
@@ -150,9 +148,8 @@ def _rebuild(
     suspects = sorted(met, key=lambda index: known_faults[index].blamed)  # one that crashed is tried last
     guesses = (c for size in range(len(suspects)) for c in itertools.combinations(suspects, size + 1))
     for recovered in itertools.islice(guesses, _MAX_GUESSES):
-        rebuilt = rebuilder.training_batch(
-            request, {i: f for i, f in known_faults.items() if i not in recovered}
-        )
+        still_failing = {index: fault for index, fault in known_faults.items() if index not in recovered}
+        rebuilt = rebuilder.training_batch(request, still_failing)
         if Checksums.of(rebuilt.batch).keys == expected.keys:
             return rebuilt
     return first

@@ -2,8 +2,7 @@
 
 import bisect
 import json
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,9 @@ import numpy as np
 from uniloader.config import CfgNode
 from uniloader.config.arguments import load_config
 from uniloader.engine.reporting import history
-from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME
+from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME, read_log
 from uniloader.loader.workers.request import Fault
 from uniloader.utils.errors import ConfigError, DataError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ def _read_attempt(file: Path) -> Attempt:
 def bad_samples(run: Path, task: str, steps: range) -> dict[int, dict[int, Fault]]:
     """Return {rank: {dataset index: fault}} for the task's records that failed in these steps."""
     faults: dict[int, dict[int, Fault]] = {}
-    for entry in _json_lines(run / BAD_SAMPLES_NAME):
+    for entry in read_log(run / BAD_SAMPLES_NAME):
         if entry["task"] == task and entry["step"] is not None and entry["step"] in steps:
             fault = Fault(entry["index"], entry["key"], entry["error"], entry["blamed"])
             faults.setdefault(entry["rank"], {})[entry["index"]] = fault
@@ -96,17 +93,9 @@ def bad_samples(run: Path, task: str, steps: range) -> dict[int, dict[int, Fault
 def losses(run: Path) -> dict[str, list[tuple[float, float]]]:
     """Return each task's logged (step, total loss). A step that was done again has its last value."""
     by_task: dict[str, dict[float, float]] = {}
-    for line in _json_lines(run / "metrics.json"):
+    for line in read_log(run / "metrics.json"):
         for name, value in line.items():
             task, _, scalar = name.rpartition("/")
             if task and scalar == "total_loss" and value is not None:
                 by_task.setdefault(task, {})[line["iteration"]] = value
     return {task: sorted(points.items()) for task, points in by_task.items()}
-
-
-def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
-        try:
-            yield json.loads(line)
-        except ValueError:
-            logger.warning("%s, line %d is cut short, as by a kill, and is skipped.", path, number)

@@ -196,16 +196,10 @@ class MetaLoader:
         if not self._broadcasts():
             return schedule.block_at(step)
         news: Any = None
+        unsent = slice(self._segments_sent, None)
         if comm.is_main_process():
-            news = (
-                schedule.block_at(step),
-                schedule.segments[self._segments_sent :],
-                schedule.decided,
-                schedule.seed,
-            )
-        block, schedule.segments[self._segments_sent :], schedule.decided, schedule.seed = comm.broadcast(
-            news
-        )
+            news = schedule.block_at(step), schedule.segments[unsent], schedule.decided, schedule.seed
+        block, schedule.segments[unsent], schedule.decided, schedule.seed = comm.broadcast(news)
         self._segments_sent = len(schedule.segments)
         return block
 

@@ -70,9 +70,8 @@ class MixtureSampler:
             for part, places in by_value(parts):
                 passes, offsets = divmod(draws[places], len(self._spans[part]))
                 for own_pass, rows in by_value(passes):
-                    indices[places[rows]] = self._spans[part].start + shuffled(part, own_pass).take(
-                        offsets[rows]
-                    )
+                    order = shuffled(part, own_pass)
+                    indices[places[rows]] = self._spans[part].start + order.take(offsets[rows])
             return indices
 
         def compute(positions: Indices) -> Indices:

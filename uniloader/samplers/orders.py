@@ -60,9 +60,8 @@ class Shards:
             rows = np.empty_like(positions)
             for number, places in by_value(np.searchsorted(window_bounds, positions, side="right") - 1):
                 start, end = window_bounds[number : number + 2].tolist()
-                rows[places] = start + Permutation(end - start, hash_key(key, number)).take(
-                    positions[places] - start
-                )
+                within = Permutation(end - start, hash_key(key, number))
+                rows[places] = start + within.take(positions[places] - start)
             ranks = np.searchsorted(bounds, rows, side="right") - 1
             grouped = self._starts[ranking[ranks]] + rows - bounds[ranks]
             return grouped if self._members is None else self._members[grouped]

@@ -64,9 +64,8 @@ class NodeDistributedSampler(PerRankSampler):
             shared_turns = turns * self.topology.num_nodes + ranks // local_size
             indices = np.empty_like(positions)
             for local_rank, places in by_value(ranks % local_size):
-                owned = Permutation(
-                    len(range(local_rank, self.records, local_size)), hash_key(key, local_rank)
-                )
+                count = len(range(local_rank, self.records, local_size))
+                owned = Permutation(count, hash_key(key, local_rank))
                 indices[places] = local_rank + local_size * owned.take(shared_turns[places])
             return indices
 

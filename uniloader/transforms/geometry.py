@@ -222,10 +222,5 @@ class RandomFlip(Geometric):
 
 def _names_a_direction(sample: Sample) -> bool:
     record = sample.record
-    texts = (
-        sample.text,
-        record.question,
-        *(record.choices or ()),
-        *record.extra.get("rationale_choices", ()),
-    )
-    return any(text and _DIRECTION.search(text) for text in texts)
+    choices = *(record.choices or ()), *record.extra.get("rationale_choices", ())
+    return any(text and _DIRECTION.search(text) for text in (sample.text, record.question, *choices))

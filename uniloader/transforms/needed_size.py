@@ -90,10 +90,8 @@ def _need(steps: list[Any], original: Size) -> Size:
 def _zoom(crop: RandomResizedCrop, size: Size) -> float:
     """The most that `crop` enlarges an image of `size`, within `MAX_ZOOM`."""
     area = size[0] * size[1] * min(crop.scale[0], 1)
-    height, width = (
-        min(size[0], math.sqrt(area / crop.ratio[1])),
-        min(size[1], math.sqrt(area * crop.ratio[0])),
-    )
+    height = min(size[0], math.sqrt(area / crop.ratio[1]))
+    width = min(size[1], math.sqrt(area * crop.ratio[0]))
     # An image that no drawn part fits into is cut to the nearest ratio instead.
     height, width = min(height, size[1] / crop.ratio[0]), min(width, size[0] * crop.ratio[1])
     return min(max(crop.size[0] / height, crop.size[1] / width), MAX_ZOOM * max(crop.size) / min(size))

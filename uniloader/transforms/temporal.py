@@ -104,9 +104,8 @@ class SampleFrames(Deferred):
         offsets, end = np.arange(self.num_frames) / fps, 2 * times[-1] - times[-2]
         choices = max(1, int(np.searchsorted(times, times[-1] - offsets[-1] + TIME_SLACK)))
         to_cover = math.ceil((end - times[0] - TIME_SLACK) * fps / self.num_frames)
-        moments = (
-            times[self._starts(choices, max(1, min(choices, to_cover)), rng), None] + offsets + TIME_SLACK
-        )
+        starts = self._starts(choices, max(1, min(choices, to_cover)), rng)
+        moments = times[starts, None] + offsets + TIME_SLACK
         places = np.searchsorted(times, moments) - 1
         if self.short == "pad":
             places[moments > end + TIME_SLACK / 2] = BLANK

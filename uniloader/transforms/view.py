@@ -71,8 +71,7 @@ class View(NamedTuple):
         x1, y1, x2, y2 = self.window
         left, top, right, bottom = (max(0, math.ceil(gap)) for gap in (-x1, -y1, x2 - width, y2 - height))
         padded = np.pad(pixels, [(0, 0)] * (pixels.ndim - 3) + [(top, bottom), (left, right), (0, 0)])
-        window = (x1 + left, y1 + top, x2 + left, y2 + top)
-        return View(window, self.size, self.flipped, self.interpolation).render(padded)
+        return self._replace(window=(x1 + left, y1 + top, x2 + left, y2 + top)).render(padded)
 
 
 def locate_window(corners: Window, size: tuple[int, int], window: Window) -> Window:

@@ -3,18 +3,17 @@
 import itertools
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
-from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors
+from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors, scan_each
 from uniloader.io import storage
 from uniloader.io.images.media import location_of, read_media
 from uniloader.io.index import open_index
-from uniloader.io.storage.concurrency import ordered_map
 from uniloader.io.storage.errors import bad_file
 from uniloader.structures import Record
 from uniloader.utils import paths
@@ -41,7 +40,8 @@ class ArrowChunks(GroupedDataset):
     @configurable
     def __init__(self, files: DataPaths) -> None:
         super().__init__(files, ".pa")
-        self.index = open_index("arrow-chunks-1", _INDEX, self._parse, containers=self.files)
+        batches = scan_each(self._scan, self.files)
+        self.index = open_index("arrow-chunks-1", _INDEX, lambda: batches, containers=self.files)
 
     @staticmethod
     def write(records: Iterable[Record], folder: str | os.PathLike[str], chunk_size: int = 1000) -> list[str]:
@@ -73,9 +73,6 @@ class ArrowChunks(GroupedDataset):
             images = pa.ipc.open_file(storage.read_bytes(self.files[file])).read_all()["image_bytes"]
             images.validate(full=True)
             return images
-
-    def _parse(self) -> Iterator[pa.RecordBatch]:
-        return ordered_map(self._scan, range(len(self.files)), threaded=paths.is_url(self.files[0]))
 
     def _scan(self, shard: int) -> pa.RecordBatch:
         location = self.files[shard]

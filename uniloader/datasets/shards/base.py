@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from uniloader.datasets.base import IndexedDataset
 from uniloader.io import storage
-from uniloader.io.storage.concurrency import RecentValues
+from uniloader.io.storage.concurrency import RecentValues, ordered_map
 from uniloader.io.storage.errors import bad_file
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError
@@ -31,6 +31,11 @@ def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
     return storage.expand(
         [f"{p}/*{suffix}" if not p.endswith(suffix) and storage.is_folder(p) else p for p in patterns]
     )
+
+
+def scan_each(scan: Callable[[int], Any], files: Sequence[str]) -> Iterator[Any]:
+    """Yield `scan(number)` for each of the `files`, in order. Remote ones are scanned several at a time."""
+    return ordered_map(scan, range(len(files)), threaded=paths.is_url(files[0]))
 
 
 @contextmanager

@@ -10,13 +10,12 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
 from uniloader.datasets.base import is_media, is_video, media_path, media_root
-from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors
+from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors, scan_each
 from uniloader.io import storage
 from uniloader.io.index import open_index
-from uniloader.io.storage.concurrency import RecentValues, ordered_map
+from uniloader.io.storage.concurrency import RecentValues
 from uniloader.io.storage.errors import bad_file
 from uniloader.structures import Record
-from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import suggest
 
@@ -114,7 +113,7 @@ class ParquetDataset(GroupedDataset):
         return wanted
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
-        for batches in ordered_map(self._scan, range(len(self.files)), paths.is_url(self.files[0])):
+        for batches in scan_each(self._scan, self.files):
             yield from batches
 
     def _scan(self, file: int) -> list[pa.RecordBatch]:

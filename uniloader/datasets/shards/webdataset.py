@@ -4,22 +4,19 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
 from uniloader.datasets.base import IMAGES, VIDEOS
-from uniloader.datasets.shards.base import ShardedDataset, shard_files
+from uniloader.datasets.shards.base import ShardedDataset, scan_each, shard_files
 from uniloader.io import storage
 from uniloader.io.images.media import ByteRange
 from uniloader.io.index import open_index
-from uniloader.io.storage.concurrency import ordered_map
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.tar_format import TarMember, tar_members
 from uniloader.structures import Record
-from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 
 MAX_TEXT_BYTES = 1 << 24
@@ -60,8 +57,8 @@ class WebDataset(ShardedDataset):
         self._media_fields = (media_field.lower(),) if media_field else (*VIDEOS, *IMAGES)
         self._text_fields = (text_field.lower(),) if text_field else _TEXTS
         self._json_names = (text_field,) if text_field else _JSON_TEXTS
-        options = {"media": media_field, "text": text_field}
-        self.index = open_index("webdataset-2", _SCHEMA, self._parse, containers=self.files, options=options)
+        rows, chosen = scan_each(self._scan, self.files), {"media": media_field, "text": text_field}
+        self.index = open_index("webdataset-2", _SCHEMA, lambda: rows, containers=self.files, options=chosen)
 
     def record(self, row: dict[str, Any]) -> Record:
         file = self.files[row["shard"]]
@@ -73,9 +70,6 @@ class WebDataset(ShardedDataset):
             kind = "video" if field.rpartition(".")[2].lower() in VIDEOS else "image"
             media[kind] = ByteRange(f"{stem}.{field}", file, row["offset"], row["length"])
         return Record(key=row["key"], source=stem, captions=row["captions"], **media)
-
-    def _parse(self) -> Iterator[pa.RecordBatch]:
-        return ordered_map(self._scan, range(len(self.files)), threaded=paths.is_url(self.files[0]))
 
     def _scan(self, shard: int) -> pa.RecordBatch:
         location, rows = self.files[shard], []

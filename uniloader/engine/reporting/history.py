@@ -129,9 +129,8 @@ class HistoryWriter(HookBase):
         self._rows = []
 
     def _note(self, request: BatchRequest, batch: Batch) -> None:
-        self._rows.append(
-            (request.step, self._tasks.index(request.name), request.number, *Checksums.of(batch))
-        )
+        task = self._tasks.index(request.name)
+        self._rows.append((request.step, task, request.number, *Checksums.of(batch)))
 
     def _flush(self, file: IO[bytes]) -> None:
         rows, self._rows = self._rows, []

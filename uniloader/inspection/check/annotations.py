@@ -77,9 +77,8 @@ def region_faults(record: Record, metadata: Metadata, geometry: Geometry | None)
         return
     if not any(kind == "bad_box" for kind, _ in noted):  # clipping leaves empty boxes, which are no news
         # Against the annotated size where there is one, so that a wrong size is reported only as that.
-        yield from _box_faults(
-            sample, record.size or (geometry.size_in(metadata.box_frame) if geometry else None)
-        )
+        size = record.size or (geometry.size_in(metadata.box_frame) if geometry else None)
+        yield from _box_faults(sample, size)
     if sample.labels is not None:
         for row in _unknown(sample.labels, len(metadata.class_names)):
             yield "bad_box", f"box {row} has the unknown class {sample.labels[row]}. Fix the annotation."

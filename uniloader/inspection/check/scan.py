@@ -219,10 +219,8 @@ class Examine(Stage):
 
     def _see(self, index: int, record: Record) -> tuple[Seen, _Look]:
         """Of a record with at most one image or video."""
-        source, has_media = (
-            None if record.source is None else str(record.source),
-            media_of(record) is not None,
-        )
+        source = None if record.source is None else str(record.source)
+        has_media = media_of(record) is not None
         look = self._look_at(record) if has_media and self._decodes else _Look()
         seen = Seen(index, record.key, first_location(record), source, has_media, media_group(record))
         seen.signature = look.signature

@@ -17,16 +17,8 @@ from uniloader.structures.traits import TokenizerTraits
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import DataError
 
-_LOADERS_KEYS = {
-    "keys",
-    "group_ids",
-    "image_sizes",
-    "original_sizes",
-    "video_sizes",
-    "image_counts",
-    "video_counts",
-}
 _COUNTED_BY = {"images": "image_counts", "videos": "video_counts", "frame_mask": "video_counts"}
+_LOADERS_KEYS = {"keys", "group_ids", "image_sizes", "original_sizes", "video_sizes", *_COUNTED_BY.values()}
 _TEXT_KEYS = {"input_ids", "attention_mask", "labels"}
 _REGION_KEYS = {"boxes", "labels", "relations", "predicate_matrix"}
 _SPELT_OUT = 12

@@ -53,8 +53,7 @@ def tensor_frames(value: torch.Tensor, normalize: Normalize | None = None) -> Pi
     frames = value.detach().movedim(axis, -3).float().numpy()
     frames = np.nan_to_num(frames.reshape(-1, *frames.shape[-3:]))
     if normalize is not None and value.is_floating_point():
-        frames = (frames - normalize.offset) / normalize.gain
-        frames = frames[:, ::-1] if normalize.channels == "BGR" else frames
+        frames = normalize.undone(torch.from_numpy(frames)).numpy()
     elif value.is_floating_point() and frames.min() < 0:
         frames = 255 * (frames - frames.min()) / (np.ptp(frames) or 1)
     elif value.is_floating_point() and frames.max() <= 1:

@@ -17,6 +17,7 @@ from uniloader.loader.pipeline.stage import Item, Media, Stage
 from uniloader.structures import Metadata, Record, Sample, Transform
 from uniloader.structures.record import split_media
 from uniloader.structures.traits import TransformTraits
+from uniloader.text.encoding import pad_rows
 from uniloader.transforms.canvas import Canvas, Deferred, Geometric
 from uniloader.transforms.temporal import DEFAULT_FRAMES, SampleFrames
 from uniloader.utils import activity
@@ -181,21 +182,13 @@ def _add_regions(sample: Sample) -> None:
             f"its regions are malformed ({error}). Give N×4 boxes, N labels, R×3 relations."
         ) from None
     sample.box_ids = np.arange(count)
-    sample.attributes = None if record.attributes is None else _padded_ids(record.attributes)
-    if sample.attributes is not None and len(sample.attributes) != count:
-        raise DataError(
-            f"it has {count} boxes, but attributes for {len(sample.attributes)}. Give a row each."
-        )
+    if (rows := record.attributes) is not None:
+        sample.attributes = pad_rows(rows, max(map(len, rows), default=0), 0).numpy()
+        if len(rows) != count:
+            raise DataError(f"it has {count} boxes, but attributes for {len(rows)}. Give a row each.")
     if not np.isfinite(sample.boxes).all():
         raise DataError("a box is not a number. Fix the annotation.")
     named = [] if sample.relations is None else sample.relations[:, :2].ravel().tolist()
     for box in named if record.referent is None else [*named, record.referent]:
         if not 0 <= box < count:
             raise BadRelationError(f"it refers to box {box}, but has only {count} boxes. Fix the annotation.")
-
-
-def _padded_ids(rows: Any) -> Any:
-    padded = np.zeros((len(rows), max(map(len, rows), default=0)), dtype=np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return padded

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,20 +61,9 @@ class BadSampleLog:
     def recall(self, task: str, fingerprint: Mapping[str, Any]) -> dict[int, Fault]:
         """Read what earlier runs listed for this task and data. Returns what crashed or hung a worker."""
         wanted = task, _data_id(fingerprint)
-        entries = [entry for entry in self._entries() if (entry.get("task"), entry.get("data")) == wanted]
+        entries = [entry for entry in read_log(self.path) if (entry.get("task"), entry.get("data")) == wanted]
         self._listed.update((task, entry["index"], entry["blamed"]) for entry in entries)
         return {e["index"]: Fault(e["index"], e["key"], e["error"], True) for e in entries if e["blamed"]}
-
-    def _entries(self) -> list[dict[str, Any]]:
-        entries = []
-        for number, line in enumerate(self.path.read_bytes().splitlines() if self.path.exists() else [], 1):
-            try:
-                entries += [json.loads(line)] if line.strip() else []
-            except ValueError:
-                logger.warning(
-                    "%s, line %d is cut short, as by a kill, and is passed over.", self.path, number
-                )
-        return entries
 
     def _append(self, request: BatchRequest, fault: Fault, fingerprint: Mapping[str, Any]) -> None:
         entry = {
@@ -94,6 +83,15 @@ class BadSampleLog:
                 file.write(json.dumps(entry).encode() + b"\n")
         except OSError as error:
             raise ResourceError(f"cannot write {self.path}: {error}. Set a writable OUTPUT_DIR.") from error
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the entries of a file of JSON lines that a run appends to. It may be absent, or end mid-line."""
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        try:
+            yield from [json.loads(line)] if line.strip() else []
+        except ValueError:
+            logger.warning("%s, line %d is cut short, as by a kill, and is passed over.", path, number)
 
 
 def _data_id(fingerprint: Mapping[str, Any]) -> str:

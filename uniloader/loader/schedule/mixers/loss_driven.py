@@ -54,9 +54,8 @@ class LossMixer:
             del self._losses_before[end]
 
     def weights(self, step: int) -> Mapping[str, float]:
-        losses = {
-            task: loss for task, loss in self._losses_at(step - self._delay).items() if task in self._base
-        }
+        known = self._losses_at(step - self._delay)
+        losses = {task: loss for task, loss in known.items() if task in self._base}
         mean = math.fsum(losses.values()) / max(1, len(losses))
         ratios = {task: max(loss / mean, 1e-9) for task, loss in losses.items() if mean > 0}
         return {task: weight * self._factor(ratios.get(task, 1.0)) for task, weight in self._base.items()}
@@ -74,9 +73,8 @@ class LossMixer:
         self._losses_before = {end: dict(losses) for end, losses in state.get("losses_before", ())}
 
     def _losses_at(self, step: int) -> Mapping[str, float]:
-        return self._losses_before.get(
-            max((end for end in self._losses_before if end <= step), default=-1), {}
-        )
+        latest = max((end for end in self._losses_before if end <= step), default=-1)
+        return self._losses_before.get(latest, {})
 
     def _factor(self, ratio: float) -> float:
         bound = math.log(self._max_factor)
