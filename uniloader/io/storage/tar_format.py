@@ -1,7 +1,7 @@
 """Where the members of a tar file lie.
 
-On a million members, `tarfile` takes 2.8 times the CPU time if they have pax headers, as WebDataset shards
-do, and 1.9 times with plain ones (benchmarks/archive_directories.py).
+On a million members, `tarfile` takes 2.9 times the CPU time if they have pax headers, as WebDataset shards
+do, and 2.0 times with plain ones (benchmarks/archive_directories.py).
 """
 
 import io

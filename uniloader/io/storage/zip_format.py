@@ -1,6 +1,6 @@
 """Where the members of a zip file lie, and how to read one with a single request.
 
-On a million members, `zipfile` takes 4.1 times the memory and 2.5 times the CPU time, as it holds a Python
+On a million members, `zipfile` takes 4.1 times the memory and 3.0 times the CPU time, as it holds a Python
 object for each (benchmarks/archive_directories.py).
 """
 
