@@ -3,6 +3,7 @@ import os
 import pickle
 import resource
 import tarfile
+import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -178,6 +179,7 @@ def test_chunks(tmp_path):
         ArrowChunks(str(tmp_path))
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full, a device that is always full")
 @pytest.mark.parametrize("kind", [WebDataset, ParquetDataset, ArrowChunks])
 def test_mutated_shards_raise_only_data_errors(tmp_path, kind):
     records = [Record(key=f"k{i}", captions=["some text"], image=b"pixels") for i in range(3)]
@@ -224,3 +226,20 @@ def test_an_outage_inside_pyarrow_stays_an_outage(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "open_binary", lambda path: open_ranged(down, storage.stamp(path).size))
     with pytest.raises(ResourceError, match="the store is down"):
         dataset[0].image.read()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full, a device that is always full")
+@pytest.mark.parametrize("kind", [WebDataset, ParquetDataset, ArrowChunks])
+def test_remote_scans_end_when_the_index_cannot_be_written(tmp_path, monkeypatch, kind):
+    for number, record in enumerate(RECORDS):
+        write_tar(tmp_path / f"{number}.tar", members([record]))
+        parquet(tmp_path / f"{number}.parquet", jpg=[record.image])
+    ArrowChunks.write(RECORDS, tmp_path, chunk_size=1)
+    new_file = pa.ipc.new_file
+    monkeypatch.setattr(pa.ipc, "new_file", lambda path, schema: new_file("/dev/full", schema))
+    before = set(threading.enumerate())
+    with pytest.raises(ResourceError, match="cannot write the index") as kept:
+        kind(f"file://{tmp_path}")
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+        assert not thread.is_alive(), f"{thread.name} outlives {kept.value!r}"

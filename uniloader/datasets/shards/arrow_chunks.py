@@ -4,6 +4,7 @@ import itertools
 import os
 import posixpath
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,8 @@ class ArrowChunks(GroupedDataset):
     @configurable
     def __init__(self, files: DataPaths) -> None:
         super().__init__(files, ".pa")
-        batches = scan_each(self._scan, self.files)
-        self.index = open_index("arrow-chunks-1", _INDEX, lambda: batches, containers=self.files)
+        parse = partial(scan_each, self._scan, self.files)
+        self.index = open_index("arrow-chunks-1", _INDEX, parse, containers=self.files)
 
     @staticmethod
     def write(records: Iterable[Record], folder: str | os.PathLike[str], chunk_size: int = 1000) -> list[str]:

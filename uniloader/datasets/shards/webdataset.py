@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
+from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -57,8 +58,9 @@ class WebDataset(ShardedDataset):
         self._media_fields = (media_field.lower(),) if media_field else (*VIDEOS, *IMAGES)
         self._text_fields = (text_field.lower(),) if text_field else _TEXTS
         self._json_names = (text_field,) if text_field else _JSON_TEXTS
-        rows, chosen = scan_each(self._scan, self.files), {"media": media_field, "text": text_field}
-        self.index = open_index("webdataset-2", _SCHEMA, lambda: rows, containers=self.files, options=chosen)
+        parse = partial(scan_each, self._scan, self.files)
+        options = {"media": media_field, "text": text_field}
+        self.index = open_index("webdataset-2", _SCHEMA, parse, containers=self.files, options=options)
 
     def record(self, row: dict[str, Any]) -> Record:
         file = self.files[row["shard"]]
