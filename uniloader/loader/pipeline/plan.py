@@ -62,6 +62,11 @@ class Plan(Stage):
         )
         self._may_draw = self.read.may_draw or not are_ours or not isinstance(self.frames, DefaultFrames)
 
+    def __call__(self, items: list[Item]) -> list[Item]:
+        for item in items:  # in a loop of their own, where the code stays in the CPU's caches
+            item.rng = keyed_rng(item.key)
+        return super().__call__(items)
+
     def apply(self, item: Item) -> None:
         record, task = item.record, self.read.task
         if missing := missing_fields(record, task.requires, item.as_lists):
@@ -73,7 +78,6 @@ class Plan(Stage):
         singles = split_media(record) if task.uses_pixels else []
         sources = [reading(open_pixels, single, self.decoding, self.cache) for single in singles] or [None]
         activity.enter("transform")
-        item.rng = keyed_rng(item.key)
         sample = make_sample(
             record, self.read.metadata(item.index), sources[0], item.rng if self.training else None
         )
