@@ -24,7 +24,7 @@ test-slow: setup
 	$(BIN)/pytest -m slow
 
 # The lowest declared versions. TorchCodec needs a later torch than the rest, and so an environment of its own.
-.tools/floors/installed: EXTRAS := heic s3 tensorboard test
+.tools/floors/installed: EXTRAS := datasets heic peft s3 tensorboard test trainer wandb
 .tools/floors-torchcodec/installed: EXTRAS := test torchcodec
 .tools/floors/installed .tools/floors-torchcodec/installed: pyproject.toml | setup
 	$(PYTHON) -m venv $(@D)

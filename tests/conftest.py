@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tests start more ranks than there may be GPUs, and compare bits
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.update(GCSFS_NO_TELEMETRY="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")  # no calls to Google
 

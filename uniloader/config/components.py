@@ -27,12 +27,14 @@ CONTEXT = {
     "SAMPLERS": _OF_A_TASK,
     "TRANSFORMS": _OF_A_TASK,
     "TOKENIZERS": {"root_cfg"},
+    "PROCESSORS": {"root_cfg"},
     "TASKS": _OF_A_TASK - {"task"},
     "MIXERS": {"root_cfg", "stage", "topology", "task_weights", "task_sizes"},
     "CACHES": _OF_A_TASK | {"sizing"},
     "MODELS": {"root_cfg"},
     "HEADS": _OF_A_TASK | {"encoders"},
     "EVALUATORS": _OF_A_TASK | {"output_dir"},
+    "HOOKS": {"root_cfg"},
 }
 """For each kind, the parameters that a run fills in by name, and that are therefore no options.
 

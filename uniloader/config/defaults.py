@@ -20,7 +20,9 @@ def get_cfg() -> CfgNode:
     cfg.CACHE_DIR = default_cache_dir()  # indexes go here, never beside the data
     cfg.OUTPUT_DIR = "output"
     cfg.TENSORBOARD = False  # also write events for TensorBoard into OUTPUT_DIR
+    cfg.HOOKS = []  # added to the trainer's own
     cfg.TOKENIZER = {"NAME": "HuggingFaceTokenizer"}
+    cfg.PROCESSOR = None  # makes the model's inputs, in place of TOKENIZER; by default the MODEL's own
     cfg.DATASETS = {}  # name -> dataset, for any task to use
     cfg.PATH_ALTERNATIVES = {}  # a dataset's path, as written -> what stands in for it where it is missing
     cfg.EXCLUDE = None  # a file from `uniloader check --leaks`, or a list: records that no task trains on
@@ -56,6 +58,7 @@ def get_cfg() -> CfgNode:
     solver.MAX_ITER = 1000
     solver.EPOCHS = {}  # {task: passes}: the run length, in place of MAX_ITER
     solver.OPTIMIZER = "AdamW"  # a class of torch.optim
+    solver.OPTIMIZER_OPTIONS = {}  # its further arguments, such as {BETAS: [0.9, 0.95]}
     solver.BASE_LR = 1e-4
     solver.LR_FACTORS = {}  # {prefix of parameter names: factor on BASE_LR}
     solver.MOMENTUM = 0.9  # for optimisers that have it

@@ -99,6 +99,8 @@ TRANSFORMS = Registry("TRANSFORMS", "uniloader.transforms", ("__call__",))
 """What a task's `TRANSFORMS` and `TEST_TRANSFORMS` list."""
 TOKENIZERS = Registry("TOKENIZERS", "uniloader.text")
 """What `TOKENIZER` names."""
+PROCESSORS = Registry("PROCESSORS", "uniloader.processing")
+"""What `PROCESSOR` names."""
 TASKS = Registry("TASKS", "uniloader.tasks", ("requires", "encode", "collate"))
 """The objectives that a task's `TYPE` names."""
 MIXERS = Registry("MIXERS", "uniloader.loader.schedule.mixers", ("weights",))
@@ -111,3 +113,5 @@ HEADS = Registry("HEADS", "uniloader.modeling.heads")
 """The reference model's heads, which a task's `HEAD` names."""
 EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation", ("reset", "process", "evaluate"))
 """What a task's `EVALUATOR` names."""
+HOOKS = Registry("HOOKS")
+"""What the config's `HOOKS` lists."""

@@ -22,6 +22,7 @@ TASK_KEYS: dict[str, Any] = {
     "TRANSFORMS": [],
     "TEST_TRANSFORMS": None,  # by default the deterministic forms of TRANSFORMS
     "TOKENIZER": None,  # by default the config's
+    "PROCESSOR": None,  # merged over the config's
     "CACHE": None,
     "HEAD": None,  # by default the TYPE's
     "EVALUATOR": None,  # by default the TYPE's

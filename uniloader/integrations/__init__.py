@@ -1,0 +1,1 @@
+"""Our stream in others' tools: one file each, which imports its tool."""

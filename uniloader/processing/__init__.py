@@ -1,0 +1,1 @@
+"""A model's own processor, which turns images and texts into its inputs."""
