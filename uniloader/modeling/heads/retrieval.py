@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders
+from uniloader.modeling.gather import gather_rows
 from uniloader.modeling.image_encoder import masked_mean
 from uniloader.structures import Batch
 from uniloader.utils import comm
@@ -41,10 +41,10 @@ class RetrievalHead(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Return `loss_retrieval`, summed over this rank's pairs, with their count."""
-        own, groups = torch.stack(self._embed(batch), 1), batch["group_ids"]
+        own, groups = torch.stack([self.embed_images(batch), self.embed_texts(batch)], 1), batch["group_ids"]
         every, every_group, first = own, groups, 0
-        if self.gather and comm.get_world_size() > 1:
-            every, every_group = _Gather.apply(own), _Gather.apply(groups)
+        if self.gather:
+            every, every_group = gather_rows(own), gather_rows(groups)
             first = comm.get_rank() * len(own)
         partners = first + torch.arange(len(own), device=own.device)
         others = partners[:, None] != torch.arange(len(every), device=own.device)
@@ -59,26 +59,13 @@ class RetrievalHead(nn.Module):
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """Return the `image_embeddings` and `text_embeddings`, as unit vectors."""
-        images, texts = self._embed(batch)
-        return {"image_embeddings": images, "text_embeddings": texts}
+        return {"image_embeddings": self.embed_images(batch), "text_embeddings": self.embed_texts(batch)}
 
-    def _embed(self, batch: Batch) -> list[Tensor]:
-        images = self.image(self.encoders.images(batch).pooled())
-        texts = self.text(masked_mean(self.encoders.text(batch), batch["attention_mask"]))
-        return [functional.normalize(vectors.float(), dim=-1) for vectors in (images, texts)]
+    def embed_images(self, batch: Batch) -> Tensor:
+        """Return a (B, `dim`) unit vector for each of the batch's `images`."""
+        return functional.normalize(self.image(self.encoders.images(batch).pooled()).float(), dim=-1)
 
-
-class _Gather(torch.autograd.Function):
-    """All ranks' rows. Each rank gets back, for its own rows, the gradient of all ranks' losses."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        parts = [rows.new_empty(rows.shape) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, rows.contiguous())
-        return torch.cat(parts)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total.chunk(dist.get_world_size())[dist.get_rank()]
+    def embed_texts(self, batch: Batch) -> Tensor:
+        """Return a (B, `dim`) unit vector for each row of the batch's `input_ids` and `attention_mask`."""
+        pooled = masked_mean(self.encoders.text(batch), batch["attention_mask"])
+        return functional.normalize(self.text(pooled).float(), dim=-1)
