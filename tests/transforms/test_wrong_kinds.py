@@ -36,13 +36,13 @@ def first_batch(folder, records, **task):
 @pytest.mark.parametrize(
     ("media", "message"),
     [
-        ({"image": torch.zeros(3, 4, 4)}, "gives a Tensor as an image"),
-        ({"image": {"bytes": b"", "path": "a.jpg"}}, "gives a dict as an image"),
+        ({"image": torch.zeros(8, 8, 3)}, r"Give \(C, H, W\)"),
+        ({"image": {"file": "a.jpg"}}, "gives a mapping with no `bytes` and no `path`"),
         ({"image": float("nan")}, "gives a float as an image"),
         ({"image": [GREY]}, "gives a list as an image"),
         ({"image": Reference("a.jpg")}, r"Reference.read\(\) gave a str"),
         ({"video": torch.zeros(2, 3, 4, 4)}, "gives a Tensor as an image or a video"),
-        ({"video": [torch.zeros(3, 4, 4)]}, "gives a Tensor as an image"),
+        ({"video": [0.5]}, "gives a float as an image"),
         ({"video": Reference(GREY)}, r"read\(\) gave a Image"),
     ],
 )

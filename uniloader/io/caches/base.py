@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from PIL import Image
 
 from uniloader.io import storage
 from uniloader.io.caches.store import Store, key_of
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import (
+    DECODED,
     ByteRange,
     each_image,
     location_of,
+    plain_media,
     read_media,
     remote_url,
     require_media,
@@ -36,7 +37,6 @@ from uniloader.utils.errors import ConfigError, DataError
 DEFAULT_MAX_GB = 100.0
 
 _FORMAT = 2  # raise it when the files' layout changes, or the pixels that a miss makes
-_IN_MEMORY = (np.ndarray, Image.Image)
 _NOTE = struct.Struct("<d16s")  # when the source was asked, and a digest of its version
 _BYTES = (bytes, bytearray, memoryview)
 
@@ -73,20 +73,20 @@ class MediaCache:
 
     def open_picture(self, media: Any) -> PixelSource:
         """Open what `Record.image` holds. The pixels are the same whether the store has it or not."""
-        if isinstance(media, _IN_MEMORY):
+        if isinstance(media, DECODED):
             return open_image(media)
-        return self._open(*self._keyed(media))
+        return self._open(*self._keyed(plain_media(media)))
 
     def open_clip(self, record: Record, decoding: Decoding | None = None) -> Clip:
         """Open the record's `video` through the cache, with the decoder that `decoding` names."""
         if isinstance(record.video, list | tuple | np.ndarray):
             images: Any = record.video
             return Clip.of_images(images, open_frame=self.open_picture, to_read=self.lacking)
-        return clip_in(self._open_video(record.video, decoding), record)
+        return clip_in(self._open_video(plain_media(record.video), decoding), record)
 
     def lacking(self, media: Sequence[Any]) -> list[Any]:
         """The remote ones among these images, or lists of them, that the store does not hold."""
-        remote = [part for part in each_image(media) if remote_url(part)]
+        remote = [plain_media(part) for part in each_image(media) if remote_url(part)]
         identities = ordered_map(self._identities.without_reading, remote, threaded=len(remote) > 1)
         return [
             part

@@ -8,7 +8,7 @@ from uniloader.config import CACHES
 from uniloader.io.caches.base import DEFAULT_MAX_GB, Fetched, MediaCache
 from uniloader.io.caches.store import key_of
 from uniloader.io.images.decoding import open_image
-from uniloader.io.images.media import location_of, read_media
+from uniloader.io.images.media import location_of, plain_media, read_media
 from uniloader.io.images.pixels import PixelSource
 from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.io.video.clip import VideoFrames
@@ -33,6 +33,7 @@ class OriginalCache(MediaCache):
 
     def open_picture(self, media: Any) -> PixelSource:
         """Open what `Record.image` holds. Bytes that are in memory already are not stored."""
+        media = plain_media(media)
         return open_image(media) if isinstance(media, bytes) else super().open_picture(media)
 
     def _open(self, key: bytes | None, media: Any) -> PixelSource:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
+import torch
 from PIL import ExifTags, Image
 
-from uniloader.io.images.media import ByteRange, location_of, read_media, remote_url
+from uniloader.io.images.media import DECODED, ByteRange, location_of, plain_media, read_media, remote_url
 from uniloader.io.images.opening import (
     PILLOW_ERRORS,
     decode_errors,
@@ -21,7 +22,7 @@ from uniloader.io.images.opening import (
 from uniloader.io.images.pixels import HUGE_PIXELS, Decoded, Pixels, PixelSource, upright_pixels, upright_size
 from uniloader.io.images.tones import to_rgb
 from uniloader.utils.credentials import redact
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import ConfigError, DataError
 
 # The other eighths have no SIMD code in libjpeg-turbo, and decode more slowly than the full size.
 _JPEG_REDUCTIONS = (8, 4, 2, 1)
@@ -30,12 +31,16 @@ _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # the frames of the others a
 _PNG_METADATA = (b"IHDR", b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _IN_FILES = (str, os.PathLike, ByteRange)
 _FEW_PIXELS, _FEW_BYTES = 1 << 20, 1 << 22
+_OVERSHOOT = 1 / 4  # what a bicubic resize may leave below black and above white
 
 
 def open_image(media: Any) -> PixelSource:
     """Open what `Record.image` holds: read its bytes and its header, and leave the decoding for later."""
+    media = plain_media(media)
     name = redact(location_of(media) or "the image")
-    content = media if isinstance(media, np.ndarray | Image.Image) else read_media(media)
+    content = media if isinstance(media, DECODED) else read_media(media)
+    if isinstance(content, torch.Tensor):
+        content = _from_tensor(content, name)
     if isinstance(content, np.ndarray):
         return Decoded(_checked_array(content, name))
     if isinstance(content, Image.Image):
@@ -191,6 +196,30 @@ def _with_all_metadata(image: Image.Image, content: bytes) -> Image.Image:
         return image
     whole = (chunk for chunk in kept if zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:], "big"))
     return Image.open(io.BytesIO(content[:8] + b"".join(whole) + b"\0\0\0\0IDAT"))
+
+
+def _from_tensor(tensor: torch.Tensor, name: str) -> Pixels | Image.Image:
+    """The pixels of a tensor as torchvision has them. Grey and transparency are left to Pillow's rules."""
+    planes = (tensor[None] if tensor.ndim == 2 else tensor).detach().cpu()
+    has_levels = planes.dtype == torch.uint8 or planes.is_floating_point()
+    if not has_levels or planes.ndim != 3 or len(planes) > 4 or not planes.numel():
+        raise DataError(
+            f"{name} is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}. Give (C, H, W) with 1 to 4 "
+            "channels, as uint8 or as floats from 0 to 1."
+        )
+    if planes.is_floating_point():
+        if not planes.isfinite().all():
+            raise DataError(f"{name} has values that are not numbers. Replace or remove it.")
+        low, high = map(float, planes.aminmax())
+        # No fault of the sample: substituting would leave the few pictures that happen to pass.
+        if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+            raise ConfigError(
+                f"{name} is a tensor with values from {low:.3g} to {high:.3g}, where floats must go from 0 "
+                "to 1. Take Normalize, and any other scaling, out of the dataset: the loader normalises."
+            )
+        planes = (planes.float() * 255).round_().clamp_(0, 255).byte()
+    pixels = planes.permute(1, 2, 0).contiguous().numpy()
+    return pixels if len(planes) == 3 else Image.fromarray(pixels[..., 0] if len(planes) == 1 else pixels)
 
 
 def _checked_array(array: Any, name: str) -> Pixels:

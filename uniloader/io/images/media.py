@@ -2,7 +2,7 @@
 
 import binascii
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from uniloader.io import storage
@@ -19,8 +20,11 @@ from uniloader.structures.record import Record, split_media
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 
+DECODED = (np.ndarray, Image.Image, torch.Tensor)
+"""The types of the images that are no encoded file."""
+
 _BYTES = (bytes, bytearray, memoryview)
-_IN_MEMORY = (*_BYTES, np.ndarray, Image.Image)
+_IN_MEMORY = (*_BYTES, *DECODED)
 
 _reads_ahead: ContextVar[dict[str, tuple[Any, Future[bytes]]]] = ContextVar("reads_ahead")
 
@@ -49,9 +53,16 @@ class ByteRange:
             raise bad_file(self.location, f"the cell is not base64 ({error}). Write it again.") from None
 
 
+def plain_media(media: Any) -> Any:
+    """The bytes, or else the path, in Hugging Face's `{bytes, path}`. Anything else stays as it is."""
+    if isinstance(media, Mapping) and not hasattr(media, "read"):
+        return media.get("bytes") or media.get("path") or media
+    return media
+
+
 def location_of(media: Any) -> str | None:
     """Where a path or a `MediaRef` points, or None for media in memory."""
-    if isinstance(media, str | os.PathLike):
+    if isinstance(media := plain_media(media), str | os.PathLike):
         return paths.absolute(media)
     return getattr(media, "location", None)
 
@@ -95,7 +106,7 @@ def read_media(media: Any) -> bytes:
     reads = _reads_ahead.get(None)
     if reads and (url := remote_url(media)) in reads:
         announced, future = reads[url]
-        if announced == media:  # locations leave credentials out, so two files may share one
+        if plain_media(announced) == plain_media(media):  # two files may share a redacted location
             return future.result()
     return _read(media)
 
@@ -129,12 +140,13 @@ def each_image(media: Sequence[Any]) -> list[Any]:
 
 def remote_url(media: Any) -> str:
     """The URL that a path or a `MediaRef` points to, or "" for media on a disk or in memory."""
+    media = plain_media(media)
     location = media if isinstance(media, str) else getattr(media, "location", None)
     return location if isinstance(location, str) and "://" in location and paths.is_url(location) else ""
 
 
 def _read(media: Any) -> Any:
-    if isinstance(media, str | os.PathLike):
+    if isinstance(media := plain_media(media), str | os.PathLike):
         return storage.read_bytes(os.fspath(media))
     if isinstance(media, _BYTES):
         return bytes(media)
@@ -149,8 +161,10 @@ def _read(media: Any) -> Any:
 
 
 def _wrong_type(media: Any) -> DataError:
+    if isinstance(media, Mapping):
+        return DataError("it gives a mapping with no `bytes` and no `path` as an image or a video. Fill one.")
     return DataError(
         f"it gives a {type(media).__name__} as an image or a video. An `image` is a path, a URL, bytes, "
-        "a MediaRef, a PIL image or an (H, W, 3) uint8 array; a `video` is one of the first four, or a list "
-        "of images."
+        "{bytes, path}, a MediaRef, a PIL image, an (H, W, 3) uint8 array or a (C, H, W) tensor; a `video` "
+        "is one of the first five, or a list of images."
     )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from uniloader.io import storage
-from uniloader.io.images.media import ByteRange, location_of, read_media
+from uniloader.io.images.media import ByteRange, location_of, plain_media, read_media
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.utils import paths
@@ -35,6 +35,7 @@ class VideoFile:
     @classmethod
     def of(cls, media: Any) -> "VideoFile":
         """The file of a path, a URL, bytes or a `MediaRef`."""
+        media = plain_media(media)
         name = location_of(media) or "the video"
         if not is_read_by_ranges(media):
             if not isinstance(content := read_media(media), bytes):
@@ -57,7 +58,7 @@ def is_read_by_ranges(media: Any) -> bool:
     """Whether a read fetches only the parts of this video that it needs."""
     if isinstance(media, ByteRange):
         return not media.is_base64 and (media.length > _WORTH_ONE_REQUEST or not paths.is_url(media.file))
-    return isinstance(media, str | os.PathLike)
+    return isinstance(plain_media(media), str | os.PathLike)
 
 
 @contextmanager
