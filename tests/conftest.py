@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
@@ -32,3 +33,13 @@ def real_data():
     if not folder:
         pytest.skip("needs the real sample files: set UNILOADER_REAL_DATA to their folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("clip")` is the folder of that model of `tiny_models`. Do not change it."""
+    from tests import tiny_models
+
+    return functools.cache(
+        lambda name, *args: getattr(tiny_models, name)(tmp_path_factory.mktemp(name), *args)
+    )

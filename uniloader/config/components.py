@@ -72,6 +72,8 @@ class BuildContext:
     """`"train"` or `"test"`."""
     topology: Topology
     """The `rank`, `world_size` and `local_size`."""
+    processor: Any
+    """For the parts of a task: its `HuggingFaceProcessor`, or None."""
     in_worker: Callable[..., Any]
     """For datasets and the parts of a task: `in_worker(function, *args)` calls the function in a worker, and
     returns its result. Read records that way, so that the files they open are not inherited by a fork."""
@@ -150,10 +152,15 @@ class Options(CfgNode):
         return super()._data_root() if root_cfg is None else root_cfg._data_root()
 
 
-def build_component(registry: Registry, spec: CfgNode, context: Mapping[str, Any]) -> Any:
-    """Build `spec`, as `CfgNode.component` returns it. The component gets whichever `context` it names."""
+def build_component(
+    registry: Registry, spec: CfgNode, context: Mapping[str, Any], factory: Any = None
+) -> Any:
+    """Build `spec`, as `CfgNode.component` returns it. The component gets whichever `context` it names.
+
+    A `factory` takes the place of the one that `spec` names.
+    """
     with located(spec.place("NAME")):
-        factory = registry.get(spec["NAME"])
+        factory = factory or registry.get(spec["NAME"])
         if factory not in BUILT_IN:
             from uniloader.utils.global_rng import seed_for_others  # it imports torch
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from uniloader.config import CACHES, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
+from uniloader.config import CACHES, PROCESSORS, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
 from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.imports import run_imports
 from uniloader.config.tasks import require_at_least, require_choice, task_config
@@ -21,8 +21,10 @@ from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.read import Probe, Read
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Call, Skip
+from uniloader.processing.spec import processor_spec
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
+from uniloader.tasks.processed import form_with_processor
 from uniloader.transforms.canvas import evaluation_forms, flattened
 from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.normalize import Normalize
@@ -178,8 +180,18 @@ class TaskSetup:
         return min(size, cap) if cap and self.stage == "train" else size
 
     @cached_property
+    def processor(self) -> Any:
+        """What the task's `PROCESSOR`, the config's and the model's describe together, if anything."""
+        if (spec := self._processor_spec) is None:
+            return None
+        build = functools.partial(build_component, PROCESSORS, spec, {"root_cfg": self.run.cfg})
+        return self.run._once(("processor", _identity(spec)), build)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The task's own, or else the config's."""
+        """The processor's, or else the task's own, or else the config's."""
+        if self.processor is not None:
+            return self.processor.tokenizer
         spec, context = self.cfg.component("TOKENIZER"), {"root_cfg": self.run.cfg}
 
         def build() -> Tokenizer:
@@ -187,7 +199,7 @@ class TaskSetup:
             found = spec if is_here else with_alternatives(spec, self.run.cfg)
             return build_component(TOKENIZERS, found, context)
 
-        tokenizer, self._tokenizer_notes = self._once(spec.dump(), build)
+        tokenizer, self._tokenizer_notes = self._once(_identity(spec), build)
         return tokenizer
 
     @cached_property
@@ -224,7 +236,7 @@ class TaskSetup:
     @cached_property
     def task(self) -> Task:
         """What `TYPE` names."""
-        task = self._build(TASKS, self.cfg.component("TYPE"), without="task")
+        task = self._build(TASKS, self.cfg.component("TYPE"), "task", self._processed_form)
         if isinstance(task.requires, str):  # as ("image") is, for want of a comma
             raise ConfigError.at(
                 self.cfg.place("TYPE"), f"its requires is a text. Write a list: [{task.requires!r}]."
@@ -259,8 +271,18 @@ class TaskSetup:
         specs = self.cfg.components("TEST_TRANSFORMS" if own_for_test else "TRANSFORMS")
         transforms = [self._build(TRANSFORMS, spec) for spec in specs]
         if own_for_test:  # it has no other way to be told that it evaluates
-            return flattened([t.for_test() if isinstance(t, SampleFrames) else t for t in transforms])
-        return flattened(evaluation_forms(transforms) if self.stage == "test" else transforms)
+            transforms = [t.for_test() if isinstance(t, SampleFrames) else t for t in transforms]
+        elif self.stage == "test":
+            transforms = evaluation_forms(transforms)
+        chain = flattened(transforms)
+        if not self._processed_form:
+            return chain
+        if any(isinstance(transform, Normalize) for transform in chain[:-1]):
+            raise ConfigError.at(
+                self.cfg.place("TRANSFORMS"),
+                "the processor normalises, so nothing can follow Normalize. Remove Normalize.",
+            )
+        return [transform for transform in chain if not isinstance(transform, Normalize)]
 
     @cached_property
     def normalize(self) -> Normalize | None:
@@ -297,6 +319,7 @@ class TaskSetup:
             "stream_key": hash_key(self.run.cfg.SEED, self.name),
             "batch_size": Lazy(lambda: self.batch_size),
             "tokenizer": Lazy(lambda: self.tokenizer),
+            "processor": Lazy(lambda: self.processor),
             "dataset": Lazy(lambda: self.dataset),
             "train_dataset": Lazy(
                 lambda: self._dataset(self.cfg, "TRAIN", "train").value if self.cfg.TRAIN else None
@@ -315,9 +338,24 @@ class TaskSetup:
             self.cfg[key]["NAME"] = default
         return self.cfg.component(key)
 
-    def _build(self, registry: Registry, spec: CfgNode, without: str = "", **more: Any) -> Any:
+    @cached_property
+    def _processor_spec(self) -> CfgNode | None:
+        return processor_spec(self.run.cfg, self.cfg)
+
+    @cached_property
+    def _processed_form(self) -> type | None:
+        """The class to build for `TYPE`, if the task gives the inputs of a processor."""
+        if self._processor_spec is None:
+            return None
+        spec = self.cfg.component("TYPE")
+        with located(spec.place("NAME")):
+            return form_with_processor(TASKS.get(spec.NAME))
+
+    def _build(
+        self, registry: Registry, spec: CfgNode, without: str = "", factory: Any = None, **more: Any
+    ) -> Any:
         context = {name: value for name, value in self._context().items() if name != without} | more
-        return self.run._build(lambda: build_component(registry, spec, context))
+        return self.run._build(lambda: build_component(registry, spec, context, factory))
 
     def _data_entry(self) -> tuple[CfgNode, str]:
         if self.split is None and self.cfg.TRAIN:
@@ -333,7 +371,8 @@ class TaskSetup:
     def _dataset(self, node: CfgNode, key: str, stage: str) -> _Built:
         context = {name: self._context()[name] for name in ("root_cfg", "topology", "tokenizer", "in_worker")}
         context.update(stage=stage, batch_size=self.cfg.BATCH_SIZE)
-        specs = [spec.dump() for spec in (*node.components(key), self.cfg.component("TOKENIZER"))]
+        texts = self._processor_spec or self.cfg.component("TOKENIZER")
+        specs = map(_identity, (*node.components(key), texts))
         return self._once((stage, self.cfg.BATCH_SIZE, *specs), lambda: build_dataset(node, key, context))
 
     def _once(self, identity: Any, make: Callable[[], Any]) -> _Built:
@@ -345,6 +384,11 @@ class TaskSetup:
             return built
 
         return self.run._once((self._for_model, identity), noted)
+
+
+def _identity(spec: CfgNode) -> str:
+    """Equal for components that are described alike, which are built only once."""
+    return spec.dump()
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], skip: Skip) -> Any:

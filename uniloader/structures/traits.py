@@ -100,6 +100,8 @@ class TaskTraits(Traits):
     """Whether it takes at most one image or clip per record, even if it does not require `image`."""
     keeps_frames: bool = False
     """Whether it gets all frames of a clip where no `SampleFrames` chooses some."""
+    stacks_images: bool = True
+    """Whether the loader adds `images` and their sizes to its batches."""
     size_divisor: int = 0
     finish: Callable[[Batch], Batch] | None = None
     default_head: Any = None
@@ -131,6 +133,14 @@ class TokenizerTraits(Traits):
 
     sep_token: str | None = None
     unk_id: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelTraits(Traits):
+    """What the class of a model may have."""
+
+    default_processor: Callable[[Any], Mapping[str, Any]] | None = None
+    """Takes the config, and gives the options of the `PROCESSOR` that the model needs."""
 
 
 @dataclass(frozen=True, eq=False)

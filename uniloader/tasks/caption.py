@@ -1,10 +1,11 @@
 """Describing an image or clip in words."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from numpy.random import Generator
 
-from uniloader.config import TASKS, configurable
+from uniloader.config import TASKS, CfgNode, configurable
 from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
 from uniloader.tasks.base import TextTask
 from uniloader.text.encoding import Template, TextEncoder
@@ -16,7 +17,8 @@ class Caption(TextTask):
     """Describes an image or clip in words.
 
     `labels` line up with `input_ids`; the head does the shift. Evaluation adds all `references`. The
-    `template` may hold a prompt.
+    `template` may hold a prompt. `generate` has the arguments of the model's generation, such as `num_beams`.
+    With a processor, the options are `prompt`, `max_length` and `generate`.
     """
 
     default_head = "CaptionHead"
@@ -30,6 +32,7 @@ class Caption(TextTask):
         pad_to_max: bool = False,
         template: Template | None = None,
         stage: str = "train",
+        generate: Mapping[str, Any] | None = None,
     ) -> None:
         if template and template.mask_position:
             raise ConfigError(
@@ -37,20 +40,33 @@ class Caption(TextTask):
                 "for captioning as masked language modelling use MaskedLM with MASK_ENDS."
             )
         self.text = TextEncoder(tokenizer, max_length, pad_to_max, template)
-        self.stage = stage
+        self.stage, self.generate = stage, generation_options(generate)
         self.requires = ("image", "captions") if stage == "train" else ("image",)
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         ids = self.text.encode(sample.text or "")
         given = len(self.text.tokenizer.prefix_ids)
         labels = [IGNORE_LABEL] * given + ids[given:]
-        media_key = sample.record.extra.get("media_key")
-        return {"ids": ids, "labels": labels, "references": sample.texts, "media_key": media_key}
+        return {"ids": ids, "labels": labels, **references_of(sample)}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch = self.text.collate([item["ids"] for item in items], [item["labels"] for item in items])
-        if self.stage != "train":
-            batch["references"] = [item["references"] for item in items]
-            if any(media_keys := [item["media_key"] for item in items]):
-                batch["media_keys"] = media_keys
-        return batch
+        return batch if self.stage == "train" else with_references(batch, items)
+
+
+def generation_options(generate: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the option `GENERATE` as keyword arguments. A config may spell them in either case."""
+    return {name.lower(): value for name, value in CfgNode(generate, new_allowed=True).to_dict().items()}
+
+
+def references_of(sample: Sample) -> dict[str, Any]:
+    """Return what `with_references` needs to know of a sample."""
+    return {"references": sample.texts, "media_key": sample.record.extra.get("media_key")}
+
+
+def with_references(batch: Batch, items: list[dict[str, Any]]) -> Batch:
+    """Add what the evaluator reads to the batch, and return it."""
+    batch["references"] = [item["references"] for item in items]
+    if any(media_keys := [item["media_key"] for item in items]):
+        batch["media_keys"] = media_keys
+    return batch

@@ -1,6 +1,7 @@
 """Any fast tokenizer that transformers can load."""
 
 import bisect
+import copy
 import inspect
 import os
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from uniloader.config import TOKENIZERS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import hub_name_or_path
+from uniloader.structures import Tokenizer
 from uniloader.text.encoding import word_id
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.notes import note, note_correction
@@ -39,11 +41,20 @@ class HuggingFaceTokenizer:
                 )
                 note(change, warn=former)  # weights may be loaded by a way that cannot tell
                 note_correction(change)
-        loaded = _load(path, {} if lower_case is None else {"do_lower_case": lower_case})
+        self._adopt(_load(path, {} if lower_case is None else {"do_lower_case": lower_case}))
+        if not self._splits_words:
+            note_correction(f"with the tokenizer {path}, masking now takes words where it took whole lines.")
+
+    def _adopt(self, loaded: Any) -> None:
         # Only the Rust tokenizer is kept: it is faster, and a spawned worker need not import transformers.
         self._backend = loaded.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
+        self._splits_words = len(set(self._backend.encode("a a", add_special_tokens=False).word_ids)) > 1
+        example = self._backend.encode("a")
+        self._read_ids(loaded, example.ids, [text is None for text in example.sequence_ids])
+
+    def _read_ids(self, loaded: Any, example: list[int], are_added: Sequence[int]) -> None:
         self.vocab_size: int = len(loaded)
         self.special_ids = frozenset(loaded.all_special_ids)
         self.cls_id: int | None = loaded.cls_token_id
@@ -52,15 +63,11 @@ class HuggingFaceTokenizer:
         self.unk_id: int | None = loaded.unk_token_id
         self.mask_id: int | None = loaded.mask_token_id
         self.pad_id: int = next(i for i in (loaded.pad_token_id, loaded.eos_token_id, 0) if i is not None)
-        example = self._backend.encode("a")
-        own = [position for position, text in enumerate(example.sequence_ids) if text is not None]
-        self.prefix_ids: list[int] = example.ids[: own[0]]
-        self.suffix_ids: list[int] = example.ids[own[-1] + 1 :]
+        own = [position for position, is_added in enumerate(are_added) if not is_added]
+        self.prefix_ids: list[int] = example[: own[0]]
+        self.suffix_ids: list[int] = example[own[-1] + 1 :]
         if not self.suffix_ids and loaded.eos_token_id is not None:  # or a caption would never end
             self.suffix_ids = [loaded.eos_token_id]
-        self._splits_words = len(set(self._backend.encode("a a", add_special_tokens=False).word_ids)) > 1
-        if not self._splits_words:
-            note_correction(f"with the tokenizer {path}, masking now takes words where it took whole lines.")
         self.true_id, self.false_id = word_id(self, "true"), word_id(self, "false")
 
     @classmethod
@@ -75,6 +82,26 @@ class HuggingFaceTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(i) for i in ids if int(i) not in self.special_ids]).strip()
+
+
+class _SlowTokenizer(HuggingFaceTokenizer):
+    """For one that is not written in Rust, such as SigLIP's. Each of its tokens counts as a word."""
+
+    def _adopt(self, loaded: Any) -> None:
+        self._backend, example = loaded, loaded("a", return_special_tokens_mask=True)
+        self._read_ids(loaded, example["input_ids"], example["special_tokens_mask"])
+
+    def tokenize(self, text: str) -> tuple[list[int], list[int]]:
+        ids = self._backend.convert_tokens_to_ids(self._backend.tokenize(text))
+        return ids, list(range(len(ids)))
+
+
+def wrap_tokenizer(loaded: Any) -> Tokenizer:
+    """Return a tokenizer that transformers has loaded, with the `Tokenizer` contract."""
+    is_fast = hasattr(loaded, "backend_tokenizer")
+    tokenizer = object.__new__(HuggingFaceTokenizer if is_fast else _SlowTokenizer)
+    tokenizer._adopt(copy.deepcopy(loaded) if is_fast else loaded)  # each call of it resets its truncation
+    return tokenizer
 
 
 def former_lower_case(path: str) -> bool | None:

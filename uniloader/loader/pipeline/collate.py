@@ -93,6 +93,13 @@ class Collate:
         batch = {"keys": [key for key, _ in keys], "group_ids": torch.tensor([*map(self._group_id, items)])}
         if len(items) > len(rows):
             batch["rows"] = torch.tensor([number for number, row in enumerate(rows) for _ in row])
+        stacks = self._stacks(items, batch) if self.task.stacks_images else {}
+        batch.update(self.task.component.collate([item.encoded for item in items]))
+        stacks = {name: stacks[name] for name in stacks if name not in batch}
+        return HostBatch(batch, stacks, keys, faults, [item.index for item in items])
+
+    def _stacks(self, items: Sequence[Item], batch: Batch) -> dict[str, Stack]:
+        """The items' images and clips. The batch gets what describes them."""
         as_lists = any(item.as_lists for item in items)
         stacks = {}
         for name, entries in (_as_lists(items, batch) if as_lists else _one_each(items)).items():
@@ -101,9 +108,7 @@ class Collate:
         if stacks and not as_lists:
             originals = [item.sample.original_size or item.sample.image.shape[-3:-1] for item in items]
             batch["original_sizes"] = torch.tensor(originals)
-        batch.update(self.task.component.collate([item.encoded for item in items]))
-        stacks = {name: stacks[name] for name in stacks if name not in batch}
-        return HostBatch(batch, stacks, keys, faults, [item.index for item in items])
+        return stacks
 
     def _group_id(self, item: Item) -> int:
         if (group := media_group(item.sample.record)) is not None:

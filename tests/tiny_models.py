@@ -1,0 +1,168 @@
+"""Tiny random models of real architectures, with their processors. Each function saves one into a folder."""
+
+import io
+import string
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+TEXT = (
+    "a an the of on in and with is photo picture image describe one sentence "
+    "red green blue yellow small large circle square triangle cat dog bird car left right"
+)
+WORDS = TEXT.split()
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {**LAYERS, "image_size": 32, "patch_size": 16}
+SQUARE = {"height": 32, "width": 32}
+
+
+def bert_tokenizer(**options):
+    letters = string.ascii_lowercase + string.digits
+    tokens = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *WORDS,
+        *letters,
+        *".,",
+        *(f"##{c}" for c in letters),
+    ]
+    vocabulary = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
+    return hf.BertTokenizer(vocab=vocabulary, do_lower_case=True, model_max_length=64, **options)
+
+
+def byte_tokenizer(special=(), **options):
+    """Like GPT-2's: it encodes any text, and adds no token of its own."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<|pad|>", "<|start|>", "<|end|>", *special],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([" ".join(["a", *WORDS]), "user", "assistant"], trainer)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<|pad|>",
+        eos_token="<|end|>",
+        model_input_names=["input_ids", "attention_mask"],
+        **options,
+    )
+
+
+def ids_of(tokenizer):
+    """The options of a text config that its tokenizer decides."""
+    ends = {"bos_token_id": tokenizer.cls_token_id, "eos_token_id": tokenizer.sep_token_id}
+    if tokenizer.sep_token_id is None:
+        ends = {
+            "bos_token_id": tokenizer.convert_tokens_to_ids("<|start|>"),
+            "eos_token_id": tokenizer.eos_token_id,
+        }
+    return {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, **ends}
+
+
+def saved(folder, model_class, config, *processors):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model_class(config).save_pretrained(folder)
+    for processor in processors:
+        processor.save_pretrained(folder)
+    return str(folder)
+
+
+def clip_images():
+    return hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE)
+
+
+def clip(folder):
+    tokenizer = bert_tokenizer(model_input_names=["input_ids", "attention_mask"])
+    text = {**LAYERS, **ids_of(tokenizer), "max_position_embeddings": 24}
+    config = hf.CLIPConfig(text_config=text, vision_config=VISION, projection_dim=8)
+    return saved(folder, hf.CLIPModel, config, hf.CLIPProcessor(clip_images(), tokenizer))
+
+
+def siglip(folder):
+    """With a SentencePiece tokenizer that gives no mask, as the published ones have."""
+    import sentencepiece
+
+    pieces = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*WORDS, string.ascii_lowercase, string.digits]),
+        model_writer=pieces,
+        model_type="bpe",
+        vocab_size=120,
+        minloglevel=2,
+    )
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    (file := Path(folder, "spiece.model")).write_bytes(pieces.getvalue())
+    tokenizer = hf.SiglipTokenizer(str(file), model_max_length=24, model_input_names=["input_ids"])
+    text = {**LAYERS, **ids_of(tokenizer), "bos_token_id": None, "max_position_embeddings": 24}
+    config = hf.SiglipConfig(text_config=text, vision_config=VISION)
+    return saved(
+        folder, hf.SiglipModel, config, hf.SiglipProcessor(hf.SiglipImageProcessor(size=SQUARE), tokenizer)
+    )
+
+
+def bert(folder):
+    tokenizer = bert_tokenizer()
+    config = hf.BertConfig(**LAYERS, vocab_size=len(tokenizer), max_position_embeddings=64)
+    return saved(folder, hf.BertForMaskedLM, config, tokenizer)
+
+
+def vit(folder, classes=()):
+    """A classifier of the `classes`, or without them the encoder alone."""
+    names = {"id2label": dict(enumerate(classes))} if classes else {}
+    model_class = hf.ViTForImageClassification if classes else hf.ViTModel
+    return saved(folder, model_class, hf.ViTConfig(**VISION, **names), hf.ViTImageProcessor(size=SQUARE))
+
+
+def llava(folder, chat_template=CHAT_TEMPLATE):
+    """A decoder with a chat template, and four tokens for an image."""
+    tokenizer = byte_tokenizer(["<image>"], extra_special_tokens={"image_token": "<image>"})
+    config = hf.LlavaConfig(
+        text_config={"model_type": "llama", **LAYERS, **ids_of(tokenizer), "num_key_value_heads": 2},
+        vision_config={"model_type": "clip_vision_model", **VISION},
+        image_token_index=tokenizer.image_token_id,
+        vision_feature_layer=-1,
+    )
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    processor = hf.LlavaProcessor(
+        clip_images(), tokenizer, patch_size=16, chat_template=chat_template, **options
+    )
+    return saved(folder, hf.LlavaForConditionalGeneration, config, processor)
+
+
+def git(folder):
+    """A decoder with no template, and no token for the image."""
+    tokenizer = bert_tokenizer(model_input_names=["input_ids", "attention_mask"])
+    config = hf.GitConfig(vision_config=VISION, **LAYERS, **ids_of(tokenizer), max_position_embeddings=128)
+    return saved(folder, hf.GitForCausalLM, config, hf.GitProcessor(clip_images(), tokenizer))
+
+
+def blip(folder):
+    """Its generation starts from a token that its tokenizer never gives."""
+    tokenizer = bert_tokenizer()
+    text = {**LAYERS, **ids_of(tokenizer), "encoder_hidden_size": 16, "sep_token_id": tokenizer.sep_token_id}
+    text |= {"vocab_size": len(tokenizer) + 1, "bos_token_id": len(tokenizer)}
+    config = hf.BlipConfig(text_config=text, vision_config=VISION | {"initializer_range": 0.02})
+    processor = hf.BlipProcessor(hf.BlipImageProcessor(size=SQUARE), tokenizer)
+    return saved(folder, hf.BlipForConditionalGeneration, config, processor)
+
+
+def vit_gpt2(folder):
+    """An encoder-decoder that has a tokenizer and an image processor, but no processor of the two."""
+    tokenizer = byte_tokenizer()
+    decoder = hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, **ids_of(tokenizer))
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**VISION), decoder)
+    config.decoder_start_token_id, config.pad_token_id = decoder.bos_token_id, decoder.pad_token_id
+    config.eos_token_id = decoder.eos_token_id
+    return saved(folder, hf.VisionEncoderDecoderModel, config, tokenizer, hf.ViTImageProcessor(size=SQUARE))

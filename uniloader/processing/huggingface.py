@@ -1,0 +1,176 @@
+"""Any processor of transformers, called on one sample at a time."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+
+from uniloader.config import PROCESSORS, CfgNode, configurable, plain_arguments
+from uniloader.config.components import hub_name_or_path
+from uniloader.processing.loading import load_parts
+from uniloader.structures import IGNORE_LABEL, Tokenizer
+from uniloader.text.encoding import characters_for
+from uniloader.text.huggingface import wrap_tokenizer
+from uniloader.utils import activity
+from uniloader.utils.errors import ConfigError, DataError
+
+Inputs = dict[str, Any]
+"""Keyword arguments of a model's `forward`."""
+
+_NO_LIMIT = 1 << 20  # a tokenizer that has no limit reports 1e30
+
+
+@PROCESSORS.register(built_in=True)
+class HuggingFaceProcessor:
+    """The processor, tokenizer or image processor at `path`: a hub name, or a folder from `save_pretrained`.
+
+    Its methods give the inputs of one sample, as a batch of one, and `join` makes a batch of those. So no
+    sample depends on another, and one that the processor refuses costs only itself.
+
+    Args:
+        options: Further arguments of `from_pretrained`, as transformers spells them.
+        add_tokens: New tokens for its tokenizer.
+    """
+
+    @configurable
+    def __init__(
+        self, path: str, options: dict[str, Any] | None = None, add_tokens: Sequence[str] = ()
+    ) -> None:
+        self.path = os.fspath(path)
+        self.processor, self._tokenizer, self._image_processor, self.config = load_parts(
+            self.path, options or {}
+        )
+        if add_tokens:
+            self.own_tokenizer.add_tokens(list(add_tokens))
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Read the options. `PATH` becomes absolute if it exists, and is otherwise a hub name."""
+        arguments = plain_arguments(cls, cfg)
+        if "options" in arguments:
+            arguments["options"] = cfg.OPTIONS.to_dict()
+        return arguments | {"path": hub_name_or_path(cfg, arguments["path"])}
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether it has an image processor."""
+        return self._image_processor is not None
+
+    @property
+    def takes_text(self) -> bool:
+        """Whether it has a tokenizer."""
+        return self._tokenizer is not None
+
+    def require(self, task: str, images: bool = False, text: bool = False) -> None:
+        """Raise a `ConfigError` unless it takes what the `task` gives it."""
+        for lacks, what in (
+            (images and not self.takes_images, "images"),
+            (text and not self.takes_text, "text"),
+        ):
+            if lacks:
+                raise ConfigError(
+                    f"{self.path} cannot serve {task}, as its {type(self.processor).__name__} takes no "
+                    f"{what}. Choose another PATH, or another TYPE."
+                )
+
+    @property
+    def own_tokenizer(self) -> Any:
+        """Its tokenizer, as transformers has it."""
+        self.require("a task on text", text=True)
+        return self._tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Its tokenizer, with the `Tokenizer` contract."""
+        return wrap_tokenizer(self.own_tokenizer)
+
+    @cached_property
+    def max_length(self) -> int:
+        """The most tokens that the model takes."""
+        text = self.config and self.config.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or _NO_LIMIT
+        return min(self.own_tokenizer.model_max_length, positions, _NO_LIMIT)
+
+    def __call__(self, image: Any = None, text: str | None = None, **options: Any) -> Inputs:
+        """Return the inputs for an (H, W, 3) `uint8` image, a text, or the two together.
+
+        Raises:
+            DataError: The processor refuses them.
+        """
+        if image is not None and image.ndim > 3:
+            raise ConfigError("it is a video, and a processor gets only images. Give the task other data.")
+        activity.enter("process")
+        given = {"text": [text]} if text is not None else {}
+        images = {"images": [Image.fromarray(image)]} if image is not None else {}
+        try:
+            if self.processor is self._tokenizer and images:  # it came with an image processor beside it
+                inputs = {**self._image_processor(**images, return_tensors="pt")}
+                return inputs | (self(text=text, **options) if given else {})
+            return dict(self.processor(**images, **given, **options, return_tensors="pt"))
+        except ValueError as error:
+            raise DataError(f"{type(self.processor).__name__} refuses it ({error}).") from error
+
+    def text(self, text: str, max_length: int | None = None) -> Inputs:
+        """Return the inputs for a text that is encoded alone, cut to `max_length` or to the model's limit."""
+        limit = min(max_length or _NO_LIMIT, self.max_length)
+        text = text[: characters_for(limit)]
+        inputs = self(text=text, verbose=False)  # first with no length, which would replace its own default
+        if inputs["input_ids"].shape[1] > limit:
+            inputs = self(text=text, truncation=True, max_length=limit)
+        # SigLIP pools the last position, and a model with no mask sees its padding.
+        sees_padding = "attention_mask" not in inputs or type(self.processor).__name__.startswith("Siglip")
+        if sees_padding and self.max_length < _NO_LIMIT:
+            return self.join([inputs], self.own_tokenizer.padding_side == "left", self.max_length)
+        return inputs
+
+    def join(self, samples: Sequence[Mapping[str, Any]], left: bool = False, width: int = 0) -> Inputs:
+        """Return one batch of the samples' inputs. Tensors are padded to one shape, and concatenated.
+
+        Args:
+            left: Pad the tokens on the left, as generation needs.
+            width: Pad them to at least this many.
+        """
+        if len({frozenset(sample) for sample in samples}) > 1:
+            raise ConfigError("samples with and without an image meet in one batch. Give each kind a task.")
+        joined: Inputs = {}
+        for name in samples[0] if samples else ():
+            values = [sample[name] for sample in samples]
+            if not isinstance(values[0], torch.Tensor):
+                joined[name] = [item for value in values for item in value]
+                continue
+            fill = self.tokenizer.pad_id if name.endswith("input_ids") else 0
+            per_token = all(has_a_value_per_token(sample, name) for sample in samples)
+            options = (left, width) if per_token else (False, 0)
+            joined[name] = _concatenated(values, IGNORE_LABEL if name == "labels" else fill, *options)
+        return joined
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write it into `folder`, for `from_pretrained` to load."""
+        self.processor.save_pretrained(folder)
+        if self.processor is self._tokenizer and self.takes_images:
+            self._image_processor.save_pretrained(folder)
+
+
+def has_a_value_per_token(inputs: Mapping[str, Any], name: str) -> bool:
+    """Whether the entry `name` runs along the tokens, as `attention_mask` does."""
+    value, ids = inputs[name], inputs.get("input_ids")
+    is_of_images = any(word in name for word in ("pixel", "patch", "size", "shape", "grid", "ratio"))
+    is_tensor = ids is not None and isinstance(value, torch.Tensor)
+    return is_tensor and not is_of_images and value.shape[:2] == ids.shape  # type: ignore[union-attr]
+
+
+def _concatenated(tensors: Sequence[torch.Tensor], fill: int, left: bool, width: int) -> torch.Tensor:
+    shape = [max(sides) for sides in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    shape[:1] = [max(side, width) for side in shape[:1]]
+    if all(list(tensor.shape[1:]) == shape for tensor in tensors):
+        return torch.cat(list(tensors))
+    joined = tensors[0].new_full((sum(map(len, tensors)), *shape), fill)
+    for target, tensor in zip(joined.split([*map(len, tensors)]), tensors, strict=True):
+        window = [slice(side) for side in tensor.shape]
+        if left:
+            window[1] = slice(shape[0] - tensor.shape[1], None)
+        target[tuple(window)] = tensor
+    return joined

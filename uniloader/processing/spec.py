@@ -1,0 +1,28 @@
+"""Which processor a task has."""
+
+from collections.abc import Mapping
+
+from uniloader.config import MODELS, CfgNode
+from uniloader.structures.traits import ModelTraits
+from uniloader.utils.errors import ConfigError
+
+
+def processor_spec(cfg: CfgNode, task: CfgNode) -> CfgNode | None:
+    """Return the task's `PROCESSOR`, merged over the config's and that over the model's; None for none."""
+    spec = CfgNode({"NAME": "HuggingFaceProcessor"}, ["PROCESSOR"], new_allowed=True)
+    # Only a model with a PATH is looked up, so that other loaders import no model code.
+    has_path = "PATH" in cfg.MODEL and cfg.MODEL.get("NAME") in MODELS
+    if has_path and (default := ModelTraits.of(MODELS.get(cfg.MODEL.NAME)).default_processor):
+        spec.merge(default(cfg))
+        spec._origins["NAME"] = cfg.MODEL.place("PATH")
+    for node in (cfg, task):
+        if not (own := node.get("PROCESSOR")):
+            continue
+        if not isinstance(own, str | Mapping):
+            raise ConfigError.at(node.place("PROCESSOR"), "expected a mapping, such as {PATH: a hub name}.")
+        own = CfgNode({"NAME": own} if isinstance(own, str) else own, new_allowed=True)
+        if own.get("NAME", spec.NAME) != spec.NAME:
+            spec.clear()
+        spec.merge(own)
+        spec._origins["NAME"] = node.place("PROCESSOR")
+    return spec.without_nulls() if "NAME" in spec._origins else None

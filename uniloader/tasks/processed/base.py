@@ -1,0 +1,42 @@
+"""The base of the tasks that give a model's inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from uniloader.config import BuildContext, CfgNode, plain_arguments
+from uniloader.processing import HuggingFaceProcessor
+from uniloader.utils.errors import ConfigError
+
+
+class ProcessedTask:
+    """A task whose `collate` gives `inputs`, the arguments of a model's `forward`. It gets no `images`.
+
+    Its constructor takes the `processor` and its options. `Normalize` is left out of its transforms.
+    """
+
+    objective: str
+    """The name of the built-in task that a model is to serve it as."""
+    requires: Sequence[str]
+    processor: HuggingFaceProcessor
+    single_image = True
+    uses_boxes = False
+    stacks_images = False
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, context: BuildContext) -> dict[str, Any]:
+        """Read the options, and add the task's `processor`."""
+        if context.processor is None:
+            raise ConfigError(f"{cls.__name__} needs a processor. Set PROCESSOR.PATH.")
+        return cls.read_options(cfg) | {"processor": context.processor}
+
+    @classmethod
+    def read_options(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Return the constructor's arguments, but for the processor."""
+        return plain_arguments(cls, cfg, skip=["processor"])
+
+
+def checked_length(max_length: int | None) -> int | None:
+    """Return the option `MAX_LENGTH`, which must leave room for a token between the special ones."""
+    if max_length is not None and max_length < 3:
+        raise ConfigError(f"MAX_LENGTH is {max_length}. Give 3 or more, or leave it to the model.")
+    return max_length

@@ -1,0 +1,47 @@
+"""`Caption` for an image-to-text model and its processor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.random import Generator
+
+from uniloader.processing import HuggingFaceProcessor
+from uniloader.processing.prompts import Prompter, has_chat_template
+from uniloader.structures import Batch, Sample
+from uniloader.tasks.caption import generation_options, references_of, with_references
+from uniloader.tasks.processed.base import ProcessedTask, checked_length
+
+_CHAT_PROMPT = "Describe the image in one sentence."
+
+
+class ProcessedCaption(ProcessedTask):
+    """Gives the image, the prompt and the caption with its `labels` or, in evaluation, no caption."""
+
+    objective = "Caption"
+    default_evaluator = "CaptionEvaluator"
+
+    def __init__(
+        self,
+        processor: HuggingFaceProcessor,
+        prompt: str | None = None,
+        max_length: int | None = None,
+        generate: Mapping[str, Any] | None = None,
+        stage: str = "train",
+    ) -> None:
+        processor.require(self.objective, images=True, text=True)
+        self.processor, self.max_length, self.stage = processor, checked_length(max_length), stage
+        self.generate = generation_options(generate)
+        self.requires = ("image", "captions") if stage == "train" else ("image",)
+        if prompt is None:
+            prompt = _CHAT_PROMPT if has_chat_template(processor) else ""
+        self._prompter = Prompter(processor, prompt)
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        if self.stage == "train":
+            return {"inputs": self._prompter.to_train(sample.image, sample.text or "", self.max_length)}
+        return {"inputs": self._prompter.to_generate(sample.image), **references_of(sample)}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        is_training = self.stage == "train"
+        batch = {"inputs": self.processor.join([item["inputs"] for item in items], left=not is_training)}
+        return batch if is_training else with_references(batch, items)

@@ -1,0 +1,42 @@
+"""`Retrieval` for a dual encoder and its processor."""
+
+from typing import Any
+
+import torch
+from numpy.random import Generator
+
+from uniloader.processing import HuggingFaceProcessor
+from uniloader.structures import Batch, Sample
+from uniloader.tasks.processed.base import ProcessedTask, checked_length
+
+
+class ProcessedRetrieval(ProcessedTask):
+    """Gives each image with one caption or, in evaluation, with all of them and `text_to_image`."""
+
+    objective = "Retrieval"
+    requires = ("image", "captions")
+    default_evaluator = "RetrievalEvaluator"
+
+    def __init__(
+        self,
+        processor: HuggingFaceProcessor,
+        max_length: int | None = None,
+        pad_to_max: bool = False,
+        stage: str = "train",
+    ) -> None:
+        processor.require(self.objective, images=True, text=True)
+        self.processor, self.max_length, self.stage = processor, checked_length(max_length), stage
+        self._width = min(max_length or processor.max_length, processor.max_length) if pad_to_max else 0
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        texts = [sample.text or ""] if self.stage == "train" else sample.texts
+        rows = [self.processor.text(text, self.max_length) for text in texts]
+        return {"image": self.processor(sample.image), "rows": rows}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        inputs = self.processor.join([item["image"] for item in items])
+        inputs |= self.processor.join([row for item in items for row in item["rows"]], width=self._width)
+        if self.stage == "train":
+            return {"inputs": inputs | {"return_loss": True}}
+        owners = [number for number, item in enumerate(items) for _ in item["rows"]]
+        return {"inputs": inputs, "text_to_image": torch.tensor(owners)}
