@@ -93,3 +93,54 @@ def test_the_run_length_in_passes(tmp_path):
     run_config(toy_cfg(tmp_path, "SOLVER.EPOCHS.two_losses", "2"))
     tasks = [task for task, _ in steps_seen(tmp_path).values()]
     assert tasks.count("two_losses") == 2 * 48 // 12 and tasks[-1] == "two_losses"
+
+
+def optimizer_of(folder, name, options, model=None):
+    cfg = toy_cfg(folder, "SOLVER.OPTIMIZER", name, "SOLVER.OPTIMIZER_OPTIONS", options)
+    return DefaultTrainer.build_optimizer(cfg, model or torch.nn.Linear(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "options"),
+    [
+        ("AdamW", "{BETAS: [0.5, 0.6], eps: 1e-2}", {"betas": (0.5, 0.6), "eps": 1e-2}),
+        ("Adam", "{betas: [0, 0.9], FUSED: true}", {"betas": (0.0, 0.9), "fused": True}),
+        ("SGD", "{NESTEROV: true}", {"nesterov": True, "momentum": 0.9}),
+        ("RMSprop", "{MOMENTUM: 0, CENTERED: true}", {"centered": True}),
+        ("Adafactor", "{EPS: [null, 0.1]}", {"eps": (None, 0.1)}),
+    ],
+)
+def test_options_give_the_updates_of_torchs_own_call(tmp_path, name, written, options):
+    ours, theirs = (torch.nn.Linear(3, 2, bias=False) for _ in range(2))
+    theirs.load_state_dict(ours.state_dict())
+    reference = getattr(torch.optim, name)(theirs.parameters(), lr=0.01, weight_decay=0.01, **options)
+    for model, optimizer in ((ours, optimizer_of(tmp_path, name, written, ours)), (theirs, reference)):
+        for step in range(3):
+            model(torch.arange(3.0) - step).square().sum().backward()
+            optimizer.step()
+    assert torch.equal(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("AdamW", "{BETA: [0.9, 0.95]}", r"AdamW has no option BETA. Did you mean BETAS\?"),
+        ("SGD", "{betas: [0.9, 0.95]}", "SGD has no option betas. Choose from: DAMPENING"),
+        ("AdamW", "{LR: 0.1}", "Set SOLVER.BASE_LR"),
+        ("AdamW", "{weight_decay: 0.1}", "Set SOLVER.WEIGHT_DECAY"),
+        ("AdamW", "{EPS: 1, eps: 2}", "another case"),
+        ("AdamW", "{BETAS: 0.9}", "expected a list of 2 items"),
+        ("AdamW", "{AMSGRAD: maybe}", "expected true or false"),
+        ("AdamW", "{BETAS: [0.9, 1.5]}", "OPTIMIZER_OPTIONS: .*Invalid beta"),
+        ("SGD", "{NESTEROV: true, DAMPENING: 0.5}", "OPTIMIZER_OPTIONS: .*Nesterov"),
+        ("LBFGS", "{MAX_ITER: 3}", "OPTIMIZER: LBFGS cannot .*closure"),
+    ],
+)
+def test_a_wrong_option_is_named(tmp_path, name, options, message):
+    with pytest.raises(ConfigError, match=message):
+        optimizer_of(tmp_path, name, options)
+
+
+def test_a_weight_decay_that_the_optimizer_lacks_is_reported(tmp_path, caplog):
+    optimizer_of(tmp_path, "Rprop", "{}")
+    assert "WEIGHT_DECAY is unused, as Rprop has none" in caplog.text

@@ -12,7 +12,7 @@ from fvcore.common import param_scheduler
 from torch.nn.parameter import is_lazy
 
 from uniloader.config import CfgNode
-from uniloader.config.components import located
+from uniloader.config.components import annotations_of, located
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine.distributed.parallel import unwrapped
@@ -29,6 +29,7 @@ _DECAYS = {
     "constant": param_scheduler.ConstantParamScheduler(1),
     "multistep": param_scheduler.ConstantParamScheduler(1),
 }
+_OWN_KEYS = {"lr": "BASE_LR", "weight_decay": "WEIGHT_DECAY"}
 
 
 def build_optimizer(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -49,13 +50,43 @@ def build_optimizer(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimiz
             groups[base_rate * factor, decay if parameter.ndim > 1 else 0.0].append(parameter)
     if not groups:
         raise ConfigError.at("MODEL", "it has no trainable parameter. Unfreeze a part of it.")
-    options = {"momentum": solver.MOMENTUM} if "momentum" in inspect.signature(kind).parameters else {}
+    takes = inspect.signature(kind).parameters
+    if decay and "weight_decay" not in takes:
+        logger.warning("%s is unused, as %s has none.", solver.place("WEIGHT_DECAY"), solver.OPTIMIZER)
+    options = {"momentum": solver.MOMENTUM} if "momentum" in takes else {}
     param_groups = [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in groups.items()]
-    _try_optimizer(partial(kind, **options), model, solver)
+    if failure := _failure_to_update(partial(kind, **options), model):
+        raise ConfigError.at(
+            solver.place("OPTIMIZER"),
+            f"{solver.OPTIMIZER} {failure}. Choose another, such as AdamW or SGD. To combine several, "
+            "override DefaultTrainer.build_optimizer.",
+        )
+    options |= _optimizer_options(solver, kind)
+    if solver.OPTIMIZER_OPTIONS and (failure := _failure_to_update(partial(kind, **options), model)):
+        problem = f"with {options}, {solver.OPTIMIZER} {failure}. Correct these options."
+        raise ConfigError.at(solver.place("OPTIMIZER_OPTIONS"), problem)
     return kind(param_groups, **options)
 
 
-def _try_optimizer(make: Callable[..., Any], model: torch.nn.Module, solver: CfgNode) -> None:
+def _optimizer_options(solver: CfgNode, kind: Any) -> dict[str, Any]:
+    """`SOLVER.OPTIMIZER_OPTIONS`, written in either case, as keyword arguments of `kind`."""
+    given, annotations = solver.OPTIMIZER_OPTIONS, annotations_of(kind)
+    takes = set(inspect.signature(kind).parameters) - {"params", *_OWN_KEYS}
+    options = {}
+    for key, value in given.items():
+        name, place = str(key).lower(), given.place(key)
+        if name in _OWN_KEYS:
+            raise ConfigError.at(place, f"this differs between parameters. Set SOLVER.{_OWN_KEYS[name]}.")
+        if name not in takes:
+            hint = suggest(name, map(str.upper, takes))
+            raise ConfigError.at(place, f"{solver.OPTIMIZER} has no option {key}. {hint}")
+        if name in options:
+            raise ConfigError.at(place, "this is also given in another case. Write it in one way.")
+        options[name] = convert(value, annotations.get(name, Any), place)
+    return options
+
+
+def _failure_to_update(make: Callable[..., Any], model: torch.nn.Module) -> str:
     """Update a copy of the smallest parameter of each kind, as an optimiser may object only when it steps."""
     embeddings = (m for m in model.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag))
     sparse = {id(embedding.weight) for embedding in embeddings if embedding.sparse}
@@ -68,19 +99,16 @@ def _try_optimizer(make: Callable[..., Any], model: torch.nn.Module, solver: Cfg
         gradients = [ones.to_sparse(1), ones] if id(parameter) in sparse else [ones]
         errors = [_failure_of_a_step(make, copy, gradient) for gradient in gradients]
         if all(errors):
-            raise ConfigError.at(
-                solver.place("OPTIMIZER"),
-                f"{solver.OPTIMIZER} cannot update {name}, of the shape {list(parameter.shape)}, from a "
-                f"step's gradient ({errors[0]}). Choose another, such as AdamW or SGD. To combine several, "
-                "override DefaultTrainer.build_optimizer.",
-            )
+            shape = list(parameter.shape)
+            return f"cannot update {name}, of the shape {shape}, from a step's gradient ({errors[0]})"
+    return ""
 
 
 def _failure_of_a_step(make: Callable[..., Any], parameter: torch.Tensor, gradient: torch.Tensor) -> str:
     parameter.grad = gradient
     try:
         make([parameter]).step()
-    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+    except (ValueError, TypeError, RuntimeError, AssertionError, ArithmeticError) as error:
         return str(error).partition("\n")[0][:200] or type(error).__name__
     return ""
 
