@@ -4,17 +4,19 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from uniloader.config import HOOKS, CfgNode
+from uniloader.config.components import build_component
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.distributed.preemption import stop_if_asked
 from uniloader.engine.reporting.writers import EventWriter
 from uniloader.engine.train_loop import HookBase, leaves
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
-from uniloader.utils.errors import DataError, suggest
+from uniloader.utils.errors import ConfigError, DataError, suggest
 from uniloader.utils.logs import get_logger
 
 __all__ = [
@@ -188,3 +190,31 @@ class StopOnSignal(HookBase):
 
     def before_step(self) -> None:
         stop_if_asked()
+
+
+def with_configured(own: Iterable[HookBase | None], cfg: CfgNode) -> list[HookBase | None]:
+    """Return a trainer's `own` hooks, with the config's `HOOKS` before any that saves, evaluates or writes.
+
+    So a checkpoint has their state after its step, and the writers have that step's scalars. An entry
+    that is an `EventWriter` is called last, on rank 0.
+    """
+    hooks = list(own)
+    added: list[HookBase] = []
+    writers: list[EventWriter] = []
+    for spec in cfg.components("HOOKS"):
+        built = build_component(HOOKS, spec, {"root_cfg": cfg})
+        if isinstance(built, HookBase):
+            added.append(built)
+        elif isinstance(built, EventWriter):
+            writers.append(built)
+        else:
+            raise ConfigError.at(
+                spec.place("NAME"),
+                f"{type(built).__name__} is no hook. Derive it from HookBase or EventWriter, "
+                "which are in uniloader.engine.",
+            )
+    if writers and comm.is_main_process():
+        hooks.append(PeriodicWriter(writers))
+    late = (PeriodicCheckpointer, EvalHook, BestCheckpointer, PeriodicWriter)
+    position = next((i for i, hook in enumerate(hooks) if isinstance(hook, late)), len(hooks))
+    return [*hooks[:position], *added, *hooks[position:]]

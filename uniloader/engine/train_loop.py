@@ -1,6 +1,6 @@
 """The loop, its hooks, and the scalars that they share. It assumes nothing about models or data."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
@@ -148,11 +148,17 @@ class TrainerBase:
             getattr(hook, moment)()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the states of the hooks that have one, by class name."""
-        return {type(hook).__qualname__: state for hook in self._hooks if (state := hook.state_dict())}
+        """Return the states of the hooks that have one, by class name. A class's second hook is `Name#2`."""
+        return {name: state for name, hook in self._named_hooks() if (state := hook.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Give each hook its part of what `state_dict` returned."""
+        for name, hook in self._named_hooks():
+            if name in state:
+                hook.load_state_dict(state[name])
+
+    def _named_hooks(self) -> Iterator[tuple[str, HookBase]]:
+        seen: Counter[str] = Counter()
         for hook in self._hooks:
-            if type(hook).__qualname__ in state:
-                hook.load_state_dict(state[type(hook).__qualname__])
+            seen[name := type(hook).__qualname__] += 1
+            yield name if seen[name] == 1 else f"{name}#{seen[name]}", hook

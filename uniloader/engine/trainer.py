@@ -88,7 +88,7 @@ class DefaultTrainer(TrainerBase):
             lower_case=CaseState(cfg),
             **({"scaler": self._scaler} if self._scaler.is_enabled() else {}),
         )
-        self.register_hooks(self.build_hooks())
+        self.register_hooks(hooks.with_configured(self.build_hooks(), cfg))
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> torch.nn.Module:
@@ -130,7 +130,10 @@ class DefaultTrainer(TrainerBase):
         return setup.build_from_key(EVALUATORS, "EVALUATOR", output_dir=str(folder))
 
     def build_hooks(self) -> list[HookBase | None]:
-        """Return the hooks, in the order in which they run. Entries that are None are ignored."""
+        """Return the hooks, in the order in which they run. Entries that are None are ignored.
+
+        Those of the config's `HOOKS` are then put before the first that saves, evaluates or writes.
+        """
         period, max_to_keep = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.SOLVER.KEEP_CHECKPOINTS
         config_text = startup.recorded_config(self.cfg) if comm.is_main_process() else ""
         return [
