@@ -113,5 +113,5 @@ HEADS = Registry("HEADS", "uniloader.modeling.heads")
 """The reference model's heads, which a task's `HEAD` names."""
 EVALUATORS = Registry("EVALUATORS", "uniloader.evaluation", ("reset", "process", "evaluate"))
 """What a task's `EVALUATOR` names."""
-HOOKS = Registry("HOOKS")
+HOOKS = Registry("HOOKS", "uniloader.integrations.wandb")
 """What the config's `HOOKS` lists."""
