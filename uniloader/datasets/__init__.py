@@ -23,6 +23,7 @@ from uniloader.datasets.tsv.lavender import TsvDataset
 from uniloader.datasets.tsv.video_text import TsvVideoText
 from uniloader.datasets.video.frame_folder import FrameFolder
 from uniloader.datasets.video.video_folder import VideoFolder
+from uniloader.datasets.wrappers.hold_out import HoldOut
 from uniloader.datasets.wrappers.subset import Subset
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "FlickrCaptions",
     "FrameFolder",
     "GqaSceneGraphs",
+    "HoldOut",
     "ImageFolder",
     "JsonLinesCaptions",
     "KarpathyCaptions",

@@ -19,8 +19,39 @@ from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key, mix
 
 
+class Selection(Wrapper):
+    """The records of `dataset` at the ascending `indices`, which a subclass fills in."""
+
+    indices: NDArray[np.int64]
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self._traits = DatasetTraits.of(dataset)
+        self.metadata, self.default_sampler = self._traits.metadata, self._traits.default_sampler
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def locate(self, index: int) -> tuple[Dataset, int]:
+        return self.dataset, int(self.indices[index])
+
+    def fingerprint(self) -> str:
+        """Return a text that changes with the records that it holds."""
+        return f"{fingerprint_of(self.dataset)}/{len(self)}-{int(mix(self.indices, 0).sum()):016x}"
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        """Return the lengths of its shards, or None unless they are runs of consecutive records."""
+        sizes = self._traits.sizes_of_shards()
+        return None if sizes is None else np.diff(np.searchsorted(self.indices, np.cumsum(sizes)), prepend=0)
+
+    def shard_ids(self) -> NDArray[np.int64] | None:
+        """Return each record's shard, or None if there are no shards."""
+        ids = self._traits.shard_of_each()
+        return None if ids is None else ids[self.indices]
+
+
 @DATASETS.register(built_in=True)
-class Subset(Wrapper):
+class Subset(Selection):
     """Some records of `dataset`, in its order. A smaller subset lies within a larger one of the same seed.
 
     Args:
@@ -50,10 +81,7 @@ class Subset(Wrapper):
             raise ConfigError(f"FRACTION is {fraction}. Give a share above 0 and at most 1, or use COUNT.")
         if count is not None and count < 1:
             raise ConfigError(f"COUNT is {count}. Give at least 1.")
-        self.dataset = dataset
-        self._traits = DatasetTraits.of(dataset)
-        self.metadata, self.default_sampler = self._traits.metadata, self._traits.default_sampler
-
+        super().__init__(dataset)
         images = _image_numbers(dataset) if by == "picture" else None
         total = len(dataset) if images is None else int(images.max(initial=-1)) + 1
         # As a decimal, since 0.07 * 100 is above 7 in floating point.
@@ -71,26 +99,6 @@ class Subset(Wrapper):
             **plain_arguments(cls, cfg, skip=["dataset"]),
             "dataset": build_dataset(cfg, "DATASET", context_of(cfg)),
         }
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def locate(self, index: int) -> tuple[Dataset, int]:
-        return self.dataset, int(self.indices[index])
-
-    def fingerprint(self) -> str:
-        """Return a text that changes with the records that it holds."""
-        return f"{fingerprint_of(self.dataset)}/{len(self)}-{int(mix(self.indices, 0).sum()):016x}"
-
-    def shard_sizes(self) -> NDArray[np.int64] | None:
-        """Return the lengths of its shards, or None unless they are runs of consecutive records."""
-        sizes = self._traits.sizes_of_shards()
-        return None if sizes is None else np.diff(np.searchsorted(self.indices, np.cumsum(sizes)), prepend=0)
-
-    def shard_ids(self) -> NDArray[np.int64] | None:
-        """Return each record's shard, or None if there are no shards."""
-        ids = self._traits.shard_of_each()
-        return None if ids is None else ids[self.indices]
 
 
 def _image_numbers(dataset: Dataset) -> NDArray[np.int64]:
