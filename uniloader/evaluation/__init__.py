@@ -2,6 +2,7 @@
 
 from uniloader.evaluation.accuracy import AccuracyEvaluator, MultipleChoiceEvaluator, accuracy_scores
 from uniloader.evaluation.caption import CaptionEvaluator, caption_scores
+from uniloader.evaluation.classification import ClassificationEvaluator, classification_scores
 from uniloader.evaluation.evaluator import DatasetEvaluator, inference_on_dataset
 from uniloader.evaluation.masked_lm import MaskedLMEvaluator, masked_lm_scores
 from uniloader.evaluation.referring_expression import ReferringExpressionEvaluator, referring_scores
@@ -13,6 +14,7 @@ from uniloader.evaluation.super_resolution import PsnrEvaluator, psnr
 __all__ = [
     "AccuracyEvaluator",
     "CaptionEvaluator",
+    "ClassificationEvaluator",
     "DatasetEvaluator",
     "MaskedLMEvaluator",
     "MultipleChoiceEvaluator",
@@ -22,6 +24,7 @@ __all__ = [
     "SceneGraphEvaluator",
     "accuracy_scores",
     "caption_scores",
+    "classification_scores",
     "inference_on_dataset",
     "masked_lm_scores",
     "psnr",

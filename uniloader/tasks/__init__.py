@@ -1,6 +1,7 @@
 """The training objectives, one per file."""
 
 from uniloader.tasks.caption import Caption
+from uniloader.tasks.classification import Classification
 from uniloader.tasks.frame_sequence import FrameSequence
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.matching import Matching
@@ -12,6 +13,7 @@ from uniloader.tasks.uni_perceiver import UniPerceiverLayout
 
 __all__ = [
     "Caption",
+    "Classification",
     "FrameSequence",
     "MaskedLM",
     "Matching",

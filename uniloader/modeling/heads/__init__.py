@@ -1,6 +1,7 @@
 """The reference model's heads, one per file."""
 
 from uniloader.modeling.heads.caption import CaptionHead
+from uniloader.modeling.heads.classification import ClassificationHead, ZeroShotHead
 from uniloader.modeling.heads.masked_lm import MaskedLMHead
 from uniloader.modeling.heads.matching import MatchingHead
 from uniloader.modeling.heads.multiple_choice import MultipleChoiceHead
@@ -11,6 +12,7 @@ from uniloader.modeling.heads.super_resolution import SuperResolutionHead
 
 __all__ = [
     "CaptionHead",
+    "ClassificationHead",
     "MaskedLMHead",
     "MatchingHead",
     "MultipleChoiceHead",
@@ -18,4 +20,5 @@ __all__ = [
     "RetrievalHead",
     "SceneGraphHead",
     "SuperResolutionHead",
+    "ZeroShotHead",
 ]

@@ -1,0 +1,243 @@
+"""The classes of a task on whole images, and which of them a record has."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from uniloader.config import BuildContext
+from uniloader.config.conversion import convert
+from uniloader.datasets.base import spread_indices
+from uniloader.datasets.regions.base import BACKGROUND
+from uniloader.datasets.splits import listed
+from uniloader.io.parsing.json_files import read_json
+from uniloader.io.parsing.lines import raw_lines
+from uniloader.structures import Dataset, Record
+from uniloader.structures.contracts import members_of
+from uniloader.structures.traits import DatasetTraits
+from uniloader.utils import activity
+from uniloader.utils.errors import ConfigError, DataError, nearest
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+ClassNames = str | list[str] | dict[str, str]
+Label = int | str
+
+HOW_TO_LABEL = (
+    "Give it one in `labels`, or a class's name in `answer`; for a column, as in FIELDS: {answer: COLUMN}."
+)
+_RECORDS_PER_CLASS = 20  # a look at so many is all but sure to meet the first class and the last
+_MOST_CLASSES = 1 << 20
+_NUMBER = re.compile(r"-?[0-9]{1,18}")
+
+
+class ClassList:
+    """The classes that a model tells apart, and the way to them from the labels of the task's dataset.
+
+    Args:
+        context: The task's.
+        given, count, first_id: Its `CLASS_NAMES`, `NUM_CLASSES` and `FIRST_ID`.
+        follows_training: Whether a test set has the classes of the training set, if there is one.
+
+    Attributes:
+        names: In the order of the model's outputs, with no background.
+        in_data: What the data calls them.
+        are_named: Whether `names` are more than their own positions.
+    """
+
+    def __init__(
+        self,
+        context: BuildContext,
+        given: ClassNames | None,
+        count: int | None,
+        first_id: int | None,
+        follows_training: bool,
+    ) -> None:
+        given = _read_names(context.root_cfg.resolve(given)) if isinstance(given, str) else given
+        if given is not None and not given:
+            raise ConfigError("CLASS_NAMES is empty. Name the classes, or remove it.")
+        if count is not None and not 0 < count <= _MOST_CLASSES:
+            raise ConfigError(f"NUM_CLASSES is {count}. Give 1 to {_MOST_CLASSES}.")
+        self._first = 1 if first_id is None else first_id
+        own = _named_ids(dataset := context.dataset, first_id)
+        self.are_named = True
+        if isinstance(given, list) and _positions(given).keys() >= {*map(_plain, own.values())}:
+            keys = given  # so the training data need not be there
+        else:
+            training = context.train_dataset if follows_training and context.stage != "train" else None
+            reference = dataset if training is None else training
+            keys = [*_named_ids(reference, first_id).values()]
+            if isinstance(given, list):
+                keys = _renamed_by(given, keys or [*own.values()])
+            elif not keys:
+                labels = {self._first + count - 1} if count else context.in_worker(_labels_in, reference)
+                keys = self._classes_among(labels)
+        self.in_data = tuple(keys)
+        self.names = tuple(self._mapped(given) if isinstance(given, dict) else given or keys)
+        if count not in (None, len(keys)):
+            raise ConfigError(f"NUM_CLASSES is {count}, but {len(keys)} classes are named. Remove it.")
+        self._by_name = _positions(self.names) | _positions(keys) | _positions(keys, str)
+        is_alike = [*own.values()] == keys
+        self._by_id = {i: n if is_alike else self._index_of_name(own[i]) for n, i in enumerate(own)}
+        if unknown := [own[label] for label, index in self._by_id.items() if index is None]:
+            raise ConfigError(
+                f"its data has classes that the task lacks: {listed(unknown)}. The task has {listed(keys)}. "
+                "Name them alike in all its data, or list all classes in TYPE.CLASS_NAMES."
+            )
+        for part in members_of(dataset):
+            if first_id is None and not DatasetTraits.of(part).metadata.class_names:
+                self._check_ids(context, part)
+
+    def index_of(self, record: Record, has_names: bool) -> int | None:
+        """Return the place in `names` of the class of a record, whose dataset `has_names`; None for none.
+
+        Raises:
+            DataError: It has several classes.
+            ConfigError: It has an unknown one. Were it skipped, the others might be off by one unnoticed.
+        """
+        label = _label_of(record)
+        return None if label is None else self._index_of(label, has_names)
+
+    def _index_of(self, label: Label, has_names: bool) -> int | None:
+        if isinstance(label, str):
+            if (index := self._index_of_name(label)) is not None:
+                return index
+            if not _NUMBER.fullmatch(label):
+                near = nearest(label, self.in_data)
+                raise ConfigError(
+                    f"a record has the class {label!r:.60}, which the task lacks. It has "
+                    f"{listed([near] if near else self.in_data)}. Fix that, or list all in TYPE.CLASS_NAMES."
+                )
+            label = int(label)
+        if label < 0:  # as published test sets hide their labels
+            return None
+        ids = self._by_id if has_names else range(self._first, self._first + len(self.names))
+        if label not in ids:
+            raise ConfigError(_out_of_range(label, min(ids), max(ids), has_names))
+        return self._by_id[label] if has_names else label - self._first
+
+    def _index_of_name(self, name: str) -> int | None:
+        return self._by_name.get(name, self._by_name.get(_plain(name))) if self.are_named else None
+
+    def _classes_among(self, labels: set[Label]) -> list[str]:
+        """The classes of a dataset that does not list them, from its records' labels."""
+        if not all(_NUMBER.fullmatch(str(label)) for label in labels):
+            return sorted(map(str, labels))
+        if not (ids := {int(label) for label in labels if int(label) >= 0}):
+            raise ConfigError(
+                f"no record has a class. {HOW_TO_LABEL} For data without labels, set TYPE.CLASS_NAMES."
+            )
+        for label in (min(ids), max(ids)):
+            if not self._first <= label <= _MOST_CLASSES:
+                raise ConfigError(_out_of_range(label, self._first, _MOST_CLASSES, False))
+        self.are_named = False
+        return [str(index) for index in range(max(ids) - self._first + 1)]
+
+    def _mapped(self, given: Mapping[str, str]) -> list[str]:
+        if not self.are_named:
+            raise ConfigError("its data has no class names for CLASS_NAMES to replace. Give that as a list.")
+        names = {str(key): name for key, name in given.items()}
+        if lacking := [key for key in self.in_data if key not in names]:
+            raise ConfigError(f"CLASS_NAMES lacks the data's classes {listed(lacking)}. Add them.")
+        return [names[key] for key in self.in_data]
+
+    def _check_ids(self, context: BuildContext, dataset: Dataset) -> None:
+        """Bare ids do not say whether they count from 0. A 0 proves that they do, and the last that not."""
+        count = len(self.names)
+        labels = context.in_worker(_labels_in, dataset, count * _RECORDS_PER_CLASS, count)
+        found = [self._index_of(label, False) for label in sorted(labels, key=str)]
+        are_ids = any(isinstance(label, int) or self._index_of_name(label) is None for label in labels)
+        if are_ids and set(found) != {None} and count - 1 not in found:
+            logger.warning(
+                "Task %s takes the class id 1 for %s, but cannot tell whether the ids count from 0 or 1. "
+                "Say so with TYPE.FIRST_ID. A pair's class, and a category_id, have had 1 added already.",
+                context.task_name,
+                self.names[0],
+            )
+
+
+def _label_of(record: Record) -> Label | None:
+    if record.labels is None:
+        answer = record.answer if record.question is None else None
+        return (answer.strip() or None) if isinstance(answer, str) else answer
+    labels = np.unique(np.asarray(record.labels))
+    if labels.dtype.kind not in "iuf" or (labels != labels.round()).any():
+        raise DataError(f"its labels are {record.labels!r:.60}, which is no class id. {HOW_TO_LABEL}")
+    if len(labels) > 1:
+        ids = listed(map(str, labels.tolist()))
+        raise DataError(f"it has the class ids {ids}, but Classification takes one. Keep one of them.")
+    return int(labels[0]) if len(labels) else None
+
+
+def _labels_in(dataset: Dataset, most: int | None = None, until: int | None = None) -> set[Label]:
+    """The labels of all records, or of at `most` so many, from the last record back to the label `until`."""
+    labels = set()
+    for index in reversed(range(len(dataset)) if most is None else spread_indices(len(dataset), most)):
+        activity.still_alive()
+        try:
+            labels.add(_label_of(dataset[index]))
+        except (DataError, OSError) as error:  # it counts as a bad sample when the stream reaches it
+            logger.debug("Record %d gives no class: %s", index, error)
+        if until is not None and until in labels:
+            break
+    return {label for label in labels if label is not None}
+
+
+def _named_ids(dataset: Dataset, first_id: int | None) -> dict[int, str]:
+    """The names that the dataset's metadata gives to class ids, but for the background."""
+    names = list(map(str, DatasetTraits.of(dataset).metadata.class_names))
+    if names and first_id is None and "background" not in names[0].lower():
+        raise ConfigError(
+            f"its data's class_names begin with {names[0]!r:.60}, but id 0 is the background. Begin them "
+            f"with {BACKGROUND!r} and count from 1, or set TYPE.FIRST_ID: 0 if that is a class."
+        )
+    first = 0 if first_id == 0 and names[:1] != [BACKGROUND] else 1
+    return dict(enumerate(names[first:], first))
+
+
+def _renamed_by(given: list[str], names: list[str]) -> list[str]:
+    """The data's `names` in the order of the `given` ones, which replace them one by one."""
+    if all(map(_NUMBER.fullmatch, names)):
+        names = sorted(names, key=int)  # as folders, 10 comes before 2
+    places = _positions(given)
+    if places.keys() >= {*map(_plain, names)}:
+        return given
+    is_moved = any(places.get(_plain(name), index) != index for index, name in enumerate(names))
+    if is_moved or len(given) != len(names):
+        raise ConfigError(
+            f"CLASS_NAMES lacks the data's classes {listed(n for n in names if _plain(n) not in places)}, "
+            f"and its {len(given)} names do not replace the data's {len(names)} one by one. Add those, or "
+            "give a mapping from the data's names to yours."
+        )
+    return names
+
+
+def _out_of_range(label: int, first: int, last: int, has_names: bool) -> str:
+    problem = f"a record has the class id {label}, but the ids"
+    if has_names:
+        return f"{problem} of its data's class_names run from {first} to {last}. Fix the record."
+    if label < first:
+        return f"{problem} start at 1. If they count from 0, as in most tables, set TYPE.FIRST_ID: 0."
+    return f"{problem} run from {first} to {last}. Check TYPE.CLASS_NAMES, NUM_CLASSES and FIRST_ID."
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def _positions(names: Sequence[str], form: Callable[[str], str] = _plain) -> dict[str, int]:
+    """The index of each name's `form`. One that two classes share, as `crane` in ImageNet, finds neither."""
+    counts = Counter(map(form, names))
+    return {form(name): index for index, name in enumerate(names) if counts[form(name)] == 1}
+
+
+def _read_names(location: str) -> list[str] | dict[str, str]:
+    """From a name on each line, a JSON list or mapping, or a run's vocabulary."""
+    if not location.lower().endswith(".json"):
+        return [name for line in raw_lines(location) if (name := line.strip())]
+    document = read_json(location)
+    if isinstance(document, dict) and isinstance(document.get("class_names"), list):
+        document = document["class_names"][1:]
+    return convert(document, list[str] | dict[str, str], location)

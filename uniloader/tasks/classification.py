@@ -1,0 +1,95 @@
+"""Naming the class of a whole image or clip."""
+
+import re
+from typing import Any, Literal
+
+import torch
+from numpy.random import Generator
+
+from uniloader.config import TASKS, BuildContext
+from uniloader.config.tasks import task_config
+from uniloader.structures import IGNORE_LABEL, Batch, Sample
+from uniloader.tasks.class_list import HOW_TO_LABEL, ClassList, ClassNames
+from uniloader.text.encoding import TextEncoder
+from uniloader.utils.errors import ConfigError, DataError
+
+_WORDNET_ID = re.compile(r"n[0-9]{8}")
+
+
+@TASKS.register(built_in=True)
+class Classification:
+    """Names the class of an image or clip. `labels` (B,) count from 0, and are -100 for a record with none.
+
+    A record's class is the id in its `labels`, or else the name or id in its `answer`. Test sets are matched
+    with the training set by their classes' names. Evaluation adds `class_names`, in the order of `labels`.
+
+    Args:
+        templates: Texts with `{}` for a class's name, by which a dual encoder is scored zero-shot. The batch
+            then has the texts of all classes, class by class, and each test set has its own classes.
+        class_names: A list, a mapping from the data's names to yours, or a file with either. A list that has
+            all the data's names is matched with them, and any other replaces them one by one.
+        num_classes: For classes with no names, which are otherwise counted in a pass over the records.
+        first_id: The first class's id in data that does not say; by default 1. With 0, 0 is no background.
+        max_length: The most tokens of a class's text.
+    """
+
+    requires = ("image",)
+    uses_boxes = False
+    default_evaluator = "ClassificationEvaluator"
+
+    def __init__(
+        self,
+        context: BuildContext,
+        templates: str | list[str] | None = None,
+        class_names: ClassNames | None = None,
+        num_classes: int | None = None,
+        first_id: Literal[0, 1] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        self.templates = [templates] if isinstance(templates, str) else templates or []
+        self.zero_shot, self.stage = bool(self.templates), context.stage
+        self.default_head = "ZeroShotHead" if self.zero_shot else "ClassificationHead"
+        for template in self.templates:
+            if "{}" not in template:
+                raise ConfigError(f"the template {template!r:.80} has no {{}} for the class's name. Add it.")
+        if self.zero_shot:
+            self._prepare_text(context, max_length)
+        self._texts: Batch = {}
+        self.class_names: tuple[str, ...] = ()
+        has_training = task_config(context.root_cfg, context.task_name).TRAIN
+        if self.zero_shot and self.stage == "train" and not has_training:
+            return  # only a model is being built, which gets its classes with each batch
+        self.classes = ClassList(context, class_names, num_classes, first_id, not self.zero_shot)
+        self.class_names = self.classes.names
+        if self.zero_shot and (not self.classes.are_named or _WORDNET_ID.fullmatch(self.class_names[0])):
+            raise ConfigError(
+                f"TEMPLATES need the classes' names, but the first is called {self.class_names[0]}. "
+                "Give them in TYPE.CLASS_NAMES."
+            )
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        label = self.classes.index_of(sample.record, len(sample.metadata.class_names) > 0)
+        if label is None and self.stage == "train":
+            raise DataError(f"it has no class. {HOW_TO_LABEL}")
+        return {"label": IGNORE_LABEL if label is None else label}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        return {"labels": torch.tensor([item["label"] for item in items])}
+
+    def finish(self, batch: Batch) -> Batch:
+        """Add what all batches have alike, so that no worker need send it."""
+        if self.zero_shot:
+            if not self._texts:
+                names = (name.replace("_", " ") for name in self.class_names)
+                texts = self._tokenized(
+                    [text.replace("{}", name) for name in names for text in self.templates]
+                )
+                self._texts = {key: value.to(batch["labels"].device) for key, value in texts.items()}
+            batch.get("inputs", batch).update(self._texts)
+        return batch if self.stage == "train" else batch | {"class_names": self.class_names}
+
+    def _prepare_text(self, context: BuildContext, max_length: int | None) -> None:
+        self.text = TextEncoder(context.tokenizer, 32 if max_length is None else max_length)
+
+    def _tokenized(self, texts: list[str]) -> Batch:
+        return self.text.collate([self.text.encode(text) for text in texts])
