@@ -18,6 +18,7 @@ from uniloader.config import (
     TRANSFORMS,
     BuildContext,
     CfgNode,
+    add_config,
     configurable,
     get_cfg,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "Metadata",
     "Record",
     "Sample",
+    "add_config",
     "build_test_loader",
     "build_train_loader",
     "configurable",

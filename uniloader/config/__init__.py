@@ -1,5 +1,6 @@
 """The config tree, the registries, and building components from both."""
 
+from uniloader.config.added_keys import add_config
 from uniloader.config.components import BuildContext, DataPath, DataPaths, configurable, plain_arguments
 from uniloader.config.defaults import get_cfg
 from uniloader.config.node import CfgNode
@@ -37,6 +38,7 @@ __all__ = [
     "DataPath",
     "DataPaths",
     "Registry",
+    "add_config",
     "configurable",
     "get_cfg",
     "plain_arguments",

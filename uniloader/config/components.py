@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from yacs.config import CfgNode as YacsCfgNode
 
 from uniloader.config.conversion import convert
+from uniloader.config.live import Live, refuse_placeholders
 from uniloader.config.node import CfgNode
 from uniloader.config.registry import BUILT_IN, Registry
 from uniloader.utils import paths
@@ -157,27 +158,61 @@ def build_component(
 ) -> Any:
     """Build `spec`, as `CfgNode.component` returns it. The component gets whichever `context` it names.
 
-    A `factory` takes the place of the one that `spec` names.
+    A live object is the component itself, unless it is a class or a function that builds one. A `factory`
+    takes the place of the one that `spec` names.
     """
+    for key in spec:
+        refuse_placeholders(spec[key], spec.place(key))
     with located(spec.place("NAME")):
-        factory = factory or registry.get(spec["NAME"])
-        if factory not in BUILT_IN:
-            from uniloader.utils.global_rng import seed_for_others  # it imports torch
-
-            seed_for_others()
-        options = Options.of(spec, context)
-        if hasattr(factory, "from_config"):
-            arguments = factory.from_config(options, **_named_context(factory.from_config, context))
+        factory = factory or factory_of(registry, spec["NAME"])
+        if _is_built(registry, spec["NAME"]):
+            component = _as_it_is(spec, factory)
         else:
-            arguments = plain_arguments(factory, options)
-        options.refuse_unread()
-        component = factory(**_named_context(factory, context, given=arguments), **arguments)
+            component = _made_by(factory, Options.of(spec, context), context)
         if lacking := [member for member in registry.must_have if not hasattr(component, member)]:
             raise ConfigError(
                 f"{spec['NAME']} has no {' and no '.join(lacking)}, which all {registry.name} need. "
                 "Add that to its class."
             )
         return component
+
+
+def factory_of(registry: Registry, name: Any) -> Any:
+    """Return the class or function behind a component's `NAME`, which may be a live object."""
+    if isinstance(name, str):
+        return registry.get(name)
+    return type(Live(name).value) if _is_built(registry, name) else Live(name).value
+
+
+def _is_built(registry: Registry, name: Any) -> bool:
+    if isinstance(name, str) or inspect.isclass(value := Live(name).value):
+        return False
+    is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
+    return not is_function or "__call__" in registry.must_have
+
+
+def _as_it_is(spec: CfgNode, kind: type) -> Any:
+    name = Live(spec["NAME"])
+    if option := next((key for key in spec if key != "NAME"), None):
+        raise ConfigError.at(
+            spec.place(option), f"{name} is built already, so it takes no options. Remove this one."
+        )
+    if not isinstance(name.value, kind):
+        raise ConfigError(f"{name} is built already, and this run needs a {kind.__name__}. Give its name.")
+    return name.value
+
+
+def _made_by(factory: Any, options: Options, context: Mapping[str, Any]) -> Any:
+    if factory not in BUILT_IN:
+        from uniloader.utils.global_rng import seed_for_others  # it imports torch
+
+        seed_for_others()
+    if hasattr(factory, "from_config"):
+        arguments = factory.from_config(options, **_named_context(factory.from_config, context))
+    else:
+        arguments = plain_arguments(factory, options)
+    options.refuse_unread()
+    return factory(**_named_context(factory, context, given=arguments), **arguments)
 
 
 def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[str] = ()) -> dict[str, Any]:
@@ -203,7 +238,10 @@ def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[
     arguments = {}
     for name in dict.fromkeys(given + required):
         annotation = annotations.get(name, Any)
-        value = convert(cfg[name.upper()], annotation, cfg.place(name.upper()))
+        value = cfg[name.upper()]
+        value = convert(
+            value.value if isinstance(value, Live) else value, annotation, cfg.place(name.upper())
+        )
         arguments[name] = cfg.resolve(value) if _is_data_path(annotation) else value
     return arguments
 

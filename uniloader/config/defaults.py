@@ -2,6 +2,7 @@
 
 import os
 
+from uniloader.config.added_keys import AddedKeys
 from uniloader.config.node import CONFIG_VERSION, CfgNode, default_data_root
 
 
@@ -11,7 +12,15 @@ def default_cache_dir() -> str:
 
 
 def get_cfg() -> CfgNode:
-    """Return a fresh copy of the default config."""
+    """Return a fresh copy of the default config, with the keys of every `@add_config` so far."""
+    cfg = built_in_defaults()
+    cfg.__dict__["_added_keys"] = added_keys = AddedKeys(built_in_defaults)
+    added_keys.update(cfg)
+    return cfg
+
+
+def built_in_defaults() -> CfgNode:
+    """Return uniloader's own keys."""
     cfg = CfgNode()
     cfg.VERSION = CONFIG_VERSION  # of the config format
     cfg.IMPORTS = []  # modules, or .py files relative to the YAML, that register components

@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import metadata
+from importlib.machinery import PathFinder
+from pathlib import Path
 from types import ModuleType
 
 from uniloader.config.node import CfgNode
@@ -20,7 +22,22 @@ def run_imports(cfg: CfgNode) -> list[tuple[str, str]]:
     """Import the plug-ins and the config's `IMPORTS`. Returns what `import_all` needs to do the same."""
     entries = [(str(name), cfg.place(f"IMPORTS.{number}")) for number, name in enumerate(cfg.IMPORTS)]
     import_all(entries)
+    if cfg._added_keys:
+        cfg._added_keys.update(cfg)
     return entries
+
+
+def mentions(name: str, word: str) -> bool:
+    """Whether the source of the module or `.py` file `name` has `word` in it. Nothing is imported."""
+    file: str | None = name
+    if not name.endswith(".py"):
+        package, *parts = name.split(".")
+        # One that has been imported has run, and may have no spec.
+        spec = importlib.util.find_spec(package) if package and name not in sys.modules else None
+        for part in parts:
+            spec = spec and PathFinder.find_spec(part, spec.submodule_search_locations or [])
+        file = spec.origin if spec else None
+    return file is not None and os.path.isfile(file) and word.encode() in Path(file).read_bytes()
 
 
 def import_all(entries: Iterable[tuple[str, str]]) -> None:

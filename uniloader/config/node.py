@@ -9,10 +9,17 @@ from fvcore.common.config import CfgNode as FvcoreCfgNode
 
 from uniloader.config import yaml_io
 from uniloader.config.conversion import convert
-from uniloader.config.yaml_io import Located
+from uniloader.config.live import (
+    Live,
+    boxed_if_dataset,
+    is_live,
+    refuse_placeholders,
+    with_placeholders,
+)
+from uniloader.config.yaml_io import ADDED_KEYS, Located
 from uniloader.utils import paths
 from uniloader.utils.credentials import without_credentials
-from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.errors import ConfigError, nearest, suggest
 
 CONFIG_VERSION = 1
 _DETECTRON2_VERSION = 2  # so ours will never have this number
@@ -28,7 +35,13 @@ class CfgNode(FvcoreCfgNode):
 
     A node is closed, and then a merge may only change the keys that it has, keeping their types; or it is
     open (`new_allowed`), as are tasks and components, whose keys are checked when they are built.
+
+    A value that YAML cannot hold, such as a dataset or a function, is a live object: no copy of the tree
+    copies it, and the tree's text has a placeholder for it.
     """
+
+    _added_keys: Any = None
+    """The `AddedKeys` of a whole config."""
 
     def __init__(
         self,
@@ -48,9 +61,12 @@ class CfgNode(FvcoreCfgNode):
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._refuse_if_frozen(key)
+        if key in self._reserved and is_live(value):
+            value = {"NAME": value, **self._reserved[key]}
         value = self._adopt(value, key)
         if key not in self and not self.is_new_allowed():
-            self._defaults[key] = None if isinstance(value, CfgNode) else copy.deepcopy(value)
+            takes_anything = isinstance(value, CfgNode) or is_live(value)
+            self._defaults[key] = None if takes_anything else _copied(value)
         dict.__setitem__(self, key, value)
 
     def __delitem__(self, key: str) -> None:
@@ -83,6 +99,12 @@ class CfgNode(FvcoreCfgNode):
         # The default refills a copy through __setitem__, which a frozen node refuses.
         return type(self), (), (dict(self), self.__dict__)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CfgNode":
+        clone = type(self)()
+        clone.__setstate__(_copied((dict(self), self.__dict__), memo))
+        clone.__dict__["_added_keys"] = copy.deepcopy(self._added_keys)
+        return clone
+
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         dict.update(self, state[0])
         self.__dict__.update(state[1])
@@ -104,14 +126,14 @@ class CfgNode(FvcoreCfgNode):
         return paths.absolute(paths.join(self._data_root(), os.path.expanduser(str(location))))
 
     def component(self, key: str) -> "CfgNode":
-        """The component under `key` as a mapping of its own, also where it is written as a bare name."""
-        return self._as_component(self[key], key)
+        """The component under `key` as a mapping of its own, also where it is a name or a live object."""
+        return self._usable_component(self[key], key)
 
     def components(self, key: str) -> list["CfgNode"]:
         """Like `component`, for a key that holds a list of components, or just one."""
         if not isinstance(self[key], list | tuple):
             return [self.component(key)]
-        return [self._as_component(item, f"{key}.{i}") for i, item in enumerate(self[key])]
+        return [self._usable_component(item, f"{key}.{i}") for i, item in enumerate(self[key])]
 
     def reserve_options(self, key: str, **defaults: Any) -> None:
         """Give the component under `key` these options, whichever component a merge puts there."""
@@ -122,7 +144,11 @@ class CfgNode(FvcoreCfgNode):
         """Merge a YAML file, after its `_BASE_` files. Python tags are never executed."""
         if allow_unsafe:
             raise ConfigError("Configs are always loaded safely. Name your Python files in IMPORTS instead.")
-        for layer in yaml_io.load_with_bases(os.fspath(cfg_filename)):
+        layers = yaml_io.load_with_bases(os.fspath(cfg_filename))
+        if self._added_keys:
+            self._added_keys.prepare(self, layers)
+        for layer in layers:
+            layer.pop(ADDED_KEYS, None)
             version = layer.get("VERSION")
             if version == _DETECTRON2_VERSION:
                 raise ConfigError.at(
@@ -137,18 +163,26 @@ class CfgNode(FvcoreCfgNode):
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         """Merge another node, or a plain mapping."""
-        self.merge(CfgNode(cfg_other, new_allowed=True))  # a copy, so that the two share no node
+        other = CfgNode(cfg_other, [self._prefix], new_allowed=True)  # a copy, so that the two share no node
+        if self._added_keys:
+            self._added_keys.prepare(self, [other])
+        self.merge(other)
         self._end_merge()
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
         """Merge overrides, given as `["A.B", "1"]` or as `["A.B=1"]`. Values are read as in a YAML file."""
-        for dotted, value in yaml_io.override_pairs(cfg_list):
+        pairs = list(yaml_io.override_pairs(cfg_list))
+        for dotted, value in sorted(pairs, key=lambda pair: not pair[0].startswith("IMPORTS")):
+            if self._added_keys and not dotted.startswith("IMPORTS"):
+                self._added_keys.prepare(self, [yaml_io.nest(dotted, None)])
             if isinstance(value, str) and not self._takes_text(dotted, value):
                 value = yaml_io.parse_override(value, dotted)
             if dotted == "IMPORTS" and isinstance(value, list):
                 value = yaml_io.absolute_imports(value, "")
             self._inherit_indexed_list(dotted)
-            self.merge(yaml_io.nest(dotted, value))
+            self.merge(yaml_io.nest(dotted, boxed_if_dataset(value, self._dotted(dotted))))
+        if self._added_keys:
+            self._added_keys.prepare(self, [])
         self._end_merge()
 
     def merge(self, other: Mapping[str, Any]) -> None:
@@ -174,8 +208,12 @@ class CfgNode(FvcoreCfgNode):
         return {key: _plain(value) for key, value in self.items()}
 
     def dump(self, **kwargs: Any) -> str:
-        """YAML text that merges back to an equal config, except that credentials are left out."""
+        """YAML text that merges back to an equal config, but for credentials and live objects."""
         return yaml_io.dump(self._shown(), **kwargs)
+
+    def identity(self) -> str:
+        """A text that is equal for nodes with equal values and the very same live objects, in one process."""
+        return repr(with_placeholders(_plain(self), with_addresses=True))
 
     def __str__(self) -> str:
         return self.dump().rstrip()
@@ -184,7 +222,8 @@ class CfgNode(FvcoreCfgNode):
         return f"{type(self).__name__}({self._shown()!r})"
 
     def _shown(self) -> dict[str, Any]:
-        return without_credentials(_plain(self), in_storage=self._prefix.startswith("STORAGE"))
+        tree = with_placeholders(_plain(self))
+        return without_credentials(tree, in_storage=self._prefix.startswith("STORAGE"))
 
     def _immutable(self, is_immutable: bool) -> None:
         self.__dict__[self.IMMUTABLE] = is_immutable
@@ -202,6 +241,7 @@ class CfgNode(FvcoreCfgNode):
             raise AttributeError(f"Cannot change {self._dotted(key)}: the config is frozen. Call defrost().")
 
     def _adopt(self, value: Any, key: str) -> Any:
+        value = boxed_if_dataset(value, self._dotted(key))
         if isinstance(value, CfgNode) and not self.is_new_allowed():
             value.__dict__["_prefix"] = self._dotted(key)
             return value
@@ -212,10 +252,17 @@ class CfgNode(FvcoreCfgNode):
             return tuple(items) if isinstance(value, tuple) else items
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
+    def _usable_component(self, value: Any, key: str) -> "CfgNode":
+        spec = self._as_component(boxed_if_dataset(value, self._dotted(key)), key)
+        refuse_placeholders(spec["NAME"], spec.place("NAME"))
+        if is_live(spec["NAME"]):
+            spec["NAME"] = Live(spec["NAME"])
+        return spec
+
     def _as_component(self, value: Any, key: str) -> "CfgNode":
-        if isinstance(value, str):
+        if _is_name(value):
             value = Located({"NAME": value}, {"NAME": self.place(key)})
-        if not isinstance(value, Mapping) or not isinstance(value.get("NAME"), str):
+        if not isinstance(value, Mapping) or not _is_name(value.get("NAME")):
             raise ConfigError.at(
                 self.place(key),
                 f"expected a component, got {_plain(value)!r}. "
@@ -249,15 +296,16 @@ class CfgNode(FvcoreCfgNode):
 
     def _merged_declared(self, key: str, new: Any, place: str) -> Any:
         if key not in self:
-            raise ConfigError.at(place, f"unknown key. {suggest(str(key), self)}")
+            own = "" if nearest(str(key), self) else " To add a key, use @add_config in a file of IMPORTS."
+            raise ConfigError.at(place, f"unknown key. {suggest(str(key), self)}{own}")
         old, default = self[key], self._defaults.get(key)
         if isinstance(old, CfgNode):
             if new is None:
                 return old if "NAME" in old or not old.is_new_allowed() else {}
-            if not isinstance(new, Mapping) and not (isinstance(new, str) and "NAME" in old):
+            if not isinstance(new, Mapping) and not (_is_name(new) and "NAME" in old):
                 raise ConfigError.at(place, f"expected a mapping of keys, got {new!r}.")
         elif new is None:
-            return copy.deepcopy(default)
+            return _copied(default)
         merged = self._merged(old, new, key, place)
         takes_anything = isinstance(old, CfgNode) or default is None
         return merged if takes_anything else convert(merged, type(default), place)
@@ -265,13 +313,13 @@ class CfgNode(FvcoreCfgNode):
     def _merged(self, old: Any, new: Any, key: str, place: str) -> Any:
         if isinstance(old, list | tuple) and isinstance(new, yaml_io.OverridePath):
             return self._merged_into_list(list(old), new, key, place)
-        if isinstance(new, str) and isinstance(old, Mapping) and "NAME" in old:
+        if _is_name(new) and isinstance(old, Mapping) and "NAME" in old:
             new = Located({"NAME": new}, {"NAME": place})
-        if isinstance(old, str) and isinstance(new, Mapping) and self.is_new_allowed():
+        if _is_name(old) and isinstance(new, Mapping) and self.is_new_allowed():
             old = self._as_component(old, key)
         if not isinstance(old, CfgNode) or not isinstance(new, Mapping):
             return new
-        if old.is_new_allowed() and "NAME" in old and new.get("NAME", old["NAME"]) != old["NAME"]:
+        if old.is_new_allowed() and "NAME" in old and "NAME" in new and _differ(old["NAME"], new["NAME"]):
             return new
         old.merge(new)
         return old
@@ -306,6 +354,24 @@ class CfgNode(FvcoreCfgNode):
             for option, default in options.items():
                 if isinstance(self.get(key), CfgNode):
                     self[key].setdefault(option, default)
+
+
+def _is_name(value: Any) -> bool:
+    """Whether `value` can be the `NAME` of a component."""
+    return isinstance(value, str) or is_live(value)
+
+
+def _differ(old: Any, new: Any) -> bool:
+    return Live(old) != Live(new) if is_live(old) or is_live(new) else old != new
+
+
+def _copied(tree: Any, memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy that shares the live objects."""
+    if isinstance(tree, CfgNode) or not isinstance(tree, dict | list | tuple):
+        return tree if is_live(tree) else copy.deepcopy(tree, memo)
+    if isinstance(tree, dict):
+        return {key: _copied(value, memo) for key, value in tree.items()}
+    return type(tree)(_copied(item, memo) for item in tree)
 
 
 def _child_nodes(value: Any) -> list[CfgNode]:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from uniloader.config.conversion import convert
+from uniloader.config.live import Live, is_live, placeholders
 from uniloader.config.node import CfgNode
 from uniloader.utils.errors import ConfigError, nearest, suggest
 
@@ -49,8 +50,12 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
     for key, default in {**TASK_KEYS, "TOKENIZER": cfg.TOKENIZER}.items():
         if key not in task:
             task[key] = default
+        elif isinstance(default, list) and (is_live(task[key]) or "" in placeholders(task[key])):
+            task[key], task._origins[f"{key}.0"] = [task[key]], task.place(key)  # such as a Compose
         elif isinstance(default, int | float | list):
             task[key] = convert(task[key], type(default), task.place(key))
+    if is_live(task.TRAIN):  # so that asking whether there is any runs none of its code
+        task.TRAIN = Live(task.TRAIN)
     near = nearest(name, sorted(set(cfg.TASKS) - {name}))  # a typo in an override makes a new, empty task
     _check_values(task, cfg.TASKS.place(name), f" Did you mean {near}?" if near else "")
     return task

@@ -13,6 +13,8 @@ import yaml
 
 from uniloader.utils.errors import ConfigError, suggest
 
+ADDED_KEYS = "_ADDED_KEYS_"
+"""Under it a saved config lists its user's own keys, so that it loads without the code that added them."""
 _BASE_KEY = "_BASE_"
 _TAG = "tag:yaml.org,2002:"
 _TUPLE_TAG = "!tuple"

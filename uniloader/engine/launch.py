@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from uniloader.config import CfgNode
+from uniloader.config.live import live_objects, naming_unpicklable
 from uniloader.engine.distributed.preemption import STOP_SIGNALS, Preempted, catching_stop_signals, handling
 from uniloader.engine.distributed.rendezvous import meet
 from uniloader.utils import comm
@@ -76,7 +78,11 @@ def launch(
     else:
         first, world_size = machine_rank * num_gpus_per_machine, num_machines * num_gpus_per_machine
         ranks = [Topology(first + r, world_size, num_gpus_per_machine) for r in range(num_gpus_per_machine)]
-        with tempfile.TemporaryDirectory() as folder:  # on one machine a file does, and opens no port
+        live = {key: o for arg in args if isinstance(arg, CfgNode) for key, o in live_objects(arg).items()}
+        with (
+            tempfile.TemporaryDirectory() as folder,  # on one machine a file does, and opens no port
+            naming_unpicklable(live, "the ranks", "make the config inside the function that you launch"),
+        ):
             _spawn_ranks(ranks, url or f"file://{folder}/store", timeout, main_func, args)
 
 

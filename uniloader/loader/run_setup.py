@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from uniloader.config import CACHES, PROCESSORS, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
-from uniloader.config.components import Lazy, build_component, located
+from uniloader.config.components import Lazy, build_component, factory_of, located
 from uniloader.config.imports import run_imports
+from uniloader.config.live import Live, live_objects
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.datasets.alternatives import reason_for_absence, with_alternatives
 from uniloader.datasets.build import Part, build_dataset, parts_of, with_parts
@@ -26,6 +27,7 @@ from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
 from uniloader.tasks.processed import form_with_processor
 from uniloader.transforms.canvas import evaluation_forms, flattened
+from uniloader.transforms.live import build_transforms
 from uniloader.transforms.needed_size import sizing_for
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
@@ -55,7 +57,8 @@ class RunSetup:
         self._imports = run_imports(cfg)
         self.storage = StorageSettings.from_config(cfg)
         self.storage.share_profiles()
-        self._identity = self.topology, {**cfg.to_dict(), "SOLVER": None}  # EPOCHS rewrites MAX_ITER
+        # Without SOLVER, as EPOCHS rewrites MAX_ITER.
+        self._identity = self.topology, CfgNode({**cfg, "SOLVER": None}, new_allowed=True).identity()
         outer = _active.get()
         self._built: dict[Any, Any] = outer._built if outer and outer._identity == self._identity else {}
 
@@ -93,6 +96,7 @@ class RunSetup:
             rank=self.topology.rank,
             imports=self._imports,
             storage=self.storage,
+            live_objects=live_objects(self.cfg),
         )
 
     @cached_property
@@ -185,7 +189,7 @@ class TaskSetup:
         if (spec := self._processor_spec) is None:
             return None
         build = functools.partial(build_component, PROCESSORS, spec, {"root_cfg": self.run.cfg})
-        return self.run._once(("processor", _identity(spec)), build)
+        return self.run._once(("processor", spec.identity()), build)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -199,7 +203,7 @@ class TaskSetup:
             found = spec if is_here else with_alternatives(spec, self.run.cfg)
             return build_component(TOKENIZERS, found, context)
 
-        tokenizer, self._tokenizer_notes = self._once(_identity(spec), build)
+        tokenizer, self._tokenizer_notes = self._once(spec.identity(), build)
         return tokenizer
 
     @cached_property
@@ -269,7 +273,7 @@ class TaskSetup:
         """The chain for this stage, with every `Compose` replaced by its members."""
         own_for_test = self.stage == "test" and self.cfg.TEST_TRANSFORMS is not None
         specs = self.cfg.components("TEST_TRANSFORMS" if own_for_test else "TRANSFORMS")
-        transforms = [self._build(TRANSFORMS, spec) for spec in specs]
+        transforms = self._build_transforms(specs)
         if own_for_test:  # it has no other way to be told that it evaluates
             transforms = [t.for_test() if isinstance(t, SampleFrames) else t for t in transforms]
         elif self.stage == "test":
@@ -288,8 +292,9 @@ class TaskSetup:
     def normalize(self) -> Normalize | None:
         """The task's `Normalize`, built alone: other transforms may need data that is not at hand."""
         keys = [key for key in ("TRANSFORMS", "TEST_TRANSFORMS") if self.cfg[key]]
-        specs = (spec for key in keys for spec in self.cfg.components(key) if spec.NAME == "Normalize")
-        built = (self._build(TRANSFORMS, spec) for spec in specs)
+        lists = (self.cfg.components(key) for key in keys)
+        chains = ([s for s in specs if s.NAME == "Normalize" or isinstance(s.NAME, Live)] for specs in lists)
+        built = (transform for specs in chains for transform in self._build_transforms(specs))
         return next((transform for transform in built if isinstance(transform, Normalize)), None)
 
     @cached_property
@@ -349,13 +354,16 @@ class TaskSetup:
             return None
         spec = self.cfg.component("TYPE")
         with located(spec.place("NAME")):
-            return form_with_processor(TASKS.get(spec.NAME))
+            return form_with_processor(factory_of(TASKS, spec.NAME))
 
     def _build(
         self, registry: Registry, spec: CfgNode, without: str = "", factory: Any = None, **more: Any
     ) -> Any:
         context = {name: value for name, value in self._context().items() if name != without} | more
         return self.run._build(lambda: build_component(registry, spec, context, factory))
+
+    def _build_transforms(self, specs: list[CfgNode]) -> list[Transform]:
+        return build_transforms(specs, functools.partial(self._build, TRANSFORMS))
 
     def _data_entry(self) -> tuple[CfgNode, str]:
         if self.split is None and self.cfg.TRAIN:
@@ -370,9 +378,9 @@ class TaskSetup:
 
     def _dataset(self, node: CfgNode, key: str, stage: str) -> _Built:
         context = {name: self._context()[name] for name in ("root_cfg", "topology", "tokenizer", "in_worker")}
-        context.update(stage=stage, batch_size=self.cfg.BATCH_SIZE)
+        context.update(stage=stage, batch_size=self.cfg.BATCH_SIZE, built=self.run._built)
         texts = self._processor_spec or self.cfg.component("TOKENIZER")
-        specs = map(_identity, (*node.components(key), texts))
+        specs = map(CfgNode.identity, (*node.components(key), texts))
         return self._once((stage, self.cfg.BATCH_SIZE, *specs), lambda: build_dataset(node, key, context))
 
     def _once(self, identity: Any, make: Callable[[], Any]) -> _Built:
@@ -384,11 +392,6 @@ class TaskSetup:
             return built
 
         return self.run._once((self._for_model, identity), noted)
-
-
-def _identity(spec: CfgNode) -> str:
-    """Equal for components that are described alike, which are built only once."""
-    return spec.dump()
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], skip: Skip) -> Any:

@@ -1,6 +1,7 @@
 """One of several chains of transforms."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from numpy.random import Generator
@@ -10,6 +11,7 @@ from uniloader.config.components import build_component, context_of
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.canvas import Canvas, Compose, Deferred, evaluation_forms, flattened, run_chain
 from uniloader.transforms.geometry import CenterCrop
+from uniloader.transforms.live import build_transforms
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 
@@ -35,13 +37,9 @@ class RandomChoice(Deferred):
         if not isinstance(cfg["CHOICES"], list | tuple):
             raise ConfigError.at(cfg.place("CHOICES"), "expected a list of transforms, or of lists of them.")
         numbered = {str(number): choice for number, choice in enumerate(cfg["CHOICES"])}
-        choices, context = CfgNode(numbered, [cfg.place("CHOICES")], True), context_of(cfg)
-        return {
-            "choices": [
-                [build_component(TRANSFORMS, spec, context) for spec in choices.components(number)]
-                for number in numbered
-            ]
-        }
+        choices = CfgNode(numbered, [cfg.place("CHOICES")], True)
+        build = partial(build_component, TRANSFORMS, context=context_of(cfg))
+        return {"choices": [build_transforms(choices.components(number), build) for number in numbered]}
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         return run_chain(self.chains[rng.integers(len(self.chains))], canvas, sample, rng)

@@ -14,7 +14,7 @@ from uniloader.structures import Sample, Transform
 from uniloader.transforms.canvas import Compose, evaluation_forms
 from uniloader.transforms.geometry import CenterCrop, RandomResizedCrop
 from uniloader.transforms.view import refuse_blowing_up
-from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.errors import ConfigError, UserError, suggest
 
 _DETERMINISTIC = {"CenterCrop", "Grayscale", "Identity", "Normalize", "Pad", "Resize", "RGB"}
 _SETTING_THE_SIZE = {"CenterCrop", "RandomCrop", "RandomResizedCrop", "Resize"}
@@ -24,7 +24,7 @@ _MOVING_PIXELS = {
     *("RandomAffine", "RandomPerspective", "RandomRotation", "RandomHorizontalFlip", "RandomVerticalFlip"),
     *("RandomResize", "RandomShortestSize", "RandomZoomOut"),
 }
-_CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}
+CONTAINERS = {"Compose", "RandomApply", "RandomChoice", "RandomOrder"}
 _OF_FLOATS = {"LinearTransformation", "Normalize"}
 _MAKING_FLOATS = {"ConvertImageDtype", "Lambda", "ToDtype"}
 _UNUSABLE = {
@@ -50,25 +50,38 @@ class TorchvisionTransform:
     """Applies `operation` to a sample's image, with one draw for all frames of a clip."""
 
     def __init__(self, operation: Any) -> None:
-        self.operation, self.name = operation, type(operation).__name__
-        parts = list(_with_members(operation))
-        self._moving = next((name for part in parts if (name := type(part).__name__) in _MOVING_PIXELS), None)
+        self.operation, self.name = operation, kind_of(operation)
+        parts = list(with_members(operation))
+        self.label = f"torchvision.{self.name}"
+        moving = (name for name in map(kind_of, parts) if name in _MOVING_PIXELS)
+        self.moving = next((f"torchvision.{name} would" for name in moving), None)
+        """The start of a sentence on what moves the pixels, if anything does."""
         self._short_side = _unbounded_short_side(parts[1] if self.name == "Compose" else operation)
 
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         if sample.image is None:
             return sample
-        if sample.boxes is not None and self._moving:
-            raise ConfigError(
-                f"torchvision.{self._moving} would move the image away from its boxes. "
-                "Use the built-in resizes, crops and flip for this task."
-            )
+        self.refuse_boxes(sample)
         if isinstance(sample.image, torch.Tensor):
             sample.image = self._applied(sample.image)
         else:
             result = self._applied(torch.from_numpy(sample.image).movedim(-1, -3)).movedim(-3, -1).numpy()
             sample.image = np.repeat(result, 3, axis=-1) if result.shape[-1] == 1 else result
         return sample
+
+    def refuse_boxes(self, sample: Sample) -> None:
+        """Raise a `ConfigError` if the sample has boxes, and they might no longer fit its image."""
+        if sample.boxes is not None and self.moving:
+            raise ConfigError(
+                f"{self.moving} move the image away from its boxes. Use the built-in resizes, crops and flip "
+                "for this task, and write a function of your own as f(sample)."
+            )
+
+    def _run(self, image: torch.Tensor) -> torch.Tensor:
+        return self.operation(image)
+
+    def _of_member(self, member: Any) -> "TorchvisionTransform":
+        return TorchvisionTransform(member)
 
     def _applied(self, image: torch.Tensor) -> torch.Tensor:
         if self._short_side:
@@ -79,11 +92,13 @@ class TorchvisionTransform:
             )
             refuse_blowing_up((height, width), size, image.shape[:-3].numel())
         try:
-            return self.operation(image)
+            return self._run(image)
+        except UserError:
+            raise
         except (TypeError, ValueError, RuntimeError) as error:
             place = "after" if image.is_floating_point() else "before"
             raise ConfigError(
-                f"torchvision.{self.name} cannot take the {image.dtype} image of shape {tuple(image.shape)} "
+                f"{self.label} cannot take the {image.dtype} image of shape {tuple(image.shape)} "
                 f"that it gets {place} Normalize ({error}). Change its options or its place, or remove it."
             ) from error
 
@@ -97,19 +112,19 @@ class TorchvisionTransform:
             interpolation: Any = mode if mode in ("bilinear", "bicubic", "lanczos") else "nearest"
             return RandomResizedCrop(tuple(self.operation.size), interpolation=interpolation).for_test()
         if self.name in ("Compose", "RandomOrder"):
-            return Compose(evaluation_forms([*map(TorchvisionTransform, self.operation.transforms)]))
+            return Compose(evaluation_forms([*map(self._of_member, self.operation.transforms)]))
         if self.name == "RandomChoice":
             first = self.operation.transforms[0]
-            sets_size = any(type(part).__name__ in _SETTING_THE_SIZE for part in _with_members(first))
-            return TorchvisionTransform(first).for_test() if sets_size else None
+            sets_size = any(kind_of(part) in _SETTING_THE_SIZE for part in with_members(first))
+            return self._of_member(first).for_test() if sets_size else None
         return self if self.name in _DETERMINISTIC else None
 
 
 def refuse_float_transforms(before_normalize: Sequence[Transform]) -> None:
     """Raise a `ConfigError` for a transform that needs floats among those that get `uint8` images."""
     for transform in before_normalize:
-        parts = _with_members(transform.operation) if isinstance(transform, TorchvisionTransform) else ()
-        names = [type(part).__name__ for part in parts]
+        parts = with_members(transform.operation) if isinstance(transform, TorchvisionTransform) else ()
+        names = [kind_of(part) for part in parts]
         needing = next((name for name in names if name in _OF_FLOATS), None)
         if needing and not _MAKING_FLOATS.intersection(names):
             raise ConfigError(
@@ -118,16 +133,29 @@ def refuse_float_transforms(before_normalize: Sequence[Transform]) -> None:
             )
 
 
-def _with_members(operation: Any) -> Iterator[Any]:
+def refuse_unusable(kind: str) -> None:
+    """Raise a `ConfigError` if torchvision's transform of this name cannot work on one sample's image."""
+    if reason := _UNUSABLE.get(kind):
+        raise ConfigError(f"torchvision.{kind} {reason}")
+
+
+def kind_of(operation: Any) -> str:
+    """The name of torchvision's class that `operation` is an instance of, or "" if there is none."""
+    own = (kind for kind in type(operation).__mro__ if kind.__module__.startswith("torchvision."))
+    return next((kind.__name__ for kind in own), "")
+
+
+def with_members(operation: Any) -> Iterator[Any]:
+    """Yield `operation`, and all that it holds."""
     yield operation
-    if type(operation).__name__ in _CONTAINERS:
+    if kind_of(operation) in CONTAINERS:
         for member in operation.transforms:
-            yield from _with_members(member)
+            yield from with_members(member)
 
 
 def _unbounded_short_side(operation: Any) -> int:
     """The most that `operation` resizes the short side to, or 0 unless the long one may get any length."""
-    name = type(operation).__name__
+    name = kind_of(operation)
     if name == "RandomResize":
         return operation.max_size
     if name == "RandomShortestSize" and operation.max_size is None:
@@ -149,12 +177,11 @@ class _Factory:
         self._kind, self._interpolation_mode = known[name], v2.InterpolationMode
 
     def from_config(self, cfg: CfgNode) -> dict[str, Any]:
-        if reason := _UNUSABLE.get(name := self._kind.__name__):
-            raise ConfigError(f"torchvision.{name} {reason}")
+        refuse_unusable(name := self._kind.__name__)
         # torchvision checks its own arguments, and accepts more than its annotations say.
         parameters = inspect.signature(self._kind).parameters.values()
         arguments = {p.name: cfg[p.name.upper()] for p in parameters if p.name.upper() in cfg}
-        if name in _CONTAINERS:
+        if name in CONTAINERS:
             listed = cfg["TRANSFORMS"]
             members = listed if isinstance(listed, list | tuple | torch.nn.ModuleList) else [listed]
             arguments["transforms"] = [_member(cfg, number, member) for number, member in enumerate(members)]
@@ -176,7 +203,7 @@ def _member(container: CfgNode, number: int, entry: Any) -> Any:
     if callable(entry):
         return entry
     spec = CfgNode({str(number): entry}, [container.place("TRANSFORMS")], True).component(str(number))
-    if not spec["NAME"].startswith("torchvision."):
+    if not str(spec["NAME"]).startswith("torchvision."):
         raise ConfigError.at(
             spec.place("NAME"),
             f"{container['NAME']} holds only transforms named `torchvision.Name`, not {spec['NAME']}. "

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch.multiprocessing
 
+from uniloader.config.live import naming_unpicklable
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.loader.workers.limits import FILES_TO_GROW, files_to_spare, shortages_named
 from uniloader.loader.workers.losses import Losses
@@ -25,6 +26,7 @@ from uniloader.utils.global_rng import borrowed_globals
 from uniloader.utils.interrupts import SECONDS_TO_FINISH, safe_point, shielded
 
 REQUESTS_PER_WORKER = 3
+_WITHOUT_PICKLING = "set DATALOADER.START_METHOD to fork, or DATALOADER.NUM_WORKERS to 0"
 _MAX_HELD_SLOTS = 4
 _FILES_PER_SLOT = 2  # the file and its mapping
 _FILES_PER_WORKER = 3 + REQUESTS_PER_WORKER * _FILES_PER_SLOT
@@ -43,6 +45,8 @@ class PoolOptions:
     rank: int
     imports: Sequence[tuple[str, str]]
     storage: StorageSettings
+    live_objects: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The config's, by key, so that one that cannot be pickled can be named."""
 
 
 @dataclass
@@ -183,7 +187,8 @@ class WorkerPool(AbstractContextManager["WorkerPool"]):
         if pending.worker not in self._workers:
             descriptors = [slot.descriptor for slot in self._slots]
             inheritance = Inheritance(self.options.imports, self.options.storage, self._handlers, descriptors)
-            self._workers[pending.worker] = Worker(self._context, inheritance, self._generation)
+            with naming_unpicklable(self.options.live_objects, "a worker", _WITHOUT_PICKLING):
+                self._workers[pending.worker] = Worker(self._context, inheritance, self._generation)
         skip = self.skip[pending.request.name]
         self._workers[pending.worker].send(
             Message(pending.request, pending.slot, skip, pending.generation, pending.losses.trial)
