@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from tests.tasks.class_data import COLOURS, class_folders, config, picture, table, tar
 from tests.tasks.text_data import evaluation_batches, train_batches
@@ -179,3 +180,22 @@ def test_templates_are_refused_for_classes_that_are_only_ids(tmp_path):
     for data in (class_folders(tmp_path / "a", WNIDS), table(tmp_path / "b.csv", FROM_1)):
         with pytest.raises(ConfigError, match="TEMPLATES need the classes' names"):
             evaluated(config(tmp_path, None, data, TEMPLATES="a {}"))
+
+
+def test_with_a_processor_the_inputs_hold_the_labels_or_the_texts(tmp_path, tiny):
+    import transformers
+
+    data = class_folders(tmp_path / "a", NAMES, 1)
+    pictures = [picture(colour) for colour in NAMES]
+    texts = [text for name in NAMES for text in (f"a {name}", f"the {name} cat")]
+    for model, options, arguments, more in (
+        ("vit", {}, {}, {"labels": torch.arange(3)}),
+        ("siglip", {"TEMPLATES": ["a {}", "the {} cat"]}, {"text": texts, "padding": "max_length"}, {}),
+    ):
+        cfg = config(tmp_path, None, data, **options)
+        cfg.PROCESSOR = {"PATH": str(tiny(model))}
+        (batch,), own = evaluation_batches(cfg), transformers.AutoProcessor.from_pretrained(tiny(model))
+        torch.testing.assert_close(
+            batch["inputs"], {**own(images=pictures, **arguments, return_tensors="pt"), **more}
+        )
+        assert batch["labels"].tolist() == [0, 1, 2] and "images" not in batch

@@ -1,6 +1,7 @@
 """Naming the class of a whole image or clip."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -33,7 +34,7 @@ class Classification:
         max_length: The most tokens of a class's text.
     """
 
-    requires = ("image",)
+    requires: Sequence[str] = ("image",)
     uses_boxes = False
     default_evaluator = "ClassificationEvaluator"
 

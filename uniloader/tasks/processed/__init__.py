@@ -4,9 +4,11 @@ from typing import Any
 
 from uniloader.config.registry import BUILT_IN
 from uniloader.tasks.caption import Caption
+from uniloader.tasks.classification import Classification
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.processed.base import ProcessedTask
 from uniloader.tasks.processed.caption import ProcessedCaption
+from uniloader.tasks.processed.classification import ProcessedClassification
 from uniloader.tasks.processed.masked_lm import ProcessedMaskedLM
 from uniloader.tasks.processed.retrieval import ProcessedRetrieval
 from uniloader.tasks.retrieval import Retrieval
@@ -14,6 +16,7 @@ from uniloader.utils.errors import ConfigError
 
 _FORMS: dict[type, type[ProcessedTask]] = {
     Caption: ProcessedCaption,
+    Classification: ProcessedClassification,
     MaskedLM: ProcessedMaskedLM,
     Retrieval: ProcessedRetrieval,
 }
