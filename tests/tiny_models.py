@@ -141,6 +141,21 @@ def llava(folder, chat_template=CHAT_TEMPLATE):
     return saved(folder, hf.LlavaForConditionalGeneration, config, processor)
 
 
+def smolvlm(folder):
+    """A decoder with a chat template, whose processor cuts an image into tiles of one token each."""
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    tokenizer = byte_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", *tiles])
+    images = hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=1, chat_template=CHAT_TEMPLATE)
+    config = hf.Idefics3Config(
+        text_config={"model_type": "llama", **LAYERS, **ids_of(tokenizer), "num_key_value_heads": 2},
+        vision_config=VISION,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return saved(folder, hf.Idefics3ForConditionalGeneration, config, processor)
+
+
 def git(folder):
     """A decoder with no template, and no token for the image."""
     tokenizer = bert_tokenizer(model_input_names=["input_ids", "attention_mask"])

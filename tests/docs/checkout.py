@@ -3,6 +3,7 @@
 import re
 import shutil
 
+from tests import tiny_models
 from tests.datasets import region_files as regions
 from tests.datasets.region_files import Scene, scenes
 from tests.docs.pages import ROOT
@@ -12,6 +13,13 @@ from uniloader.demo import write_demo
 
 _LIMITS = {"MAX_ITER": 2, "BATCH_SIZE": 4, "NUM_WORKERS": 0, "SIZE": 64, "DIM": 16}
 _LIMITS |= {"NUM_CLASSES": len(regions.CLASSES) + 1, "NUM_PREDICATES": len(regions.PREDICATES) + 1}
+
+_STAND_INS = {
+    "google/siglip-base-patch16-224": tiny_models.siglip,
+    "google/vit-base-patch16-224": tiny_models.vit,
+    "HuggingFaceTB/SmolVLM-256M-Instruct": tiny_models.smolvlm,
+}
+"""A folder of a hub model's name takes its place."""
 
 
 def cut_short(config):
@@ -32,6 +40,8 @@ def lay_out(folder):
     for config in folder.rglob("*.yaml"):
         config.write_text(cut_short(config.read_text()))
     _write_captions(folder / "datasets", folder / "output/demo/data")
+    for name, write_model in _STAND_INS.items():
+        write_model(folder / name)
     _write_regions(folder / "datasets")
     regions.write_images(folder / "root/path/to/pictures", scenes(1))
 

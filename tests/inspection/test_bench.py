@@ -96,6 +96,7 @@ def times(name="a", weight=1, cache=None, model=0.05, **stages):
     stages = {
         **dict.fromkeys((*WORKER_STAGES, "transfer"), 0.001),
         "cache": stages.pop("filling", 0),
+        "process": 0,
         **stages,
     }
     return TaskTimes(name, weight, 64, sum(stages.values()) / 2, stages, cache, model=model)

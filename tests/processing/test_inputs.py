@@ -79,8 +79,9 @@ def assert_follows_its_template(folder, path, end, **options):
     assert test["references"] == SINGLE
 
 
-def test_a_chat_model_follows_its_template(tmp_path, tiny):
-    assert_follows_its_template(tmp_path, tiny("llava"), "<|end|>")
+@pytest.mark.parametrize("name", ["llava", "smolvlm"])
+def test_a_chat_model_follows_its_template(tmp_path, tiny, name):
+    assert_follows_its_template(tmp_path, tiny(name), "<|end|>")
 
 
 def test_qwen_vl_follows_its_template_with_images_of_any_size(tmp_path, real_data):

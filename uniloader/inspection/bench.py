@@ -35,7 +35,7 @@ from uniloader.utils.errors import ConfigError, printable
 from uniloader.utils.tables import format_table
 from uniloader.utils.topology import Topology
 
-WORKER_STAGES = ("read", "decode", "cache", "transform", "tokenise", "collate")
+WORKER_STAGES = ("read", "decode", "cache", "transform", "process", "tokenise", "collate")
 
 _SHOWN_AS = {"sample": "read", "encode": "tokenise"}
 _WARM_UP_ROUNDS = 2
@@ -206,7 +206,8 @@ def limiting_stage(measurement: Measurement) -> str:
 
 
 def _table(tasks: list[TaskTimes]) -> str:
-    stages = [s for s in (*WORKER_STAGES, "transfer") if s != "cache" or any(t.stages[s] for t in tasks)]
+    unused = [stage for stage in ("cache", "process") if not any(task.stages[stage] for task in tasks)]
+    stages = [stage for stage in (*WORKER_STAGES, "transfer") if stage not in unused]
     rows = [
         ["Task", *(task.name for task in tasks)],
         ["Samples per batch", *(f"{task.samples:,}" for task in tasks)],
@@ -226,7 +227,7 @@ def _advice(measurement: Measurement, stage: str) -> Iterator[str]:
         if measurement.device == "cuda" and measurement.precision == "float32":
             yield "SOLVER.PRECISION bfloat16 would shorten the model's step."
         elif measurement.device == "cpu":
-            yield "A GPU, a smaller MODEL.BACKBONE or a smaller SIZE in TRANSFORMS would shorten its step."
+            yield "A GPU, a smaller MODEL or smaller images would shorten its step."
         return
     task = max(measurement.tasks, key=lambda task: task.stages[stage] * (task.weight or 1))
     yield from _advice_on_task(task, stage, measurement.decode == "exact")
@@ -243,6 +244,12 @@ def _advice(measurement: Measurement, stage: str) -> Iterator[str]:
 
 def _advice_on_task(task: TaskTimes, stage: str, exact: bool) -> Iterator[str]:
     key, decodes = f"TASKS.{task.name}", task.stages["decode"] > 0
+    if task.stages["process"] and stage not in ("read", "cache"):
+        yield (
+            f"The processor of {task.name} gets images at the size that {key}.TRANSFORMS leave. A "
+            "ResizeShortestEdge there decodes less, and PROCESSOR.OPTIONS may give it less to do."
+        )
+        return
     if task.stages["cache"] and stage in ("read", "decode", "cache"):
         yield f"The cache of {task.name} is cold or full. Run `uniloader cache`, or raise {key}.CACHE.MAX_GB."
     elif stage == "read" and decodes:

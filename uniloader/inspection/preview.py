@@ -13,6 +13,7 @@ from uniloader.inspection.rebuild import Rebuilder, Rebuilt
 from uniloader.loader.build import build_train_parts, training_tasks
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.loader.sources.base import BatchRequest
+from uniloader.tasks.processed.base import ProcessedTask
 from uniloader.text.encoding import TextEncoder, characters_for
 from uniloader.utils.errors import ConfigError
 
@@ -32,7 +33,8 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
     for title, rebuilder, shown in _first_batches(setups, trained, cfg.SEED, batches, samples):
         views = [batch_view(rebuilt, heading, samples) for heading, rebuilt in shown.items()]
         sections.append(Section(title, _described(rebuilder.setup), views))
-        if any("input_ids" in rebuilt.batch for rebuilt in shown.values()):
+        has_text = isinstance(task := rebuilder.setup.task, ProcessedTask) and "captions" in task.requires
+        if has_text or any("input_ids" in rebuilt.batch for rebuilt in shown.values()):
             lengths.append(_text_lengths(title, rebuilder))
     if any(lengths):
         about = "tokens per stored text, before any text transform"
@@ -90,10 +92,13 @@ def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], lis
 
 
 def _described(setup: TaskSetup) -> str:
+    kind, steps = type(task := setup.task).__name__, list(setup.transforms)
+    if isinstance(task, ProcessedTask):
+        kind, steps = task.objective, [*steps, task.processor.processor]
     parts = [
-        f"{type(setup.task).__name__} on {type(setup.dataset).__name__}",
+        f"{kind} on {type(setup.dataset).__name__}",
         "evaluation only" if setup.split else "",
-        " → ".join(type(transform).__name__ for transform in setup.transforms),
+        " → ".join(type(step).__name__ for step in steps),
     ]
     return " · ".join(filter(None, parts))
 

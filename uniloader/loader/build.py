@@ -113,15 +113,22 @@ def build_test_loader(
         An iterable of the batches of this rank's share, in order. It can be iterated again.
     """
     run = RunSetup(cfg, _topology(rank, world_size))
-    setup, ranks = run.task(task_name, split), run.topology.world_size
-    pipeline = build_pipeline(setup)
-    batch_size = setup.cfg.TEST_BATCH_SIZE or -(-setup.batch_size // ranks)
+    assumed_alone = world_size is None and run.topology.world_size == 1
+    return evaluation_loader(run.task(task_name, split), device, assumed_alone)
+
+
+def evaluation_loader(
+    setup: TaskSetup, device: torch.device | str, assumed_alone: bool = False
+) -> EvaluationLoader:
+    """Build the loader of the test set that `setup` is for."""
+    run, pipeline = setup.run, build_pipeline(setup)
+    batch_size = setup.cfg.TEST_BATCH_SIZE or -(-setup.batch_size // run.topology.world_size)
     return EvaluationLoader(
-        EvaluationShare(pipeline, setup.data_place, split, batch_size, run.topology),
+        EvaluationShare(pipeline, setup.data_place, str(setup.split), batch_size, run.topology),
         build_device_stage(setup, device, Buffers()),
         run.pool_options,
-        cfg.TEST.SKIP_BAD_SAMPLES,
-        assumed_alone=world_size is None and ranks == 1,
+        run.cfg.TEST.SKIP_BAD_SAMPLES,
+        assumed_alone=assumed_alone,
     )
 
 

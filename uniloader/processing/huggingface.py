@@ -21,6 +21,7 @@ Inputs = dict[str, Any]
 """Keyword arguments of a model's `forward`."""
 
 _NO_LIMIT = 1 << 20  # a tokenizer that has no limit reports 1e30
+_NOT_OF_TOKENS = ("pixel", "patch", "size", "shape", "grid", "ratio", "qformer")  # whatever their length
 
 
 @PROCESSORS.register(built_in=True)
@@ -43,8 +44,9 @@ class HuggingFaceProcessor:
         self.processor, self._tokenizer, self._image_processor, self.config = load_parts(
             self.path, options or {}
         )
+        self.add_tokens = list(add_tokens)
         if add_tokens:
-            self.own_tokenizer.add_tokens(list(add_tokens))
+            self.own_tokenizer.add_tokens(self.add_tokens)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -157,9 +159,9 @@ class HuggingFaceProcessor:
 def has_a_value_per_token(inputs: Mapping[str, Any], name: str) -> bool:
     """Whether the entry `name` runs along the tokens, as `attention_mask` does."""
     value, ids = inputs[name], inputs.get("input_ids")
-    is_of_images = any(word in name for word in ("pixel", "patch", "size", "shape", "grid", "ratio"))
-    is_tensor = ids is not None and isinstance(value, torch.Tensor)
-    return is_tensor and not is_of_images and value.shape[:2] == ids.shape  # type: ignore[union-attr]
+    if ids is None or not isinstance(value, torch.Tensor):
+        return False
+    return value.shape[:2] == ids.shape and not any(word in name for word in _NOT_OF_TOKENS)
 
 
 def _concatenated(tensors: Sequence[torch.Tensor], fill: int, left: bool, width: int) -> torch.Tensor:

@@ -28,14 +28,15 @@ class Prompter:
         added = self._tokenizer.added_tokens_decoder
         self._special = {token.content for token in added.values() if token.special}
         self._options: dict[str, Any] = {}
+        adds_marker = hasattr(own, "num_query_tokens")  # BLIP-2 and its like, but only to a text
         if has_chat_template(processor):
             self._text, self._before, after = self._by_template(prompt)
             if self._tokenizer.bos_token and self._text.startswith(self._tokenizer.bos_token):
                 self._options["add_special_tokens"] = False  # as in transformers' apply_chat_template
         else:
-            adds_marker = hasattr(own, "num_query_tokens")  # BLIP-2 and its like
             marker = "" if adds_marker else getattr(own, "image_token", None) or ""
             self._text, self._before, after = f"{marker}{prompt}", " " if prompt else "", ""
+        self._needs_text = bool(self._text) or adds_marker
         self._prompt_ids = self._ids(self._text)
         # The end token is learnt, and what follows it is not. Without one a model would never learn to stop.
         tail = self._ids(after)
@@ -46,8 +47,10 @@ class Prompter:
 
     def to_generate(self, image: Any) -> Inputs:
         """Return the arguments of `generate`."""
-        if not self._text or self._has_own_decoder or self._blip_start is not None:
-            return self._with_own_start(self.processor(image, self._text or None, **self._options))
+        if not self._needs_text:
+            return self.processor(image)
+        if self._has_own_decoder or self._blip_start is not None:
+            return self._with_own_start(self.processor(image, self._text, **self._options))
         inputs = self._unended(image)
         inputs.pop("labels", None)
         return inputs
@@ -97,7 +100,7 @@ class Prompter:
         return inputs
 
     def _with_own_start(self, inputs: Inputs) -> Inputs:
-        if self._blip_start is not None and "input_ids" in inputs:
+        if self._blip_start is not None:
             inputs["input_ids"][:, 0] = self._blip_start
         return inputs
 

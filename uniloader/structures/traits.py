@@ -7,6 +7,7 @@ code reads the result. To add an ability, add a field here.
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -133,14 +134,22 @@ class TokenizerTraits(Traits):
 
     sep_token: str | None = None
     unk_id: int | None = None
+    spell_token: Callable[[int], str] | None = None
+    """Gives the text of any one id, special or blank."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModelTraits(Traits):
-    """What the class of a model may have."""
+    """What a model may have beside `forward` and `predict`."""
 
     default_processor: Callable[[Any], Mapping[str, Any]] | None = None
-    """Takes the config, and gives the options of the `PROCESSOR` that the model needs."""
+    """Of its class: takes the config, and gives the options of the `PROCESSOR` that the model needs."""
+    base_weights: Mapping[str, str] | None = None
+    """A checksum of each parameter that it loads by itself, by name. Checkpoints omit the frozen ones."""
+    new_weights: Collection[str] = ()
+    """The parameters beside those that start at random, and so must not be scored without a checkpoint."""
+    export: Callable[[Path, bool], str] | None = None
+    """Takes a folder and whether to merge adapters, writes what `from_pretrained` loads, and says what."""
 
 
 @dataclass(frozen=True, eq=False)

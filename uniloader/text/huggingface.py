@@ -83,6 +83,10 @@ class HuggingFaceTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(i) for i in ids if int(i) not in self.special_ids]).strip()
 
+    def spell_token(self, token: int) -> str:
+        """Return the text of one id, also if it is special or blank."""
+        return repr(self._backend.decode([token], skip_special_tokens=False))[1:-1]
+
 
 class _SlowTokenizer(HuggingFaceTokenizer):
     """For one that is not written in Rust, such as SigLIP's. Each of its tokens counts as a word."""

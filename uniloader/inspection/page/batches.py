@@ -21,7 +21,7 @@ _COUNTED_BY = {"images": "image_counts", "videos": "video_counts", "frame_mask":
 _LOADERS_KEYS = {"keys", "group_ids", "image_sizes", "original_sizes", "video_sizes", *_COUNTED_BY.values()}
 _TEXT_KEYS = {"input_ids", "attention_mask", "labels"}
 _REGION_KEYS = {"boxes", "labels", "relations", "predicate_matrix"}
-_SPELT_OUT = 12
+_SPELT_OUT, _LONGEST_RUN = 12, 8
 
 _short = reprlib.Repr()
 _short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
@@ -30,8 +30,9 @@ _short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
 def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html:
     """Return a batch's keys, its faults, and a card for each of its first `limit` samples."""
     batch, count = rebuilt.batch, len(rebuilt.items)
-    cards = [_Card(rebuilt, row).html() for row in range(min(count, limit or count))]
-    keys = [tag("span", tag("b", name), " ", _shape(value)) for name, value in batch.items()]
+    card = _Card if rebuilt.setup.traits.stacks_images else _InputsCard
+    cards = [card(rebuilt, row).html() for row in range(min(count, limit or count))]
+    keys = [tag("span", tag("b", ".".join(path)), " ", _shape(value)) for path, value in _entries(batch)]
     is_wide = "targets" in batch or any(getattr(value, "ndim", 0) > 4 for value in batch.values())
     return tag(
         "div",
@@ -42,20 +43,32 @@ def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html
     )
 
 
+def _entries(batch: Batch) -> Iterator[tuple[list[str], Any]]:
+    """Each value with the keys that lead to it. Those of `inputs` are given one by one."""
+    for name, value in batch.items():
+        if name == "inputs" and isinstance(value, Mapping):
+            yield from (([name, str(inner)], item) for inner, item in value.items())
+        else:
+            yield [str(name)], value
+
+
 class _Card:
     """The view of one sample, made from its part of each of the batch's values."""
 
     def __init__(self, rebuilt: Rebuilt, row: int) -> None:
         self._rebuilt, self._row, self._setup = rebuilt, row, rebuilt.setup
         self._sample = rebuilt.items[row].sample
-        batch, count = rebuilt.batch, len(rebuilt.items)
+        self._values: dict[str, Any] = {}
+        self._find_values()
+
+    def _find_values(self) -> None:
+        batch, count, row = self._rebuilt.batch, len(self._rebuilt.items), self._row
         # Where a sample has several texts or questions, such a key gives each one's sample.
         index_key = next((name for name in batch if str(name).endswith("_to_image")), None)
         owners = batch[index_key] if index_key else range(count)
         self._text_rows = [number for number, owner in enumerate(owners) if owner == row]
         ids: Any = batch.get("input_ids")
         self._has_tokens = isinstance(ids, torch.Tensor) and ids.ndim > 1 and len(ids) == len(owners)
-        self._values: dict[str, Any] = {}
         for name, value in batch.items():
             is_text = self._has_tokens and name in _TEXT_KEYS and getattr(value, "shape", None) == ids.shape
             if name in _LOADERS_KEYS or name == index_key or is_text:
@@ -71,7 +84,7 @@ class _Card:
 
     def html(self) -> Html:
         """Return the card. Each part of it takes the values that it shows, and the rest are listed."""
-        sample, batch = self._sample, self._rebuilt.batch
+        sample = self._sample
         regions, is_substitute = self._take_regions(), self._rebuilt.substitutes[self._row]
         originals = map(self._original, self._rebuilt.items[self._row].media)
         pairs = itertools.zip_longest(originals, self._take_images(regions))  # each beside its result
@@ -81,11 +94,15 @@ class _Card:
             tag("div", images, class_="images") if any(images) else None,
             notices(["A substitute for a record that failed."]) if is_substitute else None,
             _texts(sample),
-            _token_rows(batch, self._text_rows, self._setup.tokenizer) if self._has_tokens else None,
+            self._tokens(),
             _relation_list(regions) if regions.relations else None,
             _facts({name: _brief(value) for name, value in self._values.items()}),
             self._origin(),
         )
+
+    def _tokens(self) -> list[Html]:
+        batch = self._rebuilt.batch
+        return _token_rows(batch, self._text_rows, self._setup.tokenizer) if self._has_tokens else []
 
     def _take_regions(self) -> Regions:
         sample, target = self._sample, self._values.get("targets")
@@ -138,6 +155,39 @@ class _Card:
         return tag("details", tag("summary", tag("b", facts["key"]), " ", file), _facts(details))
 
 
+class _InputsCard(_Card):
+    """For a task with a processor, whose tensors need not have a row per sample. It shows a batch of one."""
+
+    def _find_values(self) -> None:
+        alone = self._setup.task.collate([self._rebuilt.items[self._row].encoded])
+        self._values = {path[-1]: value for path, value in _entries(alone) if path != ["text_to_image"]}
+        labels = self._values.get("labels")
+        self._text: Batch = {}
+        if "input_ids" in self._values:
+            shape = self._values["input_ids"].shape
+            names = [name for name in _TEXT_KEYS if getattr(self._values.get(name), "shape", None) == shape]
+            self._text = {name: self._values.pop(name) for name in names}
+        elif getattr(labels, "ndim", 0) > 1:  # those of a decoder
+            self._text = {"input_ids": self._values.pop("labels"), "labels": labels}
+
+    def _tokens(self) -> list[Html]:
+        if not self._text:
+            return []
+        return _token_rows(self._text, [*range(len(self._text["input_ids"]))], self._setup.tokenizer)
+
+    def _take_images(self, regions: Regions) -> Iterator[Html]:
+        pixels = self._values.get("pixel_values")
+        if (
+            isinstance(pixels, torch.Tensor)
+            and pixels.ndim > 3
+            and (frames := tensor_frames(pixels)) is not None
+        ):
+            del self._values["pixel_values"]
+            yield figure("pixel_values", frames)
+        elif self._sample.image is not None:  # it has been cut into patches
+            yield figure("for the processor", self._sample.image[None], regions=regions)
+
+
 def _texts(sample: Sample) -> list[Html | None]:
     record = sample.record
     parts = [tag("p", text, class_="text") for text in (record.question, sample.text) if text]
@@ -158,11 +208,20 @@ def _token_rows(batch: Batch, rows: list[int], tokenizer: Tokenizer) -> list[Htm
         return value[rows].flatten(0, -2).tolist()
 
     texts = lined_up("input_ids", 0), lined_up("labels", IGNORE_LABEL), lined_up("attention_mask", 1)
-    chips = (
-        [_chip(tokenizer, token, label) for token, label, is_real in zip(*text, strict=True) if is_real]
+    real = (
+        [(token, label) for token, label, is_real in zip(*text, strict=True) if is_real]
         for text in zip(*texts, strict=True)
     )
-    return [tag("div", of_text, class_="chips") for of_text in chips if of_text]
+    return [tag("div", [*_chips(tokenizer, tokens)], class_="chips") for tokens in real if tokens]
+
+
+def _chips(tokenizer: Tokenizer, tokens: list[tuple[int, int]]) -> Iterator[Html]:
+    """A chip for each (token, label), but one for a long run, as of the tokens that stand for an image."""
+    for pair, run in itertools.groupby(tokens):
+        count, chip = len([*run]), _chip(tokenizer, *pair)
+        yield from (
+            [chip] * count if count <= _LONGEST_RUN else [chip, tag("span", f"×{count}", class_="special")]
+        )
 
 
 def _chip(tokenizer: Tokenizer, token: int, label: int) -> Html:
@@ -182,8 +241,11 @@ def _word(tokenizer: Tokenizer, token: int) -> str:
         "[end]": tokenizer.suffix_ids,
         "[unknown]": [TokenizerTraits.of(tokenizer).unk_id],
     }
-    role = next((name for name, ids in roles.items() if token in ids), None)
-    return role or (0 <= token < tokenizer.vocab_size and tokenizer.decode([token])) or f"[{token}]"
+    if role := next((name for name, ids in roles.items() if token in ids), None):
+        return role
+    spelling = TokenizerTraits.of(tokenizer).spell_token
+    word = 0 <= token < tokenizer.vocab_size and (tokenizer.decode([token]) or (spelling and spelling(token)))
+    return word or f"[{token}]"
 
 
 def _regions(target: Mapping[str, Any], metadata: Metadata, referent: int | None, ids: Any = None) -> Regions:
