@@ -1,5 +1,7 @@
 """A batch's `inputs`, held against what transformers makes of the same files."""
 
+import inspect
+
 import pytest
 import torch
 import transformers as hf
@@ -132,6 +134,8 @@ def test_max_length_cuts_the_caption_and_keeps_its_end(tmp_path, tiny):
 )
 def test_a_model_that_learns_the_batch_generates_its_caption_and_stops(tmp_path, tiny, name, prompt):
     """So training and generation agree on the start, the prompt, the shift and the end."""
+    if name == "git" and "shift_labels" not in inspect.getsource(hf.GitForCausalLM.forward):
+        pytest.skip("in this transformers, GIT's own loss shifts the labels twice")
     cfg = config(tmp_path, tiny(name), {"NAME": "Caption", "PROMPT": prompt}, [["the red cat"]])
     (batch,), (test,) = train_batches(cfg), evaluation_batches(cfg)
     model = hf.AutoModelForImageTextToText.from_pretrained(tiny(name))
