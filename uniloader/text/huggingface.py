@@ -85,7 +85,7 @@ class HuggingFaceTokenizer:
 
     def spell_token(self, token: int) -> str:
         """Return the text of one id, also if it is special or blank."""
-        return repr(self._backend.decode([token], skip_special_tokens=False))[1:-1]
+        return repr(self._backend.decode([token], skip_special_tokens=False))[1:-1].strip() or "␣"
 
 
 class _SlowTokenizer(HuggingFaceTokenizer):
