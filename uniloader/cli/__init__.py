@@ -8,12 +8,12 @@ import errno
 import importlib
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import UserError, printable
 
-__all__ = ["main"]
+__all__ = ["exit_status", "main"]
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -42,8 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
     else:
         args = parser.parse_args(argv)
+    return exit_status(lambda: args.run(args))
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Call `command`, and return the status to exit with: its own, or 0 for None.
+
+    A user's mistake prints one message, with no traceback, and gives 2. A lost rank gives 1, and Ctrl-C 130.
+    """
     try:
-        return args.run(args) or 0
+        return command() or 0
     except UserError as error:
         return _fail(str(error), 2)
     except ChildProcessError as error:

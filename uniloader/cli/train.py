@@ -1,10 +1,13 @@
 """Train and evaluate a model on the tasks of a config."""
 
 import argparse
-from datetime import timedelta
 
-from uniloader.config.arguments import add_config_arguments, add_run_arguments, load_config
-from uniloader.config.tasks import require_at_least
+from uniloader.config.arguments import (
+    add_config_arguments,
+    add_run_arguments,
+    collective_timeout,
+    load_config,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Start the ranks, and train or evaluate on each."""
-    cfg = load_config(args.config_file, args.opts)  # a mistake shows at once, before torch has loaded
-    timeout = timedelta(seconds=require_at_least(cfg.SOLVER, "COLLECTIVE_TIMEOUT", 1))
+    load_config(args.config_file, args.opts)  # a mistake shows at once, before torch has loaded
+    timeout = collective_timeout(args)
 
     from uniloader.engine.launch import launch
     from uniloader.engine.run import run_arguments

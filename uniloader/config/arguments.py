@@ -4,11 +4,14 @@ import argparse
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from uniloader.config.defaults import get_cfg
+from uniloader.config import yaml_io
+from uniloader.config.defaults import built_in_defaults, get_cfg
 from uniloader.config.node import CfgNode
+from uniloader.config.tasks import require_at_least
 from uniloader.utils.atomic import atomic_path
 from uniloader.utils.errors import ConfigError
 
@@ -46,10 +49,31 @@ def load_config(file: str | Path | None, overrides: Sequence[str] = ()) -> CfgNo
     """Return a frozen config of the defaults, then the `file` unless it is None, then the `overrides`."""
     cfg = get_cfg()
     if file is not None:
+        cfg.merge_from_list(_overrides_of("IMPORTS", overrides))  # these may add keys that the file sets
         cfg.merge_from_file(file)
     cfg.merge_from_list(overrides)
     cfg.freeze()
     return cfg
+
+
+def collective_timeout(args: argparse.Namespace) -> timedelta:
+    """Return the `SOLVER.COLLECTIVE_TIMEOUT` of a command line's config file and overrides, for `launch`.
+
+    It reads no other key, as the ranks must meet before a script makes its config on them.
+    """
+    solver, key = built_in_defaults().SOLVER, "COLLECTIVE_TIMEOUT"
+    layers = yaml_io.load_with_bases(args.config_file) if args.config_file else []
+    for dotted, text in yaml_io.override_pairs(args.opts):
+        if dotted in ("SOLVER", f"SOLVER.{key}"):
+            layers.append(yaml_io.nest(dotted, yaml_io.parse_override(str(text), dotted)))
+    for section in (layer.get("SOLVER") for layer in layers):
+        if isinstance(section, yaml_io.Located) and key in section:
+            solver.merge(yaml_io.Located({key: section[key]}, section._origins))
+    return timedelta(seconds=require_at_least(solver, key, 1))
+
+
+def _overrides_of(key: str, overrides: Sequence[str]) -> list[str]:
+    return [part for pair in yaml_io.override_pairs(overrides) if pair[0] == key for part in pair]
 
 
 def checked_output(name: str | Path, *other_suffixes: str) -> Path:

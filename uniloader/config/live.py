@@ -13,6 +13,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from uniloader.utils.errors import ConfigError
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _PLACEHOLDER = re.compile(r"<live object: (.+)>")
 _PLAIN = (type(None), bool, int, float, str, bytes, set)
@@ -113,6 +116,17 @@ def refuse_placeholders(tree: Any, place: str) -> None:
             "script that set it, or override this key with what takes its place, such as a name that a file "
             "in IMPORTS registers.",
         )
+
+
+def warn_of_placeholders(cfg: Any) -> None:
+    """Say which live objects the config lacks, if any, once in each process."""
+    if lacking := placeholders(cfg):
+        _warn_once(f"The saved config cannot restore these live objects: {listed(lacking)}.")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def listed(names: Mapping[str, Any]) -> str:

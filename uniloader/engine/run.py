@@ -1,4 +1,4 @@
-"""What `uniloader train` does on each rank: start afresh, resume, or only score."""
+"""What `uniloader train` and a training script do on each rank: start afresh, resume, or only score."""
 
 import argparse
 
@@ -32,19 +32,12 @@ def run_config(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> R
     Returns:
         The last results, as {task: {split: {metric: value}}}.
     """
-    folder = startup.output_dir(cfg)
-    if not eval_only:
-        # A launcher that restarts a job repeats its first command line, which may lack --resume.
-        resume = is_restart(folder) or resume
-        startup.check_config(cfg)
-        earlier_runs.set_aside(folder, resume)
-        cfg = earlier_runs.following_moved_files(cfg, folder)
-    startup.default_setup(cfg, argparse.Namespace(eval_only=eval_only, resume=resume))
+    args = argparse.Namespace(resume=resume, eval_only=eval_only)
+    cfg = prepare_run(cfg, args)
     if eval_only:
-        return _evaluate_only(with_kept_exclusions(cfg, folder), resume)
-    earlier_runs.report(folder)
+        return evaluate_only(DefaultTrainer, cfg, args.resume)
     trainer = DefaultTrainer(cfg)
-    trainer.resume_or_load(resume)
+    trainer.resume_or_load(args.resume)
     return trainer.train()
 
 
@@ -53,10 +46,44 @@ def run_arguments(args: argparse.Namespace) -> None:
     run_config(load_config(args.config_file, args.opts), args.resume, args.eval_only)
 
 
-def _evaluate_only(cfg: CfgNode, resume: bool) -> Results:
+def prepare_run(cfg: CfgNode, args: argparse.Namespace) -> CfgNode:
+    """Do `default_setup`, after moving aside an earlier run that is not resumed. Call it on every rank.
+
+    Args:
+        cfg: The run's config.
+        args: From `default_argument_parser`. Its `resume` becomes true if a launcher has restarted the job.
+
+    Returns:
+        The config to go on with. Where `cfg` names a file that was moved, this has the new path.
+    """
+    folder = startup.output_dir(cfg)
+    if args.eval_only:
+        startup.default_setup(cfg, args)
+        return cfg
+    # A launcher that restarts a job repeats its first command line, which may lack --resume.
+    args.resume = is_restart(folder) or args.resume
+    startup.check_config(cfg)
+    earlier_runs.set_aside(folder, args.resume)
+    cfg = earlier_runs.following_moved_files(cfg, folder)
+    startup.default_setup(cfg, args)
+    earlier_runs.report(folder)
+    return cfg
+
+
+def evaluate_only(trainer: type[DefaultTrainer], cfg: CfgNode, resume: bool = False) -> Results:
+    """Score `MODEL.WEIGHTS` or, without it or with `resume`, the last checkpoint. Call it on every rank.
+
+    Args:
+        trainer: The class whose `build_model`, `build_evaluator`, `build_test_loader` and `test` are used.
+        cfg: The config, after `prepare_run` or `default_setup`.
+
+    Returns:
+        {task: {split: {metric: value}}}.
+    """
+    cfg = with_kept_exclusions(cfg, startup.output_dir(cfg))
     if not (test_sets := startup.all_test_sets(cfg)):
         raise ConfigError.at(cfg.place("TASKS"), "no task has a test set. Add TEST: {val: my_data} to one.")
-    model = DefaultTrainer.build_parallel_model(cfg)
+    model = trainer.build_parallel_model(cfg)
     require_predict(unwrapped(model), test_sets[0][0])
     checkpointer = Checkpointer(model, str(startup.output_dir(cfg)), tasks=cfg.TASKS)
     weights, rest = cfg.MODEL.get("WEIGHTS"), {}
@@ -67,7 +94,7 @@ def _evaluate_only(cfg: CfgNode, resume: bool) -> Results:
     else:
         logger.warning("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is untrained.")
     refuse_untrained(unwrapped(model), checkpointer.left_out, checkpointer.loaded, rest.get("tasks"))
-    results = DefaultTrainer.test(cfg, model)
+    results = trainer.test(cfg, model)
     if comm.is_main_process():
         show_results(results)
     return results

@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from uniloader.config import CfgNode
+from uniloader.config.added_keys import unknown_keys
 from uniloader.config.components import located
+from uniloader.config.defaults import built_in_defaults
+from uniloader.config.live import Live, listed, live_objects
 from uniloader.config.tasks import task_configs
+from uniloader.config.yaml_io import ADDED_KEYS
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.checkpoint.tokenisation import keep_tokenisation
 from uniloader.engine.reporting.exclusions import keep_exclusions
@@ -26,6 +30,9 @@ from uniloader.utils.logs import get_logger
 logger = get_logger(__name__)
 
 _VOCABULARY_VERSION = 1
+_OF_LIVE_OBJECTS = (
+    "# This file cannot restore the live objects that Python set. It only names each of them.\n"
+)
 
 
 def output_dir(cfg: CfgNode) -> Path:
@@ -84,6 +91,8 @@ def default_setup(cfg: CfgNode, args: argparse.Namespace | None = None) -> None:
         ) from error
     seed_all(cfg.SEED, "rank", comm.get_rank())
     logger.info("%d rank(s), writing to %s", comm.get_world_size(), dumped.parent)
+    if live := {key: Live(value) for key, value in live_objects(cfg).items()}:
+        logger.info("config.yaml cannot restore these live objects: %s.", listed(live))
 
 
 def recorded_config(cfg: CfgNode) -> str:
@@ -100,12 +109,15 @@ def recorded_config(cfg: CfgNode) -> str:
         cfg.EXCLUDE = keep_exclusions(cfg, output_dir(cfg)) or None
     if cfg.MODEL.get("WEIGHTS"):
         cfg.MODEL.WEIGHTS = paths.absolute(cfg.MODEL.WEIGHTS)
-    tokenizers = [node.get("TOKENIZER") for node in (cfg, cfg.TASK_DEFAULTS, *cfg.TASKS.values())]
-    for node, key in [(cfg.MODEL, "TEXT_ENCODER"), *((tokenizer, "PATH") for tokenizer in tokenizers)]:
+    holders = (cfg, cfg.TASK_DEFAULTS, *cfg.TASKS.values())
+    loaded = [cfg.MODEL, *(holder.get(key) for holder in holders for key in ("TOKENIZER", "PROCESSOR"))]
+    for node, key in [(cfg.MODEL, "TEXT_ENCODER"), *((node, "PATH") for node in loaded)]:
         value = node.get(key) if isinstance(node, CfgNode) else None
         if isinstance(value, str) and os.path.exists(value) and not os.path.exists(cfg.resolve(value)):
             node[key] = paths.absolute(value)
-    return cfg.dump()
+    if own_keys := list(unknown_keys(cfg, built_in_defaults())):
+        cfg[ADDED_KEYS] = own_keys
+    return (_OF_LIVE_OBJECTS if live_objects(cfg) else "") + cfg.dump()
 
 
 def load_weights(cfg: CfgNode, checkpointer: Checkpointer) -> dict[str, Any]:

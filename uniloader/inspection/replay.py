@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from uniloader.config.live import listed, placeholders
 from uniloader.engine.reporting.history import SKIPPED, Checksums
 from uniloader.inspection.page.batches import batch_view
 from uniloader.inspection.page.markup import Section, document, notices, tag
@@ -84,6 +85,8 @@ def replay_step(
         replay.doubt(f"This is not what the run saw: {problem}.")
 
     setup = RunSetup(attempt.config(overrides))
+    if lacking := placeholders(setup.cfg):  # one that the step needs is refused below
+        replay.notes.append(f"The run had live objects that this step does without: {listed(lacking)}.")
     known_faults = bad_samples(run, replay.task, range(attempt.first_step, step + 1))
     for rank in range(attempt.world_size) if only_rank is None else [only_rank]:
         topology = Topology(rank, attempt.world_size, attempt.local_size)
@@ -98,7 +101,7 @@ def replay_step(
             replay.batches.setdefault(rank, []).append(rebuilt)
             if expected is None:
                 replay.doubt(f"Rank {rank} left no checksums for batch {number}, so it is not verified.")
-            elif differences := expected.differences(Checksums.of(rebuilt.batch)):
+            elif differences := expected.differences(Checksums.of(rebuilt.batch, attempt.checks_inputs)):
                 object_to(f"on rank {rank} {_explained(differences, rebuilt, faults)}")
     return replay
 

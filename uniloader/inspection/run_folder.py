@@ -29,6 +29,8 @@ class Attempt:
     world_size: int
     local_size: int
     tasks: list[dict[str, Any]]
+    checks_inputs: bool = False
+    """Whether its checksums cover a batch's `inputs`, which the first release's do not."""
 
     @property
     def number(self) -> int:

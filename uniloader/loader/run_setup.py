@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from uniloader.config import CACHES, PROCESSORS, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
 from uniloader.config.components import Lazy, build_component, factory_of, located
 from uniloader.config.imports import run_imports
-from uniloader.config.live import Live, live_objects
+from uniloader.config.live import Live, live_objects, warn_of_placeholders
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.datasets.alternatives import reason_for_absence, with_alternatives
 from uniloader.datasets.build import Part, build_dataset, parts_of, with_parts
@@ -55,6 +55,7 @@ class RunSetup:
     def __init__(self, cfg: CfgNode, topology: Topology | None = None) -> None:
         self.cfg, self.topology = cfg, topology or Topology()
         self._imports = run_imports(cfg)
+        warn_of_placeholders(cfg)
         self.storage = StorageSettings.from_config(cfg)
         self.storage.share_profiles()
         # Without SOLVER, as EPOCHS rewrites MAX_ITER.

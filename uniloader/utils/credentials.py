@@ -35,7 +35,7 @@ def is_secret_option(name: str) -> bool:
 
 
 def without_credentials(value: Any, in_storage: bool = False) -> Any:
-    """Return a plain config tree with its URLs redacted, and without the secret options of storage profiles.
+    """Return a plain config tree with its URLs redacted, and without hub tokens or storage's secret options.
 
     An option that only names an environment variable, as `${NAME}`, is no secret.
     """
@@ -44,10 +44,15 @@ def without_credentials(value: Any, in_storage: bool = False) -> Any:
             key: without_credentials(item, in_storage or key == "STORAGE")
             for key, item in value.items()
             if not (in_storage and is_secret_option(str(key)) and not _is_harmless(key, item))
+            and not _is_hub_token(key, item)
         }
     if isinstance(value, list | tuple):
         return type(value)(without_credentials(item, in_storage) for item in value)
     return redact(value) if isinstance(value, str) else value
+
+
+def _is_hub_token(key: str, value: Any) -> bool:
+    return str(key).lower() == "token" and isinstance(value, str) and value.startswith("hf_")
 
 
 def _is_harmless(key: str, value: Any) -> bool:

@@ -40,8 +40,8 @@ class Checksums(NamedTuple):
     pixels: float
 
     @classmethod
-    def of(cls, batch: Batch) -> "Checksums":
-        """Compute the checksums of a batch as the trainer receives it."""
+    def of(cls, batch: Batch, with_inputs: bool = True) -> "Checksums":
+        """Compute the checksums of a batch as the trainer receives it, and of the tensors in its `inputs`."""
         ids, pixels = 0, 0.0
         batch = batch if isinstance(batch, Mapping) else {}  # a task's `finish` may return anything
         for name in sorted(batch, key=str):
@@ -53,6 +53,13 @@ class Checksums(NamedTuple):
                 pixels += _pixel_signature(value)
             elif not value.is_floating_point():
                 ids = zlib.crc32(value.numpy(force=True).tobytes(), ids)
+        inputs = batch.get("inputs")
+        inputs = inputs if with_inputs and isinstance(inputs, Mapping) else {}
+        for value in filter(_is_dense, (inputs[name] for name in sorted(inputs, key=str))):
+            if not value.is_floating_point():
+                ids = zlib.crc32(value.numpy(force=True).tobytes(), ids)
+            elif value.ndim > 1:  # a processor may give its pixels as rows of patches
+                pixels += _pixel_signature(value)
         return cls(zlib.crc32(json.dumps(batch.get("keys"), default=str).encode()), ids, pixels)
 
     def differences(self, other: "Checksums") -> list[str]:
@@ -149,6 +156,7 @@ class HistoryWriter(HookBase):
                 "seed": state["schedule"]["seed"],
                 "world_size": topology.world_size,
                 "local_size": topology.local_size,
+                "checks_inputs": True,
                 "tasks": [{"name": name, "data": state["tasks"][name]["data"]} for name in self._tasks],
             }
             write_text(folder / CONFIG_NAME, self._config_text)
