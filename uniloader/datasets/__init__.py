@@ -17,6 +17,7 @@ from uniloader.datasets.regions.vcr import Vcr
 from uniloader.datasets.regions.visual_genome_h5 import VisualGenomeH5
 from uniloader.datasets.regions.visual_genome_json import VisualGenomeJson
 from uniloader.datasets.shards.arrow_chunks import ArrowChunks
+from uniloader.datasets.shards.huggingface import HuggingFaceDataset
 from uniloader.datasets.shards.parquet import ParquetDataset
 from uniloader.datasets.shards.webdataset import WebDataset
 from uniloader.datasets.tsv.lavender import TsvDataset
@@ -34,6 +35,7 @@ __all__ = [
     "FrameFolder",
     "GqaSceneGraphs",
     "HoldOut",
+    "HuggingFaceDataset",
     "ImageFolder",
     "JsonLinesCaptions",
     "KarpathyCaptions",

@@ -197,18 +197,14 @@ def test_a_stray_picture_beside_class_folders_is_named(tmp_path):
     assert read(tmp_path)[0][0].labels.tolist() == [1]
 
 
-def test_a_saved_hugging_face_dataset_is_sent_to_parquet(tmp_path):
-    """The files are as `save_to_disk` and `to_parquet` write them."""
+def test_a_saved_hugging_face_dataset_is_sent_to_its_reader(tmp_path):
     rows = pa.table({"image": [{"bytes": png(), "path": None}], "text": ["x"]})
     fill(tmp_path, "dataset_dict.json", "train/state.json", "train/dataset_info.json")
     with pa.ipc.new_stream(tmp_path / "train/data-00000-of-00001.arrow", rows.schema) as writer:
         writer.write_table(rows)
     for stage in ("train", "test"):
-        with pytest.raises(DataError, match="save_to_disk wrote it. .*to_parquet.* ParquetDataset"):
+        with pytest.raises(DataError, match="save_to_disk wrote it. Use HuggingFaceDataset"):
             read(tmp_path, stage)
-    pyarrow.parquet.write_table(rows, tmp_path / "train.parquet")
-    (record,) = ParquetDataset(str(tmp_path / "train.parquet"))
-    assert (record.image.read(), record.captions) == (png(), ["x"])
 
 
 def test_depth_maps_are_not_taken_for_frames(tmp_path):

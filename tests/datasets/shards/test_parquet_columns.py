@@ -155,12 +155,12 @@ def test_another_format_is_called_by_its_name(tmp_path, kind):
     (folder := tmp_path / "train").mkdir()
     with pa.ipc.new_stream(str(stream := folder / "data-00000-of-00001.arrow"), table.schema) as writer:
         writer.write_table(table)
-    with pytest.raises(DataError, match="an Arrow stream. Convert it to Parquet"):
+    with pytest.raises(DataError, match="an Arrow stream. Read it with HuggingFaceDataset"):
         kind(stream)
     for file in (folder / "state.json", folder / "dataset_info.json", tmp_path / "dataset_dict.json"):
         file.write_text(json.dumps({"a": 1}))
     for files in (folder, stream, folder / "*", tmp_path):
-        with pytest.raises(DataError, match=r"`save_to_disk`.*load_from_disk\(.*to_parquet"):
+        with pytest.raises(DataError, match="`save_to_disk`. Give it to HuggingFaceDataset"):
             kind(files)
     pq.write_table(pa.ipc.open_stream(str(stream)).read_all(), converted := tmp_path / "data.parquet")
     assert pictures(ParquetDataset(converted)) == [[data] for data in PICTURES]

@@ -140,3 +140,11 @@ def test_bookkeeping_is_not_offered_as_captions(load, caplog):
     meta = b'{"key": "0", "status": "success", "error_message": "", "exif": "{}", "sha256": "ab"}'
     assert load("a.jpg", ("a.json", meta), ("a.cls", b"7"))[0].captions == []
     assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "labels"), [(b"0", [1]), (b"41\n", [42]), (b"-1", None), (b"cat", None), (b"\xff\0", None)]
+)
+def test_a_cls_member_counts_from_0(load, content, labels):
+    (record,) = load("a.jpg", ("a.cls", content))
+    assert (None if record.labels is None else record.labels.tolist(), record.captions) == (labels, [])

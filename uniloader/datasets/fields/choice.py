@@ -32,6 +32,7 @@ class Choice:
         overlooked: Columns that are not read, but may hold the pictures or captions that were not found.
         lists: The fields that are made of several columns.
         plain: The fields whose one cell is mostly their value as it stands.
+        as_captions: The classes whose names serve as captions, as no column does.
         may_be_clips: Whether a row with a video may have bounds, or columns that look like them.
     """
 
@@ -65,7 +66,11 @@ class Choice:
         for role, name in (("media", "image"), ("captions", "captions"), ("key", "key")):
             if columns := self._guess(role, name):
                 self.columns[name] = columns
+        if rules.classes and "labels" not in rules.given and rules.classes.column in shape:
+            self.columns["labels"] = [rules.classes.column]
         self.columns = {name: columns for name, columns in self.columns.items() if columns}
+        has_other_use = {"captions", "boxes"} & {*self.columns, *rules.given}
+        self.as_captions = None if has_other_use else rules.classes
         self._describe()
         self.plain = self.columns.keys() & ({"image", "captions", "key"} - self.lists)
         self.may_be_clips = bool(

@@ -1,9 +1,12 @@
 """Bounds that refer to the film from which a clip was cut, as those of MSR-VTT and video2dataset do."""
 
+from collections.abc import Callable
+
 from uniloader.datasets.base import IndexedDataset, spread_indices
 from uniloader.datasets.fields.mapping import Fields
 from uniloader.io.video.files import VideoFile
 from uniloader.io.video.index import index_of
+from uniloader.structures import Record
 from uniloader.utils.errors import DataError
 from uniloader.utils.notes import note
 
@@ -16,14 +19,22 @@ def are_cut_already(dataset: IndexedDataset, fields: Fields) -> bool:
 
     Such a video lasts as long as its clip, and so ends before the clip does. Mostly one header settles it.
     """
+
+    def read(position: int) -> Record | None:
+        return dataset.record(row) if (row := dataset.index[position])["fields"] else None
+
+    return are_cut_among(read, len(dataset), fields)
+
+
+def are_cut_among(read: Callable[[int], Record | None], size: int, fields: Fields) -> bool:
+    """As `are_cut_already`, of `size` records that `read` gives. It may leave out those with no bounds."""
     if fields.given.keys() & {"start", "end"}:
         return False
     agreeing, is_certain = 0, False
-    for position in spread_indices(len(dataset), _ROWS_TRIED):
-        if not (row := dataset.index[position])["fields"]:
-            continue
+    for position in spread_indices(size, _ROWS_TRIED):
         try:
-            record = dataset.record(row)
+            if (record := read(position)) is None:
+                continue
             if not record.video or isinstance(record.video, list) or not record.start or not record.end:
                 continue
             index = index_of(VideoFile.of(record.video))

@@ -5,6 +5,7 @@ from typing import Any
 
 from uniloader.datasets.fields import names
 from uniloader.datasets.fields.choice import Choice
+from uniloader.datasets.fields.classes import Classes
 from uniloader.datasets.fields.columns import columns_in
 from uniloader.datasets.fields.findings import Findings, warn
 from uniloader.datasets.fields.rows import read_row
@@ -30,6 +31,7 @@ class Fields:
         older: For each option such as `TEXT_COLUMN`, the field that it names and its value.
         required: Those of `media` and `captions` that every row must have.
         any_case: Whether the names in `order` match in any case.
+        classes: The column of `labels`, if its ids count from 0.
 
     Attributes:
         given: The columns that the user has named, by field.
@@ -43,8 +45,9 @@ class Fields:
         older: Mapping[str, tuple[str, Columns]] | None = None,
         required: Collection[str] = (),
         any_case: bool = False,
+        classes: Classes | None = None,
     ) -> None:
-        self._rules = Rules(fields or {}, order or {}, older or {}, required, any_case)
+        self._rules = Rules(fields or {}, order or {}, older or {}, required, any_case, classes)
         self.given = self._rules.given
         self.options = {name: list(columns) for name, columns in self.given.items()}
         self._reset()

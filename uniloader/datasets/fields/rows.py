@@ -39,6 +39,8 @@ def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, An
             values[name] = value
         else:
             values.setdefault("extra", {})[name] = value
+    if choice.as_captions and (captions := choice.as_captions.captions(values.get("labels", ()))):
+        values["captions"] = captions
     for role in choice.rules.required:
         if values.keys().isdisjoint(MEDIA) if role == "media" else role not in values:
             raise choice.missing(role, where)
@@ -53,6 +55,8 @@ def _value(choice: Choice, name: str, row: Mapping[str, Any], where: str) -> Any
     found = choice.cells(name, row)
     if name not in RECORD_FIELDS:
         return [as_extra(value) for value, _ in found] if name in choice.lists else as_extra(found[0][0])
+    if name == "labels" and choice.rules.classes:
+        return choice.rules.classes.labels(found[0][0])
     if name not in choice.lists:
         return None if found[0][0] is None else convert(name, *found[0], where)
     if name not in LIST_FIELDS:  # such as `boxes: [x1, y1, x2, y2]`

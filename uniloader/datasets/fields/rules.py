@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from uniloader.datasets.fields import names
+from uniloader.datasets.fields.classes import Classes
 from uniloader.datasets.fields.columns import resolve, stated
 from uniloader.datasets.fields.findings import shown
 from uniloader.datasets.fields.names import Shape
@@ -38,6 +39,7 @@ class Rules:
         older: Mapping[str, tuple[str, Columns]],
         required: Collection[str],
         any_case: bool,
+        classes: Classes | None,
     ) -> None:
         self.given = {name: as_columns(columns) for name, columns in fields.items()}
         self.option_names = {name: f"FIELDS.{name}" for name in self.given}
@@ -49,10 +51,12 @@ class Rules:
                     raise ConfigError(f"{other} and {option} both say where to find {name}. Keep one.")
                 self.given[name], self.option_names[name] = as_columns(columns), option
         _check(self.given)
-        self.order, self.any_case = order, any_case
-        # Where there is a question, or the user wants no captions, a row is whole without them.
+        self.order, self.any_case, self.classes = order, any_case, classes
+        # Where there is a question or a class, or the user wants no captions, a row is whole without them.
         waived = set(map(role_of, self.given)) - {role_of(name) for name in self.given if self.given[name]}
-        self.required = set(required) - waived - ({"captions"} if "question" in self.given else set())
+        if any(self.given.get(name) for name in ("question", "labels", "answer")):
+            waived.add("captions")
+        self.required = set(required) - waived
 
     def require(self, found: Collection[tuple[str, str]], columns: Collection[str], where: str) -> None:
         """Raise a `ColumnError` unless each named (field, column) was `found` among the `columns`."""

@@ -142,10 +142,7 @@ def _advice(names: list[str]) -> str:
     """What to do about a folder of these files, none of which is a picture or video."""
     kinds = {extension(name) for name in names}
     if "arrow" in kinds and any(posixpath.basename(name) == "state.json" for name in names):
-        return (
-            "Hugging Face's save_to_disk wrote it. Convert each split with "
-            "load_from_disk(folder).to_parquet(file), and read that with ParquetDataset."
-        )
+        return "Hugging Face's save_to_disk wrote it. Use HuggingFaceDataset, with PATH in place of ROOT."
     for kind, reader in {"parquet": "ParquetDataset", "tar": "WebDataset"}.items():
         if kind in kinds:
             return f"For the shards, use {reader}, with FILES in place of ROOT."

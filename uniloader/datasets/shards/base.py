@@ -26,7 +26,10 @@ _FORMATS = {
     "Parquet": (rb"PAR1", "a Parquet file. Read it with ParquetDataset"),
     "Arrow": (rb"ARROW1", "an Arrow file. Read it with ArrowChunks, or convert it to Parquet"),
     "tar": (rb".{257}ustar", "a tar. Read it with WebDataset"),
-    "stream": (rb"\xff{4}", "an Arrow stream. Convert it to Parquet, and read that with ParquetDataset"),
+    "stream": (
+        rb"\xff{4}",
+        "an Arrow stream. Read it with HuggingFaceDataset, PATH: arrow and OPTIONS: {data_files: FILE}",
+    ),
     "pointer": (rb"version https://git-lfs", "Git LFS's pointer to one. Run `git lfs pull`"),
     "JSON": (rb'\s*[{[]\s*["{]', "JSON. Let FILES name only the shards"),
 }
@@ -73,16 +76,20 @@ def refuse_other_format(location: str, kind: str) -> None:
             raise bad_file(location, f"this is no {kind} file, but {advice}.")
 
 
-def _refuse_saved_dataset(folder: str) -> None:
+def is_saved_dataset(folder: str) -> bool:
+    """Whether Hugging Face's `save_to_disk` wrote the folder."""
+
     def has(name: str) -> bool:
         return storage.exists(paths.join(folder, name))
 
-    if (has_splits := has("dataset_dict.json")) or (has("state.json") and has("dataset_info.json")):
-        dataset = f"datasets.load_from_disk({folder!r}){'[SPLIT]' if has_splits else ''}"
+    return has("dataset_dict.json") or (has("state.json") and has("dataset_info.json"))
+
+
+def _refuse_saved_dataset(folder: str) -> None:
+    if is_saved_dataset(folder):
         raise bad_file(
             folder,
-            "this is a folder of Hugging Face's `save_to_disk`, which holds Arrow streams. Convert it with "
-            f"`{dataset}.to_parquet('data.parquet')`, and give that file to ParquetDataset.",
+            "this is a folder of Hugging Face's `save_to_disk`. Give it to HuggingFaceDataset as PATH.",
         )
 
 

@@ -1,4 +1,4 @@
-"""The cells of Parquet columns, of any Arrow type, read without the pictures in them."""
+"""The cells of columns of any Arrow type, read without the pictures in them."""
 
 import itertools
 from collections import Counter
@@ -15,6 +15,7 @@ Steps = tuple[str | int, ...]
 
 # Nested columns cannot hold 2 GiB in one piece, so those with bytes are read a few rows at a time.
 _ROWS_WITH_BYTES, _ROWS_WITHOUT = 16, 4096
+EXAMPLE_ROWS = 16
 _BINARY = (
     pa.types.is_binary,
     pa.types.is_large_binary,
@@ -46,26 +47,50 @@ def redundant(table: Any, rivals: Sequence[str]) -> list[str]:
 
 
 class Cells:
-    """Reads the rows of Parquet files that have one schema, with an `Embedded` in place of any bytes.
+    """Reads the rows of tables that have one schema, with an `Embedded` in place of any bytes.
 
     Args:
-        table: One such `ParquetFile`. Its first rows show which bytes are pictures.
+        first: The first rows of one such table. They show which bytes are pictures.
 
     Attributes:
         example: A row with a value in each column, taken from those rows or else made up for its type.
     """
 
-    def __init__(self, table: Any) -> None:
-        self.schema = table.schema_arrow
+    def __init__(self, first: pa.Table | pa.RecordBatch) -> None:
+        self.schema = first.schema
         self._kinds: dict[str, str] = {}
-        groups = [g for g in range(table.num_row_groups) if table.metadata.row_group(g).num_rows][:1]
-        first = (
-            next(table.iter_batches(_ROWS_WITH_BYTES, groups, use_threads=False), None) if groups else None
-        )
         self.example = {
             field.name: self._example(field.type, _values(first, number), field.name)
             for number, field in enumerate(self.schema)
         }
+
+    @classmethod
+    def of_parquet(cls, table: Any) -> "Cells":
+        """For the files that are like this `ParquetFile`."""
+        groups = [g for g in range(table.num_row_groups) if table.metadata.row_group(g).num_rows][:1]
+        first = next(table.iter_batches(EXAMPLE_ROWS, groups, use_threads=False), None) if groups else None
+        return cls(pa.Table.from_batches([], table.schema_arrow) if first is None else first)
+
+    def value(self, cell: Any, path: str, texts: Collection[str], contents: list[pa.Buffer]) -> Any:
+        """The value of an Arrow scalar in the column `path`.
+
+        Its bytes, but for those in `texts`, are not touched. They are added to `contents`, at their address.
+        """
+        if not cell.is_valid or not self.with_bytes([path], texts):
+            return cell.as_py()
+        if isinstance(cell, pa.ExtensionScalar | pa.DictionaryScalar):
+            return self.value(cell.value, path, texts, contents)
+        if _is(cell.type, _LIST):
+            return [self.value(item, path, texts, contents) for item in cell.values if item.is_valid]
+        name = None
+        if _is_cell(cell.type):
+            cell, name = cell["bytes"], cell["path"].as_py() if "path" in cell else None
+        elif pa.types.is_struct(cell.type):
+            return {key: self.value(cell[key], f"{path}.{key}", texts, contents) for key in cell}
+        if not cell.is_valid or not (content := cell.as_buffer()).size:
+            return name and {"bytes": None, "path": name}
+        contents.append(content)
+        return self._embedded(path, len(contents) - 1, name)
 
     def columns_of(self, paths: Collection[str]) -> list[str]:
         """The top-level columns that these dotted `paths` lead into."""
@@ -152,6 +177,10 @@ class Cells:
             return _typical([value for value in values if value])
         return next(filter(None, values), None if pa.types.is_null(kind) else 0)
 
+    def _embedded(self, path: str, address: Any, name: str | None) -> Embedded:
+        is_clip = self._kinds[path] == "video" or (self._kinds[path] == "bytes" and names.names_video(path))
+        return Embedded(address, _named_kind(name) or ("video" if is_clip else "image"), name)
+
     def _marker(
         self, kind: pa.DataType, path: str, texts: Collection[str]
     ) -> Callable[[Any, Steps], Any] | None:
@@ -163,15 +192,9 @@ class Cells:
             is_list = _is(kind, _LIST)
             return (lambda items, steps: [v for v in items or () if v is not None]) if is_list else None
         if _is_cell(kind) or _is(kind, _BINARY):
-            is_clip = self._kinds[path] == "video" or (
-                self._kinds[path] == "bytes" and names.names_video(path)
+            return lambda value, steps: self._embedded(
+                path, steps, value.get("path") if isinstance(value, dict) else None
             )
-
-            def embedded(value: Any, steps: Steps) -> Embedded:
-                name = value.get("path") if isinstance(value, dict) else None
-                return Embedded(steps, _named_kind(name) or ("video" if is_clip else "image"), name)
-
-            return embedded
         if pa.types.is_struct(kind):
             parts = {f.name: part for f in kind if (part := self._marker(f.type, f"{path}.{f.name}", texts))}
 
@@ -209,9 +232,9 @@ def _typical(texts: list[str]) -> str:
     return max(texts, key=lambda text: (counts[kind := names.kind_of(text)], kind == names.TEXT), default="")
 
 
-def _values(batch: pa.RecordBatch | None, column: int) -> list[Any]:
+def _values(batch: pa.Table | pa.RecordBatch, column: int) -> list[Any]:
     try:
-        return batch.column(column).to_pylist() if batch else []
+        return batch.column(column).to_pylist()
     except (ValueError, OverflowError):  # such as nanoseconds, in a column that may never be read
         return []
 

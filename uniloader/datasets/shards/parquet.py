@@ -14,7 +14,6 @@ import pyarrow as pa
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
 from uniloader.datasets.base import is_media, media_path, media_root
 from uniloader.datasets.fields import (
-    Choice,
     Embedded,
     FieldMap,
     Fields,
@@ -23,10 +22,19 @@ from uniloader.datasets.fields import (
     read_row,
     unpack,
 )
+from uniloader.datasets.fields.classes import classes_in
 from uniloader.datasets.fields.names import names_video
 from uniloader.datasets.fields.values import MEDIA, as_video_if_one
 from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors, scan_each
 from uniloader.datasets.shards.cells import Cells, Steps, read_column, redundant
+from uniloader.datasets.shards.columns import (
+    KEY_COLUMNS,
+    MEDIA_COLUMNS,
+    ORDER,
+    choose,
+    columns_read,
+    example_row,
+)
 from uniloader.io import storage
 from uniloader.io.index import open_index
 from uniloader.io.parsing.bad_rows import Allowance, BadRows
@@ -38,11 +46,7 @@ from uniloader.utils.errors import DataError
 from uniloader.utils.notes import note
 
 _IN_TAR = "the tar of the same name"  # a column that is added where there is such a tar
-_MEDIA_COLUMNS = ("image", "jpg", "jpeg", "png", "webp", "img", "image_bytes", "video", "mp4", "image.path")
-_TEXT_COLUMNS = ("text", "caption", "txt", "captions")
-_KEY_COLUMNS = ("key", "__key__")
-_ORDER = {"media": (_MEDIA_COLUMNS, "file_name", _IN_TAR), "captions": (_TEXT_COLUMNS,), "key": _KEY_COLUMNS}
-_TEXT_FIELDS = ("captions", "key", "question", "answer")
+_ORDER = {**ORDER, "media": (*ORDER["media"], _IN_TAR)}
 _FAILED = ("failed_to_download", "failed_to_resize")
 _FOOTERS_KEPT = 16
 _BUFFER_BYTES = 1 << 22
@@ -67,6 +71,7 @@ class ParquetDataset(GroupedDataset):
 
     Columns that are not given are found by their usual names, and pictures also by their content. A table
     with no column of images takes each key's image from the tar of the same name, if there is one.
+    Hugging Face's `ClassLabel` gives `labels` and the class names, and the caption where no column does.
 
     Args:
         files: A path, folder, glob, brace range or list of them.
@@ -98,10 +103,15 @@ class ParquetDataset(GroupedDataset):
             "TEXT_COLUMN": ("captions", text_column),
             "KEY_COLUMN": ("key", key_column),
         }
-        self._fields, self._bad_rows = Fields(fields, _ORDER, older, any_case=True), BadRows(skip_bad_rows)
+        self._classless, self._bad_rows = Fields(fields, _ORDER, older, any_case=True), BadRows(skip_bad_rows)
         self._footers: RecentValues[Any] = RecentValues(_FOOTERS_KEPT)
+        with self._open(0) as table:
+            self._classes = classes_in(table.schema_arrow, self._classless.given)
+        self._fields = Fields(fields, _ORDER, older, any_case=True, classes=self._classes)
+        if self._classes:
+            self.metadata = self._classes.metadata()
         options = {"fields": self._fields.options, "skip": skip_bad_rows}
-        self.index = open_index("parquet-4", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("parquet-5", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -157,7 +167,7 @@ class ParquetDataset(GroupedDataset):
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
         with self._open(0) as table:
-            usual = Cells(table)  # so that files of one schema are all read alike, whatever their first rows
+            usual = Cells.of_parquet(table)  # files of one schema are read alike, whatever their first rows
         counts: Counter[str] = Counter()
         for batches, counted in scan_each(functools.partial(self._scan, usual), self.files):
             counts += counted
@@ -171,12 +181,13 @@ class ParquetDataset(GroupedDataset):
         location, batches, row = self.files[file], [], -1
         shown, counts = redact(location), Counter[str]()
         with self._open(file) as table:
-            cells = usual if table.schema_arrow.equals(usual.schema) else Cells(table)
+            cells = usual if table.schema_arrow.equals(usual.schema) else Cells.of_parquet(table)
             in_tar = self._tar_images(location, cells)
-            choice = self._choose(_example(table, cells) | ({_IN_TAR: "a.jpg"} if in_tar else {}), location)
-            texts = {path for name in _TEXT_FIELDS for path in choice.sources(name)}
-            paths = [path for name in choice.columns for path in choice.sources(name)]
-            used = cells.columns_of([*paths, *choice.possible_bounds()])
+            example = example_row(cells, functools.partial(redundant, table))
+            example |= {_IN_TAR: "a.jpg"} if in_tar else {}
+            fields = self._fields_for(table.schema_arrow, location)
+            choice = choose(fields, example, location, ", or IMAGE_COLUMN and TEXT_COLUMN")
+            used, texts = columns_read(choice, cells)
             heavy = cells.with_bytes(used, texts)
             if isinstance(cells.example.get("status"), str) and "status" not in used:
                 used.append("status")
@@ -203,38 +214,26 @@ class ParquetDataset(GroupedDataset):
                     batches.append(pa.record_batch(list(zip(*rows, strict=True)), schema=_SCHEMA))
         return pa.Table.from_batches(batches, _SCHEMA).combine_chunks().to_batches(), counts
 
-    def _choose(self, example: dict[str, Any], location: str) -> Choice:
-        choice = self._fields.choose(example, location)
-        choice.require_named(location)
-        is_usual = {*_MEDIA_COLUMNS, *_TEXT_COLUMNS, "file_name"} & {name.lower() for name in example}
-        found = choice.columns.keys() - {"key"}
-        if not found or (not is_usual and not self._fields.given and choice.overlooked):
-            raise bad_file(
-                location,
-                "it is not clear which columns to read. Set FIELDS: {image: ..., captions: ...}, with [] for "
-                f"one that it lacks, or IMAGE_COLUMN and TEXT_COLUMN. The columns are: {', '.join(example)}.",
-            )
-        return choice
+    def _fields_for(self, schema: pa.Schema, location: str) -> Fields:
+        """A file's ids are read only if they mean what those of the first file do."""
+        if classes_in(schema, self._fields.given) == self._classes:
+            return self._fields
+        problem = f"its classes are not those of {redact(self.files[0])}"
+        if "labels" in self._fields.given:
+            raise bad_file(location, f"{problem}. Give the files of each list of classes a dataset.")
+        self._fields.warn(f"reads no labels from {redact(location)}, as {problem}.")
+        return self._classless
 
     def _tar_images(self, table: str, cells: Cells) -> dict[Any, str]:
         """By key, the images in the shard that a `table` with none accompanies, relative to their folder."""
         names, given = {name.lower() for name in cells.example}, self._fields.given
-        has_key = given["key"] if "key" in given else names.intersection(_KEY_COLUMNS)
-        if not has_key or names & {*_MEDIA_COLUMNS, "file_name"} or given.keys() & MEDIA:
+        has_key = given["key"] if "key" in given else names.intersection(KEY_COLUMNS)
+        if not has_key or names & {*MEDIA_COLUMNS, "file_name"} or given.keys() & MEDIA:
             return {}
         tar = f"{table.removesuffix('.parquet')}.tar"
         members = storage.list_files(f"{tar}@") if storage.exists(tar) else []
         images = (name for name in members if is_media(name))
         return {name.rpartition(".")[0]: f"{posixpath.basename(tar)}@/{name}" for name in images}
-
-
-def _example(table: Any, cells: Cells) -> dict[str, Any]:
-    """A row to choose columns by, in which only those that differ compete for a field."""
-    example = dict(cells.example)
-    for usual in (_MEDIA_COLUMNS, _TEXT_COLUMNS):
-        if len(rivals := [name for spec in usual for name in example if name.lower() == spec]) > 1:
-            example |= dict.fromkeys(redundant(table, rivals))
-    return example
 
 
 def _content(values: dict[str, Any]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from uniloader.config import DATASETS, DataPaths, configurable
 from uniloader.datasets.base import IMAGES, VIDEOS, extension, is_media, media_path
 from uniloader.datasets.fields import ColumnError, Embedded, FieldMap, Fields, are_cut_already, pack, unpack
+from uniloader.datasets.fields.classes import Classes
 from uniloader.datasets.fields.values import KIND_OF_EXTENSION, MEDIA, as_video_if_one, media_kind
 from uniloader.datasets.shards.base import ShardedDataset, refuse_other_format, scan_each, shard_files
 from uniloader.io import storage
@@ -58,6 +59,8 @@ _SCHEMA = pa.schema(
 class WebDataset(ShardedDataset):
     """One record per group of tar members that share a key, read at random through an index of offsets.
 
+    The number in a member `cls`, which counts from 0, gives `labels`, which count from 1.
+
     Args:
         files: A path, folder, glob, brace range or list of them.
         media_field: The extension of the image or video, such as `seg.png`. By default a video is preferred
@@ -89,12 +92,13 @@ class WebDataset(ShardedDataset):
             "MEDIA_FIELD": ("image", media_field and [media_field, f"*.{media_field}"]),
             "TEXT_FIELD": ("captions", text_field and [text_field, f"json.{text_field}", f"*.{text_field}"]),
         }
-        self._fields, self._bad_rows = Fields(fields, _ORDER, older), BadRows(skip_bad_rows)
+        classes = None if (fields or {}).keys() & {"labels", "boxes"} else Classes("cls")
+        self._fields, self._bad_rows = Fields(fields, _ORDER, older, classes=classes), BadRows(skip_bad_rows)
         self._key_ends_at = key_ends_at
         named = [spec for specs in Fields(fields).given.values() for spec in specs]
         self._named = [spec.lower() for spec in (*named, media_field, text_field) if spec]
         options = {"fields": self._fields.options, "dot": key_ends_at, "skip": skip_bad_rows}
-        self.index = open_index("webdataset-4", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("webdataset-5", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from uniloader.config import DATASETS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import context_of
-from uniloader.datasets.base import IndexedDataset, spread_indices
+from uniloader.datasets.base import IndexedDataset, media_path, spread_indices
 from uniloader.datasets.build import build_dataset
 from uniloader.datasets.shards.base import GroupCell
+from uniloader.datasets.shards.huggingface import ArrowCell, HuggingFaceDataset
 from uniloader.datasets.wrappers.subset import Selection
 from uniloader.io.images.decoding import open_image
 from uniloader.io.images.media import DECODED, each_image, location_of, media_of, read_media
@@ -110,17 +111,19 @@ def _depth(dataset: Dataset) -> int:
 
 
 def _hashes(dataset: Dataset, by: By, in_worker: Callable[..., Any]) -> NDArray[np.uint64]:
-    """The hash of each record's name. Those of an indexed dataset are kept in the cache."""
+    """The hash of each record's name. Those of a built-in format are kept in the cache."""
     if isinstance(dataset, Joined):
         return np.concatenate([_hashes(part, by, in_worker) for part in dataset.parts])
     if isinstance(dataset, HoldOut):
         return _hashes(dataset.dataset, by, in_worker)[dataset.indices]
-    # The index knows nothing of the pictures' content, nor of what a subclass makes of its rows.
-    if by == "content" or not isinstance(dataset, IndexedDataset) or not Traits(dataset).is_built_in:
+    version = dataset.index.version if isinstance(dataset, IndexedDataset) else None
+    version = dataset.version if isinstance(dataset, HuggingFaceDataset) else version
+    # It says nothing of the pictures' content, nor of what a subclass makes of the rows.
+    if not version or by == "content" or not Traits(dataset).is_built_in:
         return np.array(in_worker(_read_hashes, dataset, by))
     # Options such as IMAGE_ROOT change names, but not the index.
     some = [_hash_at(dataset, index, by) for index in spread_indices(len(dataset), _SAMPLED)]
-    options = {"of": dataset.index.version, "size": len(dataset), "by": by, "some": some}
+    options = {"of": version, "size": len(dataset), "by": by, "some": some}
     parse = functools.partial(_as_rows, dataset, by)
     return open_index("hold-out-1", _SCHEMA, parse, options=options).table["hash"].to_numpy()
 
@@ -162,6 +165,8 @@ def _picture_name(record: Record) -> str | None:
 
 
 def _location(media: Any) -> str | None:
+    if isinstance(media, ArrowCell):
+        return media.name and media_path("/", media.name)
     return media.fallback if isinstance(media, GroupCell) else location_of(media)
 
 
