@@ -1,7 +1,8 @@
 """The registries through which a config names its components."""
 
+import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fvcore.common.registry import Registry as FvcoreRegistry
@@ -29,14 +30,21 @@ class Registry(FvcoreRegistry):
         self._built_in: dict[str, Any] = {}
         self._families: dict[str, Callable[[str], Any]] = {}
 
-    def register(self, obj: Any = None, *, name: str | None = None, built_in: bool = False) -> Any:
-        """Add a component, as `@R.register()`, `@R.register` or `R.register(obj)`, and return it.
+    def register(
+        self, obj: Any = None, named: Any = None, *, name: str | None = None, built_in: bool = False
+    ) -> Any:
+        """Add a component, as `@R.register()`, `@R.register("name")` or `R.register(obj)`, and return it.
 
         Args:
-            obj: A class, or a function that builds the component.
+            obj: A class, or a function that builds the component; or its name.
+            named: The class or function, after its name: `R.register("name", named)`.
             name: What a config calls it; by default its `__name__`.
             built_in: For uniloader's own classes, which promise what `Traits.is_built_in` says.
         """
+        if isinstance(obj, str):
+            obj, name = named, obj
+        elif named is not None:
+            raise ConfigError(f'The name comes first. Write {self.name}.register("name", component).')
         if obj is None:
             return lambda decorated: self.register(decorated, name=name, built_in=built_in)
         name = name or obj.__name__
@@ -46,9 +54,14 @@ class Registry(FvcoreRegistry):
         if table.setdefault(name, obj) is not obj:
             raise ConfigError(
                 f"{name} is registered twice in {self.name}, by {table[name].__module__} and by "
-                f"{obj.__module__}. Rename one, or use register(name=...)."
+                f"{obj.__module__}. Rename one with register(name=...), or remove(name) the first."
             )
         return obj
+
+    def remove(self, name: str) -> None:
+        """Forget a user's component, so that its name can be registered again, as in a notebook."""
+        if self._obj_map.pop(name, None) is None:
+            raise _UnknownNameError(f"{self.name} has no {name} of yours. {suggest(name, self._obj_map)}")
 
     def register_family(self, prefix: str, lookup: Callable[[str], Any]) -> None:
         """Let `lookup("Name")` answer for every `prefix.Name`."""
@@ -85,13 +98,57 @@ class Registry(FvcoreRegistry):
     __str__ = __repr__
 
 
+class DatasetRegistry(Registry):
+    """A `Registry` that also takes datasets as detectron2's `DatasetCatalog` does.
+
+    Attributes:
+        thing_classes: For each dataset that was registered in that way, its class names, if any.
+    """
+
+    def __init__(self, name: str, package: str | None = None) -> None:
+        super().__init__(name, package)
+        self.thing_classes: dict[str, Sequence[str]] = {}
+
+    def register(
+        self,
+        obj: Any = None,
+        named: Any = None,
+        *,
+        name: str | None = None,
+        built_in: bool = False,
+        thing_classes: Sequence[str] | None = None,
+    ) -> Any:
+        """Add a dataset, as any component or as `DATASETS.register("name", function)`, and return it.
+
+        Args:
+            obj, name, built_in: As for `Registry.register`.
+            named: A function that returns a list of dicts or any map-style dataset; or the dataset itself.
+            thing_classes: The names of the class ids in its items, which start at 0.
+        """
+        if not isinstance(obj, str):
+            if thing_classes is not None:
+                raise ConfigError('thing_classes needs the name first: DATASETS.register("name", ...).')
+            return super().register(obj, named, name=name, built_in=built_in)
+        if named is None:
+            return functools.partial(self.register, obj, thing_classes=thing_classes)
+        if isinstance(thing_classes, str | set | frozenset | Mapping):
+            raise ConfigError(f"thing_classes of {obj} is no list. List the names in the order of their ids.")
+        super().register(obj, named if callable(named) else lambda: named)
+        self.thing_classes[obj] = () if thing_classes is None else tuple(thing_classes)
+        return named
+
+    def remove(self, name: str) -> None:
+        super().remove(name)
+        self.thing_classes.pop(name, None)
+
+
 class _UnknownNameError(ConfigError, KeyError):
     """Also a KeyError, which is what code written for fvcore's registry catches."""
 
     __str__ = Exception.__str__
 
 
-DATASETS = Registry("DATASETS", "uniloader.datasets", ("__len__", "__getitem__"))
+DATASETS = DatasetRegistry("DATASETS", "uniloader.datasets")
 """The formats, which `TRAIN`, `TEST` and `DATASETS` name."""
 SAMPLERS = Registry("SAMPLERS", "uniloader.samplers", ("__len__", "order"))
 """The orders that a task's `SAMPLER` names."""

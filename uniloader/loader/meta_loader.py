@@ -209,7 +209,9 @@ class MetaLoader(SteadyIterator[tuple[int, int], tuple[str, Any]]):
         unsent = slice(self._segments_sent, None)
         if comm.is_main_process():
             news = schedule.block_at(step), schedule.segments[unsent], schedule.decided, schedule.seed
-        block, schedule.segments[unsent], schedule.decided, schedule.seed = comm.broadcast(news)
+            news += (self._source.shared_data(),)
+        block, schedule.segments[unsent], schedule.decided, schedule.seed, data = comm.broadcast(news)
+        self._source.require_shared_data(data)
         self._segments_sent = len(schedule.segments)
         return block
 

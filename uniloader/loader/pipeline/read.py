@@ -50,7 +50,7 @@ class Read(Stage):
         if self.may_draw:
             seed_globals(hash_key("record", item.key))
         record = reading(self.dataset.component.__getitem__, item.index)
-        if not isinstance(record, Record):
+        if not isinstance(record, Record):  # from a subclass of a built-in format, which is not adapted
             raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
         item.record = record
         if record.has_lists:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from uniloader.loader.pipeline.collate import HostBatch
+from uniloader.loader.pipeline.fingerprint import same_data
 from uniloader.loader.workers.request import Request, Skip
 from uniloader.structures import Dataset
 from uniloader.utils import comm
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, DataError
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,20 @@ class BatchSource(ABC):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Check, and take on, the entries of the tasks that are in both."""
+
+    def shared_data(self) -> dict[str, Any]:
+        """Return what tells apart the data of the tasks, where ranks may differ in it by mistake."""
+        return {}
+
+    def require_shared_data(self, of_rank_0: Mapping[str, Any]) -> None:
+        """Raise if this rank's `shared_data` is not that of rank 0."""
+        for task, own in self.shared_data().items():
+            if task in of_rank_0 and not same_data(of_rank_0[task], own):
+                raise DataError(
+                    f"task {task}: rank {comm.get_rank()} has other records than rank 0, or another order, "
+                    "so samples would be repeated and missed. Make the data alike in every process: sort "
+                    "what comes from a set or os.listdir, and give random_split a seeded generator."
+                )
 
     @abstractmethod
     def close(self) -> None:

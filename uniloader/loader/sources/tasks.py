@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uniloader.config.components import located
+from uniloader.datasets.own.adapt import is_listed_anew
 from uniloader.loader.pipeline.collate import HostBatch
 from uniloader.loader.pipeline.device import DeviceStage
 from uniloader.loader.pipeline.fingerprint import FingerprintRequest, same_data
@@ -151,6 +152,11 @@ class TaskSource(BatchSource):
                 logger.warning(
                     "Task %s %s on in another order: %s.", name, verb, next(iter(changes.values()))
                 )
+
+    def shared_data(self) -> dict[str, Any]:
+        return {
+            name: data for name, data in self._fingerprints.items() if is_listed_anew(self.datasets[name])
+        }
 
     def close(self) -> None:
         self.pool.close()

@@ -1,0 +1,77 @@
+"""The `annotations` of detectron2's dicts, read as `CocoInstances` reads those of a file."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from uniloader.datasets.regions.base import Size, box_columns, common_fields
+from uniloader.datasets.regions.coco_boxes import BoxReader
+from uniloader.utils.errors import DataError
+
+_MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")  # BoxMode, by value
+_USED = frozenset({"bbox", "bbox_mode", "category_id", "id", "iscrowd"})
+
+
+def read_annotations(
+    annotations: Any, size: Size | None, where: str
+) -> tuple[Any, list[Any] | None, dict[str, Any]]:
+    """Return an image's xyxy boxes, their `category_id`s as given, and its record's `extra`.
+
+    The first two are None where no annotation has them.
+    """
+    if not isinstance(annotations, list | tuple) or not all(isinstance(a, Mapping) for a in annotations):
+        raise DataError(
+            f'{where}: "annotations" is {annotations!r:.60}. Give a list with a dict for each object.'
+        )
+    ids = [str(entry.get("id", number)) for number, entry in enumerate(annotations)]
+    extra: dict[str, Any] = {
+        "annotation_ids": ids,
+        "is_crowd": [bool(entry.get("iscrowd")) for entry in annotations],
+    }
+    if any(rest := [{key: entry[key] for key in entry if key not in _USED} for entry in annotations]):
+        extra["annotations"] = rest
+    categories = _each(annotations, "category_id", where)
+    if _each(annotations, "bbox", where) is None:
+        return None, categories, extra
+    reader = BoxReader(where, None)
+    corners = [_corners(entry, size, reader, f"{where}, box {ids[n]}") for n, entry in enumerate(annotations)]
+    fields = common_fields({"key": "", **box_columns(corners, size, ids, where)}, **extra)
+    return fields["boxes"], categories, fields["extra"]
+
+
+def _each(annotations: Sequence[Mapping[str, Any]], key: str, where: str) -> list[Any] | None:
+    values = [entry[key] for entry in annotations if entry.get(key) is not None]
+    if 0 < len(values) < len(annotations):
+        raise DataError(f'{where}: only some of its annotations have a "{key}". Give it to all of them.')
+    return values if len(values) == len(annotations) else None
+
+
+def _corners(entry: Mapping[str, Any], size: Size | None, reader: BoxReader, where: str) -> Sequence[float]:
+    mode = _mode(entry.get("bbox_mode"), where)
+    count = 5 if mode == "XYWHA_ABS" else 4
+    try:
+        box = np.asarray(entry["bbox"], np.float64).reshape(count)
+    except (TypeError, ValueError):
+        raise DataError(
+            f'{where}: a "bbox" in {mode} is {count} numbers, not {entry["bbox"]!r:.60}. Fix it, or its mode.'
+        ) from None
+    if mode.endswith("_REL"):
+        if size is None:
+            raise DataError(
+                f'{where}: it is in {mode}, so its dict needs a "height" and a "width". Add them.'
+            )
+        box, mode = box * (size[::-1] * 2), mode.replace("_REL", "_ABS")
+    return reader.read({"bbox": box.tolist(), "bbox_mode": _MODES.index(mode)}, where)
+
+
+def _mode(given: Any, where: str) -> str:
+    name = given.name if isinstance(given, Enum) else str(given).rpartition(".")[2].upper()
+    if isinstance(given, int | np.integer) and 0 <= given < len(_MODES):
+        return _MODES[given]
+    if name not in _MODES:
+        raise DataError(
+            f'{where}: its "bbox_mode" is {given!r}. Give a BoxMode, such as 0 (XYXY_ABS) or 1 (XYWH_ABS).'
+        )
+    return name
