@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
+from uniloader.modeling.contrastive import Pairs
 from uniloader.modeling.encoders import Encoders
-from uniloader.modeling.gather import gather_rows
 from uniloader.modeling.image_encoder import masked_mean
 from uniloader.structures import Batch
-from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 
 _MAX_SCALE = 100.0
@@ -41,21 +40,9 @@ class RetrievalHead(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Return `loss_retrieval`, summed over this rank's pairs, with their count."""
-        own, groups = torch.stack([self.embed_images(batch), self.embed_texts(batch)], 1), batch["group_ids"]
-        every, every_group, first = own, groups, 0
-        if self.gather:
-            every, every_group = gather_rows(own), gather_rows(groups)
-            first = comm.get_rank() * len(own)
-        partners = first + torch.arange(len(own), device=own.device)
-        others = partners[:, None] != torch.arange(len(every), device=own.device)
-        no_negatives = others & (groups[:, None] == every_group)
+        pairs = Pairs(self.embed_images(batch), self.embed_texts(batch), batch["group_ids"], self.gather)
         scale = self.log_scale.float().exp().clamp(max=_MAX_SCALE)
-        loss = own.new_zeros(())
-        for query, key in ((0, 1), (1, 0)):
-            logits = scale * (own[:, query] @ every[:, key].T).float()
-            logits = logits.masked_fill(no_negatives, -torch.inf)
-            loss = loss + functional.cross_entropy(logits, partners, reduction="sum") / 2
-        return {"loss_retrieval": (loss, len(own))}
+        return {"loss_retrieval": (pairs.softmax_loss(scale), len(batch["group_ids"]))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """Return the `image_embeddings` and `text_embeddings`, as unit vectors."""
