@@ -6,18 +6,15 @@ from uniloader.config import CfgNode
 from uniloader.config.arguments import load_config
 from uniloader.engine import startup
 from uniloader.engine.checkpoint import earlier_runs
-from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.distributed.parallel import unwrapped
 from uniloader.engine.distributed.restarts import is_restart
 from uniloader.engine.reporting.exclusions import with_kept_exclusions
 from uniloader.engine.reporting.terminal import Results, show_results
-from uniloader.engine.scoring_checks import refuse_untrained, require_predict
+from uniloader.engine.restore import load_to_score
+from uniloader.engine.scoring_checks import require_predict
 from uniloader.engine.trainer import DefaultTrainer
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
-from uniloader.utils.logs import get_logger
-
-logger = get_logger(__name__)
 
 
 def run_config(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> Results:
@@ -85,15 +82,7 @@ def evaluate_only(trainer: type[DefaultTrainer], cfg: CfgNode, resume: bool = Fa
         raise ConfigError.at(cfg.place("TASKS"), "no task has a test set. Add TEST: {val: my_data} to one.")
     model = trainer.build_parallel_model(cfg)
     require_predict(unwrapped(model), test_sets[0][0])
-    checkpointer = Checkpointer(model, str(startup.output_dir(cfg)), tasks=cfg.TASKS)
-    weights, rest = cfg.MODEL.get("WEIGHTS"), {}
-    if comm.broadcast(checkpointer.has_checkpoint()) and (resume or not weights):
-        rest = checkpointer.resume()
-    elif weights:
-        rest = startup.load_weights(cfg, checkpointer)
-    else:
-        logger.warning("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is untrained.")
-    refuse_untrained(unwrapped(model), checkpointer.left_out, checkpointer.loaded, rest.get("tasks"))
+    load_to_score(cfg, model, resume)
     results = trainer.test(cfg, model)
     if comm.is_main_process():
         show_results(results)

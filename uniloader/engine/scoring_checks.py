@@ -44,8 +44,9 @@ def rehearse(
 ) -> None:
     """Take each test set's first batch through a copy of the model and an evaluator. Call it on every rank.
 
-    A copy, as `predict` may cache what the untrained weights give, or change buffers. A model that cannot
-    be copied, such as a sharded one, is only required to have the method.
+    A copy, as `predict` may cache what the untrained weights give, or change buffers. It shares the
+    frozen weights, and so needs less memory than training will. A model that cannot be copied, such as a
+    sharded one, is only required to have the method.
 
     Args:
         cfg: The run's config.
@@ -58,7 +59,7 @@ def rehearse(
     test_sets = startup.all_test_sets(cfg)
     require_predict(model, test_sets[0][0])
     try:
-        model = copy.deepcopy(model)
+        model = copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
     except Exception as error:  # anything, from a lock among its attributes to a full GPU
         logger.info("The model cannot be copied, so its first prediction comes after training: %r", error)
         model = None
@@ -97,7 +98,7 @@ def refuse_untrained(model: Any, left_out: Collection[str], file: Path | None, i
     Args:
         model: Without its DDP wrapper. All ranks must predict equally often.
         left_out: The names of the weights that were not loaded. Frozen ones come with the model.
-        file, its_tasks: The checkpoint, and its entry `tasks`.
+        file, its_tasks: The checkpoint, and its entry `tasks`; None for a model as it is published.
     """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     loaded = {id(parameters[name]) for name in parameters.keys() - set(left_out)}
@@ -110,10 +111,11 @@ def refuse_untrained(model: Any, left_out: Collection[str], file: Path | None, i
         with _Uses({id(p): name for name, p in model.named_parameters() if name in lacking}) as uses:
             outputs = predict(task, batch)
         if used := sorted(set().union(*comm.all_gather(uses.found))):
+            fix = f"Use the MODEL and the task names{tasks} that it was trained with"
             raise ConfigError(
-                f"{file} lacks weights that the task {task} needs, or has them in other shapes: "
-                f"{', '.join(used[:3])}{' and more' if used[3:] else ''}. Its scores would be those of "
-                f"an untrained model. Use the MODEL and the task names{tasks} that it was trained with, "
+                f"{file or 'the published model'} lacks weights that the task {task} needs, or has them in "
+                f"other shapes: {', '.join(used[:3])}{' and more' if used[3:] else ''}. Its scores would be "
+                f"those of an untrained model. {fix if file else 'Train them first, give MODEL.WEIGHTS'}, "
                 f"{_or_drop(task)}"
             )
         return outputs

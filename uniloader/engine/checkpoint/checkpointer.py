@@ -15,6 +15,7 @@ from uniloader.engine.checkpoint.base import (
     on_main_rank,
     remove,
 )
+from uniloader.engine.checkpoint.base_model import BASE_MODEL, given_by_base, without_base
 from uniloader.engine.checkpoint.newest import RESUMABLE_NAME, CheckpointFolder
 from uniloader.engine.checkpoint.sharded_folder import ShardedFolder
 from uniloader.engine.checkpoint.torch_file import TorchFile
@@ -39,6 +40,7 @@ class Checkpointer(FvcoreCheckpointer):
     """Saves and loads a model and whatever else a run needs to resume. Call its methods on every rank.
 
     It is fvcore's checkpointer, made atomic, and strict when it resumes. What it loads is verified first.
+    Of a model that loads published weights by itself, the frozen ones are saved only as checksums.
 
     Args:
         model: The model, which may be wrapped by DDP or sharded by FSDP.
@@ -50,6 +52,7 @@ class Checkpointer(FvcoreCheckpointer):
     Attributes:
         loaded: The checkpoint that was loaded last, if any.
         left_out: The names of the model's weights that it lacked, or had in another shape.
+        passed_over: The names of its weights that the model did not take.
     """
 
     def __init__(
@@ -66,11 +69,13 @@ class Checkpointer(FvcoreCheckpointer):
         self._read_ahead: dict[str, dict[str, Any]] = {}
         self.loaded: Path | None = None
         self.left_out: list[str] = []
+        self.passed_over: list[str] = []
 
     def save(self, name: str, tag_as_last: bool = True, **extra: Any) -> None:
         """Write the checkpoint `name`, with `extra` entries. With `tag_as_last`, a resume starts from it."""
         content = {"version": CHECKPOINT_VERSION, "tasks": self._tasks, "model": self.model.state_dict()}
         content[LOWER_CASE] = {}
+        content.update(without_base(self.model, content["model"], self._optimizer))
         if self._optimizer is not None:
             states = self._optimizer.state
             updated = {n: p for n, p in self.model.named_parameters() if p in states}
@@ -127,7 +132,8 @@ class Checkpointer(FvcoreCheckpointer):
         version, resuming = content.get("version"), checkpointables is None
         if "tasks" in content and isinstance(version, int) and version > CHECKPOINT_VERSION:
             raise ConfigError(f"{path} has the later version {version}. Upgrade uniloader.")
-        self._load_weights(content.pop("model"), path, resuming, content.get("tasks") == self._tasks)
+        kept = given_by_base(self.model, content.pop(BASE_MODEL, None), path, resuming)
+        self._load_weights(content.pop("model"), kept, path, resuming, content.get("tasks") == self._tasks)
         if self._optimizer is not None and "optimizer_kind" in content and resuming:
             self._load_optimizer(self._optimizer, content, path)
         for key in self.checkpointables if checkpointables is None else checkpointables:
@@ -197,8 +203,10 @@ class Checkpointer(FvcoreCheckpointer):
             raise DamagedCheckpoint(f"{path} was saved with weights that are not finite, such as {name}.")
         return content
 
-    def _load_weights(self, saved: dict[str, Any], path: str, resuming: bool, same_tasks: bool) -> None:
-        current = self.model.state_dict()
+    def _load_weights(
+        self, saved: dict[str, Any], kept: Collection[str], path: str, resuming: bool, same_tasks: bool
+    ) -> None:
+        current = {n: value for n, value in self.model.state_dict().items() if n in saved or n not in kept}
         misfits = [name for name in saved if name in current and _shape(saved[name]) != _shape(current[name])]
         problems = {
             "have other shapes": misfits,
@@ -222,6 +230,7 @@ class Checkpointer(FvcoreCheckpointer):
             if names:
                 logger.warning("%s; these are passed over.", report)
         self.left_out = [name for name in current if name not in fitting]
+        self.passed_over = [name for name in saved if name not in fitting]
         self.model.load_state_dict(fitting, strict=False)
 
     def _load_optimizer(self, optimizer: torch.optim.Optimizer, content: dict[str, Any], path: str) -> None:

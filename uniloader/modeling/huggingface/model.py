@@ -1,0 +1,285 @@
+"""A model of transformers, with the `Model` contract."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from uniloader.config import MODELS, CfgNode
+from uniloader.config.components import hub_name_or_path, located
+from uniloader.config.conversion import convert
+from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.modeling.huggingface import loading, tuning
+from uniloader.modeling.huggingface.caption import CaptionObjective
+from uniloader.modeling.huggingface.classification import ClassificationObjective
+from uniloader.modeling.huggingface.loading import hub_options
+from uniloader.modeling.huggingface.masked_lm import MaskedLMObjective
+from uniloader.modeling.huggingface.objective import Losses, Objective
+from uniloader.modeling.huggingface.retrieval import RetrievalObjective
+from uniloader.modeling.huggingface.zero_shot import ZeroShotObjective
+from uniloader.structures import Batch
+from uniloader.tasks.processed import ProcessedTask
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "Caption": CaptionObjective,
+    "Classification": ClassificationObjective,
+    "MaskedLM": MaskedLMObjective,
+    "Retrieval": RetrievalObjective,
+}
+"""By the `objective` of a task."""
+
+
+@MODELS.register(built_in=True)
+class HuggingFaceModel(nn.Module):
+    """The model of transformers at `path`, a hub name or a folder. The tasks choose its `Auto` class.
+
+    It serves `Retrieval`, `Caption`, `MaskedLM` and `Classification`, and gives them its processor.
+
+    Args:
+        freeze: The modules that do not train and get no LoRA, by their whole names in transformers.
+        lora: The options of peft's `LoraConfig`. Only the LoRA, a new head and added tokens then train.
+        dtype: That of the weights; `auto` takes the files'. LoRA's own are float32.
+        gradient_checkpointing: Compute activations again in the backward pass, to save memory.
+        add_tokens: New tokens for the tokenizer, which get new embeddings.
+        options: Further arguments of `from_pretrained`, such as `attn_implementation`.
+
+    Attributes:
+        model: The model of transformers, with any LoRA layers inside it.
+    """
+
+    def __init__(
+        self,
+        root_cfg: CfgNode,
+        path: str,
+        freeze: Sequence[str] | str = (),
+        lora: dict[str, Any] | None = None,
+        dtype: Literal["float32", "bfloat16", "float16", "auto"] = "float32",
+        gradient_checkpointing: bool = False,
+        add_tokens: Sequence[str] = (),
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        place, run = root_cfg.MODEL.place, RunSetup(root_cfg, comm.current_topology())
+        setups = {name: run.task(name, for_model=True) for name in root_cfg.TASKS}
+        self._objectives = {name: _objective_of(setup) for name, setup in setups.items()}
+        options = _arguments(options)
+        options.setdefault("dtype", options.pop("torch_dtype", dtype))
+        with located(place("PATH")):
+            self.model, new, self._is_as_published = loading.load(
+                hub_name_or_path(root_cfg, path), self._objectives, options
+            )
+        checksums = {n: loading.checksum(p) for n, p in self.model.named_parameters() if n not in new}
+        whole = {name.rpartition(".")[0] for name in new} - {""}
+        for name, objective in self._objectives.items():
+            with located(setups[name].cfg.place("TYPE")):
+                whole.update(objective.prepare(self.model, new))
+        with located(place("ADD_TOKENS")):
+            token_ids = _added_token_ids(self._objectives, add_tokens)
+            tokens = tuning.make_room(self.model, token_ids) if token_ids else {}
+        self._is_as_published &= not tokens
+        frozen = [prefix.removesuffix(".") for prefix in ([freeze] if isinstance(freeze, str) else freeze)]
+        with located(place("FREEZE")):
+            tuning.freeze(self.model, frozen)
+        adapted = None
+        if lora is not None:
+            with located(place("LORA")):
+                adapted = tuning.add_lora(self.model, _arguments(lora), frozen, whole, tokens)
+            adapted.peft_config["default"].revision = options.get("revision")
+        # Not a child module, so that LoRA adds no prefix to the names of the weights.
+        self.__dict__["_adapted"] = adapted
+        self._take_stock(checksums, new)
+        self._require_trainable(new, tokens, place("FREEZE"))
+        if gradient_checkpointing:
+            with located(place("GRADIENT_CHECKPOINTING")):
+                _checkpoint_activations(self.model)
+        self._scalars = [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]
+        self._reshape_scalars((1,))  # FSDP shards no scalars
+        self._dtype, self._has_trained = self.model.dtype, False
+        self.register_load_state_dict_pre_hook(HuggingFaceModel._before_loading)
+        self.train()
+
+    @classmethod
+    def default_processor(cls, cfg: CfgNode) -> dict[str, Any]:
+        """Return the options of the model's own `PROCESSOR`, from the same files as the model."""
+        model = cfg.MODEL
+        options = _arguments(convert(model.get("OPTIONS"), dict[str, Any] | None, model.place("OPTIONS")))
+        tokens = convert(model.get("ADD_TOKENS") or [], list[str], model.place("ADD_TOKENS"))
+        return {"PATH": model.PATH, "OPTIONS": hub_options(options), "ADD_TOKENS": tokens}
+
+    def forward(self, task_name: str, batch: Batch) -> Losses:
+        """The task's losses, each as (sum, count) over this batch."""
+        if not self._has_trained:
+            self._check_precision()
+            self._has_trained = True
+        self._forget()
+        return self._objective(task_name).losses(self._network, self._in_own_dtype(batch))
+
+    @torch.no_grad()
+    def predict(self, task_name: str, batch: Batch) -> dict[str, Any]:
+        """What the task's evaluator scores."""
+        return self._objective(task_name).predict(self._network, self._in_own_dtype(batch))
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep the statistics of frozen batch norms as they are. Returns the model."""
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, _BatchNorm) and module.affine and not module.weight.requires_grad:
+                module.eval()
+        self._forget()
+        return self
+
+    def export_pretrained(self, folder: Path, merge_lora: bool = False) -> str:
+        """Write what `from_pretrained` loads into `folder`, and return what that is. It uses the model up.
+
+        LoRA is written as an adapter, unless `merge_lora` or the base model is no longer the published one.
+        """
+        parameters = self.named_parameters()
+        is_intact = self._is_as_published and all(
+            p.requires_grad or n in self.base_weights for n, p in parameters
+        )
+        self._reshape_scalars(())
+        for objective in reversed(self._objectives.values()):  # the first task's settings win
+            objective.before_export(self.model)
+        if self._adapted is None:
+            self.model.save_pretrained(folder)
+            written = "the whole model"
+        elif is_intact and not merge_lora:
+            self._adapted.save_pretrained(folder, save_embedding_layers=False)
+            if self.model.can_generate():
+                self.model.generation_config.save_pretrained(folder)
+            written = f"a LoRA adapter for {self.model.name_or_path}"
+        else:
+            self._adapted.merge_and_unload().save_pretrained(folder)
+            why = (
+                "" if merge_lora else " (an adapter alone would not load, as the base model has changed too)"
+            )
+            written = f"the whole model with its LoRA merged in{why}"
+        (task, first), *others = self._objectives.items()
+        first.task.processor.save(folder)
+        is_shared = all(other.task.processor is first.task.processor for _, other in others)
+        return f"{written}, and {'its processor' if is_shared else f'the processor of the task {task}'}"
+
+    @property
+    def _network(self) -> Any:
+        return self.model if self._adapted is None else self._adapted
+
+    def _objective(self, task_name: str) -> Objective:
+        if task_name not in self._objectives:
+            raise ConfigError(f"the model has no task {task_name}. {suggest(task_name, self._objectives)}")
+        return self._objectives[task_name]
+
+    def _in_own_dtype(self, batch: Batch) -> Batch:
+        inputs = batch["inputs"]
+        floats = [
+            name for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()
+        ]
+        return {**batch, "inputs": {**inputs, **{name: inputs[name].to(self._dtype) for name in floats}}}
+
+    def _forget(self) -> None:
+        for objective in self._objectives.values():
+            objective.forget()
+
+    def _before_loading(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        """A weight that a checkpoint has given must be in the later ones too, even if it is frozen now."""
+        for name in state:
+            self.base_weights.pop(name.removeprefix(prefix), None)
+        self._forget()
+
+    def _take_stock(self, checksums: Mapping[str, str], new: set[str]) -> None:
+        """Fill in the model's traits, given the published weights' `checksums` and the `new` ones' names."""
+        config = self._adapted and self._adapted.peft_config["default"]
+        alters_base = config and config.init_lora_weights not in (True, False, "gaussian")  # as PiSSA does
+        self.base_weights: dict[str, str] = {}
+        self.new_weights: list[str] = []
+        by_weight = {id(p): checksums[n] for n, p in self._published_names() if n in checksums}
+        for name, parameter in self.named_parameters(remove_duplicate=False):
+            if id(parameter) in by_weight and not (alters_base and ".base_layer." in name):
+                self.base_weights[name] = by_weight[id(parameter)]
+            elif ".original_module." in name:  # peft trains a copy of a new module, and never uses this one
+                self.base_weights[name] = ""
+            elif tuning.published_name(name).removeprefix("model.") in new:
+                self.new_weights.append(name)
+        scaling = ("lora_alpha", "alpha_pattern", "use_rslora") if config else ()
+        self.weight_settings = {f"MODEL.LORA.{name.upper()}": getattr(config, name) for name in scaling}
+        if added := next(iter(self._objectives.values())).task.processor.add_tokens:
+            self.weight_settings["MODEL.ADD_TOKENS"] = list(added)
+        if any(isinstance(objective, ClassificationObjective) for objective in self._objectives.values()):
+            self.weight_settings["the classes"] = list(self.model.config.id2label.values())
+
+    def _published_names(self) -> list[tuple[str, nn.Parameter]]:
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        return [(tuning.published_name(name), parameter) for name, parameter in parameters]
+
+    def _require_trainable(self, new: set[str], tokens: Mapping[str, list[int]], place: str) -> None:
+        trains = [name for name, parameter in self._published_names() if parameter.requires_grad]
+        stuck = sorted(new.difference(trains))
+        stuck += [layer for layer in tokens if not any(name.startswith(f"{layer}.") for name in trains)]
+        if stuck:
+            raise ConfigError.at(
+                place, f"{loading.examples(stuck)} would stay random, being new but frozen. Freeze less."
+            )
+        if (new or tokens) and comm.is_main_process():
+            parts = sorted(new) + ["the embeddings of the added tokens"] * bool(tokens)
+            logger.warning(
+                "%s lacks %s. These are random until training or a checkpoint sets them.",
+                self.model.name_or_path,
+                loading.examples(parts),
+            )
+
+    def _reshape_scalars(self, shape: tuple[int, ...]) -> None:
+        for parameter in map(self.model.get_parameter, self._scalars):
+            parameter.data = parameter.data.reshape(shape)
+
+    def _check_precision(self) -> None:
+        trained = {parameter.dtype for parameter in self.parameters() if parameter.requires_grad}
+        advice = "For mixed precision, leave MODEL.DTYPE at float32 and set SOLVER.PRECISION."
+        if torch.float16 in trained:
+            raise ConfigError(f"weights of float16 cannot be trained, as their updates underflow. {advice}")
+        if torch.bfloat16 in trained and comm.is_main_process():
+            logger.warning("Weights of bfloat16 are trained, which rounds small updates away. %s", advice)
+
+
+def _arguments(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Keyword arguments of a library, which a config may spell in capitals."""
+    return {name.lower(): value for name, value in CfgNode(dict(options or {})).to_dict().items()}
+
+
+def _objective_of(setup: TaskSetup) -> Objective:
+    task = setup.task
+    if not isinstance(task, ProcessedTask) or task.objective not in OBJECTIVES:
+        raise ConfigError.at(
+            setup.cfg.place("TYPE"),
+            f"HuggingFaceModel cannot serve the task {setup.name}, a {type(task).__name__}. "
+            f"It serves {', '.join(OBJECTIVES)}. Choose one of these, or another MODEL.",
+        )
+    if setup.cfg.HEAD is not None:
+        raise ConfigError.at(setup.cfg.place("HEAD"), "a HuggingFaceModel has its own head. Remove this one.")
+    is_zero_shot = task.objective == "Classification" and task.zero_shot  # type: ignore[attr-defined]
+    return (ZeroShotObjective if is_zero_shot else OBJECTIVES[task.objective])(task)
+
+
+def _added_token_ids(objectives: Mapping[str, Objective], tokens: Sequence[str]) -> list[int]:
+    """The ids of the tokens that the tasks' processors have added, which must be the same for all."""
+    processors = [objective.task.processor for objective in objectives.values()]
+    added = {tuple(processor.add_tokens) for processor in processors}
+    if len(added) > 1 or not set(tokens) <= set(processors[0].add_tokens):
+        raise ConfigError("a PROCESSOR adds other tokens than the model. Give ADD_TOKENS only under MODEL.")
+    return [processors[0].own_tokenizer.convert_tokens_to_ids(token) for token in added.pop()]
+
+
+def _checkpoint_activations(network: Any) -> None:
+    if not network.supports_gradient_checkpointing:
+        raise ConfigError(f"{type(network).__name__} does not support it. Set it to false.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # the earliest transformers 5 lacks its new name
+        # The reentrant kind gives a LoRA on frozen inputs no gradient, and DDP cannot follow it.
+        network.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,0 +1,122 @@
+"""Choosing what trains: frozen parts, LoRA, and the embeddings of added tokens."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from uniloader.utils.errors import ConfigError, nearest, suggest
+from uniloader.utils.extras import import_extra
+
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.)")
+
+
+def freeze(network: Any, prefixes: Sequence[str]) -> None:
+    """Stop the training of the modules and parameters of these names, each of which must exist."""
+    parameters = dict(network.named_parameters(remove_duplicate=False))
+    for prefix in prefixes:
+        if not (matched := [p for name, p in parameters.items() if f"{name}.".startswith(f"{prefix}.")]):
+            modules = [name for name, _ in network.named_modules() if name]
+            whole = next((name for name in modules if name.endswith(f".{prefix}")), None)
+            alike = (name for name in modules if name.count(".") <= max(1, prefix.count(".")))
+            hint = f"Did you mean {whole}?" if whole else suggest(prefix, alike)
+            raise ConfigError(f"{type(network).__name__} has no weights under {prefix}. {hint}")
+        for parameter in matched:
+            parameter.requires_grad_(False)
+
+
+def make_room(network: Any, token_ids: Sequence[int]) -> dict[str, list[int]]:
+    """Let the embeddings grow to hold `token_ids`. Return those to train, by the name of each layer."""
+    text = getattr(network, "text_model", network)  # a dual encoder cannot resize itself
+    try:
+        if max(token_ids) >= (rows := text.get_input_embeddings().num_embeddings):
+            text.resize_token_embeddings(max(token_ids) + 1)
+    except (NotImplementedError, AttributeError) as error:
+        raise ConfigError(
+            f"transformers cannot resize the embeddings of {type(network).__name__} ({error}). "
+            "Remove ADD_TOKENS."
+        ) from error
+    inputs, outputs = text.get_input_embeddings(), text.get_output_embeddings()
+    layers = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
+    ids = sorted({*token_ids, *range(rows, inputs.num_embeddings)})
+    return {name: ids for name, module in network.named_modules() if module in layers}
+
+
+def add_lora(
+    network: Any,
+    options: Mapping[str, Any],
+    frozen: Sequence[str],
+    whole: Collection[str],
+    tokens: Mapping[str, list[int]],
+) -> Any:
+    """Put peft's layers into `network`, freeze the rest of it, and return peft's model around it.
+
+    Args:
+        options: Those of `LoraConfig`.
+        frozen: The names of modules that get no LoRA.
+        whole: The names of modules that train in full.
+        tokens: What `make_room` returned.
+    """
+    peft = import_extra("peft", "peft", "MODEL.LORA")
+    known = [field.name for field in dataclasses.fields(peft.LoraConfig) if field.init]
+    for name in options.keys() - set(known):
+        near = f"lora_{name}" if f"lora_{name}" in known else "r" if name == "rank" else nearest(name, known)
+        hint = f"Did you mean {near.upper()}?" if near else "See its documentation."
+        raise ConfigError(f"peft's LoraConfig has no option {name.upper()}. {hint}")
+    options = dict(options)
+    saved = _listed(options.get("modules_to_save"))
+    targets = options.get("target_modules")
+    _require_matches(network, "MODULES_TO_SAVE", saved, frozen)
+    _require_matches(network, "TARGET_MODULES", () if isinstance(targets, str) else targets or (), frozen)
+    if isinstance(targets, str) and targets.isidentifier():  # peft would take it for a pattern of whole names
+        options["target_modules"] = [targets]
+    options["modules_to_save"] = saved = [
+        *saved,
+        *(name for name in sorted(whole) if not _named(name, saved)),
+    ]
+    if rows := {layer: ids for layer, ids in tokens.items() if not _named(layer, saved)}:
+        options.setdefault("trainable_token_indices", rows)
+    if frozen:
+        excluded = options.get("exclude_modules") or ()
+        patterns = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(n)}" for n in excluded]
+        options["exclude_modules"] = "|".join([*patterns, *(rf"{re.escape(n)}(\..*)?" for n in frozen)])
+    try:
+        return peft.get_peft_model(network, peft.LoraConfig(**{**options, "modules_to_save": saved or None}))
+    except (ValueError, TypeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"peft refuses it ({reason}). The model's linear layers are {', '.join(_linear_layers(network))}."
+        ) from error
+
+
+def published_name(name: str) -> str:
+    """Return a parameter's name as it was before peft wrapped its module."""
+    return _WRAPPERS.sub("", name)
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _named(module: str, endings: Sequence[str]) -> bool:
+    return any(f".{module}".endswith(f".{ending}") for ending in endings)
+
+
+def _require_matches(network: Any, key: str, endings: Sequence[str], frozen: Sequence[str]) -> None:
+    """peft objects only if no target at all matches, and so passes over a misspelt one."""
+    for ending in endings:
+        found = [name for name, _ in network.named_modules() if _named(name, [str(ending)])]
+        if not found:
+            hint = suggest(str(ending), _linear_layers(network))
+            raise ConfigError(f"{key} has {ending}, but {type(network).__name__} has no such module. {hint}")
+        if all(any(f"{name}.".startswith(f"{prefix}.") for prefix in frozen) for name in found):
+            raise ConfigError(
+                f"{key} has {ending}, but FREEZE covers every such module. Drop one of the two."
+            )
+
+
+def _linear_layers(network: Any) -> list[str]:
+    layers = (
+        name for name, m in network.named_modules() if type(m).__name__.startswith(("Linear", "Conv1D"))
+    )
+    return sorted({name.rpartition(".")[2] for name in layers})
