@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from uniloader.config.defaults import built_in_defaults
 from uniloader.config.live import Live, listed, live_objects
 from uniloader.config.tasks import task_configs
 from uniloader.config.yaml_io import ADDED_KEYS
+from uniloader.datasets.regions.base import BACKGROUND
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.checkpoint.tokenisation import keep_tokenisation
 from uniloader.engine.reporting.exclusions import keep_exclusions
@@ -29,7 +31,7 @@ from uniloader.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-_VOCABULARY_VERSION = 1
+VOCABULARY_VERSION = 1
 _OF_LIVE_OBJECTS = (
     "# This file cannot restore the live objects that Python set. It only names each of them.\n"
 )
@@ -126,10 +128,20 @@ def load_weights(cfg: CfgNode, checkpointer: Checkpointer) -> dict[str, Any]:
         return checkpointer.load(paths.absolute(cfg.MODEL.WEIGHTS), checkpointables=[])
 
 
-def save_vocabulary(run: Path, task: str, dataset: Dataset) -> None:
-    """Write the names of a task's label ids into the folder `run`, for a dataset's VOCABULARY to read."""
+def vocabulary_file(run: Path, task: str) -> Path:
+    """Return the file in which the run in the folder `run` keeps the names of a task's label ids."""
+    return run / "vocabulary" / f"{_as_file_name(task)}.json"
+
+
+def save_vocabulary(run: Path, task: str, dataset: Dataset, classes: Sequence[str] = ()) -> None:
+    """Write the names of a task's label ids into the folder `run`, for a dataset's VOCABULARY to read.
+
+    The `classes`, which have no background, stand in if the dataset names none.
+    """
     metadata, keys = DatasetTraits.of(dataset).metadata, ("class_names", "predicate_names", "attribute_names")
     names = {key: list(getattr(metadata, key)) for key in keys}
+    if classes and not names["class_names"]:
+        names["class_names"] = [BACKGROUND, *classes]
     if any(names.values()):
-        path = run / "vocabulary" / f"{_as_file_name(task)}.json"
-        write_text(path, json.dumps({"version": _VOCABULARY_VERSION, **names}, indent=1) + "\n")
+        document = {"version": VOCABULARY_VERSION, **names}
+        write_text(vocabulary_file(run, task), json.dumps(document, indent=1) + "\n")
