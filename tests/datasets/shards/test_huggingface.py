@@ -91,6 +91,20 @@ def test_rows_give_their_own_bytes_in_the_order_of_the_dataset(reader):
     assert len({record.key for record in dataset}) == len(set(map(media_identity, dataset))) == 3
 
 
+def test_rows_with_copies_of_one_picture_are_known_to_share_it():
+    first, other, copy = map(media_identity, HuggingFaceDataset(captioned([1, 2, 1])))
+    assert first == copy != other
+
+
+@pytest.mark.parametrize("kind", [datasets.Image(), Value("binary"), Value("large_binary")])
+def test_a_record_only_points_to_its_picture(tmp_path, kind):
+    rows = {"photos": [[png(0)], [png(1), None, png(2)]]}
+    Dataset.from_dict(rows, Features(photos=List(kind))).save_to_disk(tmp_path)
+    one, again = (dataset := HuggingFaceDataset(tmp_path))[1], dataset[1]
+    assert [image.read() for image in one.images] == [png(1), png(2)]
+    assert one.images[1].content.address == again.images[1].content.address
+
+
 def test_a_class_label_gives_ids_from_1_names_and_captions(reader):
     dataset = reader(labelled([0, 2, -1, None]))
     assert (labels(dataset), dataset.metadata.class_names) == ([[1], [3], None, None], CLASSES)

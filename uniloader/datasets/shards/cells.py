@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from uniloader.datasets.base import extension
@@ -72,22 +73,27 @@ class Cells:
         return cls(pa.Table.from_batches([], table.schema_arrow) if first is None else first)
 
     def value(self, cell: Any, path: str, texts: Collection[str], contents: list[pa.Buffer]) -> Any:
-        """The value of an Arrow scalar in the column `path`.
+        """The value in `cell`, an array of length one from the column `path`. A scalar would copy its bytes.
 
-        Its bytes, but for those in `texts`, are not touched. They are added to `contents`, at their address.
+        These are not touched, but for those in `texts`. They are added to `contents`, at their address.
         """
-        if not cell.is_valid or not self.with_bytes([path], texts):
-            return cell.as_py()
-        if isinstance(cell, pa.ExtensionScalar | pa.DictionaryScalar):
-            return self.value(cell.value, path, texts, contents)
+        if cell.null_count or not self.with_bytes([path], texts):
+            return cell[0].as_py()
+        if isinstance(cell, pa.ExtensionArray):
+            return self.value(cell.storage, path, texts, contents)
         if _is(cell.type, _LIST):
-            return [self.value(item, path, texts, contents) for item in cell.values if item.is_valid]
+            items = cell.flatten()
+            values = (self.value(items.slice(n, 1), path, texts, contents) for n in range(len(items)))
+            return [value for value in values if value is not None]
         name = None
-        if _is_cell(cell.type):
-            cell, name = cell["bytes"], cell["path"].as_py() if "path" in cell else None
-        elif pa.types.is_struct(cell.type):
-            return {key: self.value(cell[key], f"{path}.{key}", texts, contents) for key in cell}
-        if not cell.is_valid or not (content := cell.as_buffer()).size:
+        if pa.types.is_struct(cell.type):
+            parts = {f.name: cell.field(f.name) for f in cell.type}
+            if not _is_cell(cell.type):
+                return {
+                    key: self.value(part, f"{path}.{key}", texts, contents) for key, part in parts.items()
+                }
+            cell, name = parts["bytes"], parts["path"][0].as_py() if "path" in parts else None
+        if cell.null_count or not (content := _bytes_in(cell)).size:
             return name and {"bytes": None, "path": name}
         contents.append(content)
         return self._embedded(path, len(contents) - 1, name)
@@ -208,6 +214,16 @@ class Cells:
                 each(v, (*steps, i)) for i, v in enumerate(items or ()) if v is not None
             ]
         return None
+
+
+def _bytes_in(cell: pa.Array) -> pa.Buffer:
+    """The bytes of a binary array's first value, in place if it has the usual layout."""
+    if cell.type not in (pa.binary(), pa.large_binary()):
+        return pa.py_buffer(cell[0].as_py())
+    _, offsets, data = cell.buffers()
+    kind = np.dtype(np.int32 if cell.type == pa.binary() else np.int64)
+    start, end = np.frombuffer(offsets, kind, 2, cell.offset * kind.itemsize).tolist()
+    return data.slice(start, end - start)
 
 
 def _chunks(table: Any, groups: Iterable[int], name: str) -> Iterator[Any]:

@@ -42,6 +42,11 @@ class ArrowCell:
     content: pa.Buffer = field(repr=False)
     name: str | None = None
 
+    @property
+    def content_id(self) -> str:
+        """Shared by the rows that each hold a copy of one picture."""
+        return xxhash.xxh3_128_hexdigest(self.content)
+
     def read(self) -> bytes:
         return self.content.to_pybytes()
 
@@ -150,7 +155,8 @@ class HuggingFaceDataset:
     def _read(self, index: int) -> tuple[dict[str, Any], list[pa.Buffer]]:
         """A row's cells, and the bytes at the addresses of the `Embedded` among them."""
         row, contents = self._rows[index], list[pa.Buffer]()
-        return {n: self._cells.value(row[n][0], n, self._texts, contents) for n in self._columns}, contents
+        arrays = {name: next(filter(len, row[name].chunks)) for name in self._columns}
+        return {n: self._cells.value(cell, n, self._texts, contents) for n, cell in arrays.items()}, contents
 
     def _content_digest(self, table: pa.Table) -> str:
         """Of some rows, and of the sizes of the columns of texts, which most edits in other rows change."""

@@ -84,11 +84,12 @@ def media_identity(record: Record, whole_video: bool = False) -> str | None:
     """A text that the records of one image or clip share or, with `whole_video`, all clips of one video.
 
     None where nothing tells: the record has no `media_id`, and its media is absent or in memory.
+    A `MediaRef` may have a `content_id`, which then stands for its location.
     """
     if record.media_id is not None:
         return str(record.media_id)
     media = media_of(record)
-    locations = [location_of(part) for part in each_image([media])]
+    locations = [getattr(part, "content_id", None) or location_of(part) for part in each_image([media])]
     if not locations or not all(locations):
         return None
     return repr(locations if whole_video else (locations, record.start, record.end))
