@@ -210,3 +210,11 @@ def test_checksums_allow_for_rounding_and_take_any_batch():
     odd = {"images": images, 3: torch.eye(2).long().to_sparse(), "none": torch.empty(0, 3, 2, 2)}
     assert Checksums.of(odd) == checksums
     assert Checksums.of((images, 1)) == Checksums.of({})
+
+
+def test_checksums_cover_a_processors_inputs_except_in_a_first_release_history():
+    inputs = {"input_ids": torch.arange(6).view(2, 3), "pixel_values": torch.arange(24.0).view(4, 6)}
+    checksums = Checksums.of({"inputs": inputs})
+    for name, part in ("input_ids", "tokens, labels or sizes"), ("pixel_values", "pixels"):
+        assert checksums.differences(Checksums.of({"inputs": {**inputs, name: inputs[name] + 1}})) == [part]
+    assert Checksums.of({"inputs": inputs}, with_inputs=False) == Checksums.of({})
