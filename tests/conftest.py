@@ -27,6 +27,12 @@ def private_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_added_keys(monkeypatch):
+    """What one test declares with `@add_config` reaches no other's configs."""
+    monkeypatch.setattr("uniloader.config.added_keys._adders", {})
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("UNILOADER_REAL_DATA")

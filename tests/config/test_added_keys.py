@@ -20,11 +20,6 @@ def my_keys(cfg):
 """
 
 
-@pytest.fixture(autouse=True)
-def no_keys_yet(monkeypatch):
-    monkeypatch.setattr(added_keys, "_adders", {})
-
-
 def test_a_file_its_bases_and_overrides_set_the_keys_that_an_import_adds(write, load):
     write("keys.py", KEYS)
     write("base.yaml", "MY: {ALPHA: 2}")
