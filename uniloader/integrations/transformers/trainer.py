@@ -1,0 +1,261 @@
+"""`StreamTrainer`."""
+
+import functools
+import itertools
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, Trainer
+
+from uniloader.config import TASKS, CfgNode
+from uniloader.config.arguments import load_config
+from uniloader.config.components import located
+from uniloader.config.registry import BUILT_IN
+from uniloader.config.tasks import task_configs
+from uniloader.evaluation.evaluator import evaluating
+from uniloader.integrations.transformers.arguments import Settings
+from uniloader.integrations.transformers.stream import Stream, last_whole_checkpoint, loss_count
+from uniloader.loader.build import build_train_parts, evaluation_loader
+from uniloader.loader.run_setup import RunSetup
+from uniloader.structures import IGNORE_LABEL, Batch
+from uniloader.tasks.processed import ProcessedCaption, ProcessedRetrieval
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.extras import import_extra
+from uniloader.utils.global_rng import preserved_globals
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+
+class StreamTrainer(Trainer):
+    """A `transformers.Trainer` that takes a config in place of datasets, and feeds its `batch["inputs"]`.
+
+    Its checkpoints hold the stream's position, so a resume is exact and reads nothing twice, on any number of
+    ranks. `compute_loss` gives a batch's mean loss; a step trains on the mean over all its labels on all
+    ranks, times the task's `LOSS_WEIGHT`.
+
+    Args:
+        model: Any model that `Trainer` takes.
+        args: Those that are set win over the config's keys of the same meaning. It works on a copy.
+        cfg: The config, or its YAML file.
+        kwargs: `Trainer`'s other arguments, but for `train_dataset`.
+    """
+
+    def __init__(
+        self, model: Any = None, args: Any = None, *, cfg: CfgNode | str | os.PathLike[str], **kwargs: Any
+    ) -> None:
+        import_extra("accelerate", "trainer", "StreamTrainer")
+        settings = Settings(args, cfg if isinstance(cfg, CfgNode) else load_config(os.fspath(cfg)))
+        self.cfg, args = settings.cfg, settings.args
+        self._loss_weights = {name: task.LOSS_WEIGHT for name, task in task_configs(self.cfg).items()}
+        self._setup = RunSetup(self.cfg, comm.current_topology())
+        with self._setup.active():
+            self._check_tasks()
+            loader, source, _ = build_train_parts(self.cfg, None, None, args.device)
+        loader.close()  # its workers start again with the first step
+        steps_per_epoch = math.ceil(sum(map(source.batches_per_pass, source.tasks)) / loader.accum_steps)
+        settings.settle_batch_size({name: s.schedule.batch_size for name, s in source.streams.items()})
+        settings.settle_length(loader, steps_per_epoch)
+        self._stream = Stream(loader, steps_per_epoch, self.model_inputs)
+        self._tested: tuple[str, Batch] | None = None
+        self._test_sets = self._find_test_sets(args, kwargs)
+        if self._test_sets:
+            kwargs["eval_dataset"] = self._test_sets  # Trainer only checks that there is one
+        if kwargs.get("compute_loss_func"):
+            kwargs["compute_loss_func"] = _with_own_count(kwargs["compute_loss_func"])
+        kwargs["callbacks"] = [self._stream, *(kwargs.get("callbacks") or [])]
+        super().__init__(model, args, **kwargs)
+        in_a_step = args.per_device_train_batch_size * loader.accum_steps * args.world_size
+        if self.get_total_train_batch_size(args) != in_a_step:
+            raise ConfigError(
+                "StreamTrainer gives each rank other samples, so it takes no tensor, context or sequence "
+                "parallelism. In a loop of your own, give build_train_loader the data-parallel rank."
+            )
+        # On the instance, so that a subclass's own compute_loss is weighted too.
+        self._mean_loss = self.compute_loss
+        vars(self)["compute_loss"] = self._weighted_loss
+        settings.report()
+
+    @property
+    def task(self) -> str:
+        """The name of the task of the step in progress or, in `evaluate`, of the test set."""
+        return self._tested[0] if self._tested else self._stream.task
+
+    @property
+    def batch(self) -> Batch:
+        """In `compute_loss`, the whole batch that its inputs come from, with its `keys`."""
+        return self._tested[1] if self._tested else self._stream.batches[self._stream.position]
+
+    @property
+    def batches(self) -> list[Batch]:
+        """This rank's batches of the step, from `on_step_begin` to `on_step_end`."""
+        return self._stream.batches
+
+    def model_inputs(self, task: str, batch: Batch) -> dict[str, Any]:
+        """Return the arguments of the model's `forward`. Override it for a task with no processor."""
+        if "inputs" not in batch:
+            raise _no_inputs(self.cfg, task)
+        return dict(batch["inputs"])
+
+    def last_checkpoint(self) -> str | None:
+        """Return the latest whole checkpoint in `output_dir`, or None. Call it on every rank."""
+        folder = Path(self.args.output_dir)
+        return comm.broadcast(last_whole_checkpoint(folder) if comm.is_main_process() else None)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as `Trainer` does, and end the workers. True resumes from `last_checkpoint()`."""
+        if resume_from_checkpoint is True and not (resume_from_checkpoint := self.last_checkpoint()):
+            raise ConfigError(
+                f"There is no whole checkpoint in {self.args.output_dir}. To start afresh in that case, call "
+                "trainer.train(trainer.last_checkpoint())."
+            )
+        checkpoint = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
+        self._stream.start(checkpoint, self.args.max_steps)
+        with self._stream.loader:
+            return super().train(checkpoint, *args, **kwargs)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Return each `TEST` set's loss as `eval_TASK_SPLIT_loss`, and their mean as `eval_loss`.
+
+        With an `eval_dataset`, here or in the constructor, it is `Trainer`'s own evaluation.
+        """
+        if eval_dataset is not None or (self.eval_dataset is not None and not self._test_sets):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        if not self._test_sets:
+            raise _no_test_set(self.cfg)
+        with self._setup.active(), preserved_globals(with_gpu=True), evaluating(self.model):
+            metrics = {f"{metric_key_prefix}_{t}_{s}_loss": self._test_loss(t, s) for t, s in self._test_sets}
+        metrics[f"{metric_key_prefix}_loss"] = statistics.fmean(metrics.values())
+        self.log(metrics)
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def get_train_dataloader(self) -> Any:
+        return self._stream
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        # No count of labels: many models accept one and ignore it, and Trainer then scales them wrongly.
+        return list(itertools.islice(epoch_iterator, num_batches)), None
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs |= {f"{task}/loss": statistics.fmean(steps) for task, steps in self._stream.losses.items()}
+            self._stream.losses.clear()
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model as `Trainer` does, and with it the tasks' processor, if they share one."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        with _under_own_names(model) if _internal_call else nullcontext():
+            super().save_model(output_dir, _internal_call)
+        processors = {self._setup.task(name).processor for name in self.cfg.TASKS} - {None}
+        if self.args.should_save and self.processing_class is None and len(processors) == 1:
+            processors.pop().save(output_dir or self.args.output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every rank comes here, before a checkpoint is completed and older ones are deleted."""
+        super()._save_rng_state(output_dir)
+        comm.synchronize()
+        if self.args.should_save:
+            self._stream.save(output_dir)
+
+    def _weighted_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not model.training:
+            return self._mean_loss(model, inputs, *args, **kwargs)
+        self.current_gradient_accumulation_steps = 1  # Trainer divides by this, but the share covers it
+        result = self._mean_loss(model, inputs, *args, **kwargs)
+        loss, *outputs = result if isinstance(result, tuple) else (result,)
+        # The ranks' gradients are averaged, but should be added.
+        loss = self._stream.share_of(loss) * self._loss_weights[self.task] * self.args.world_size
+        return (loss, *outputs) if outputs else loss
+
+    def _test_loss(self, task: str, split: str) -> float:
+        setup = self._setup.task(task, split)
+        if isinstance(setup.task, ProcessedCaption | ProcessedRetrieval):  # their test forms give no loss
+            setup.task = self._setup.task(task).task
+        total, count = 0.0, 0
+        try:
+            with evaluation_loader(setup, self.args.device) as loader, self.accelerator.autocast():
+                for batch in loader:
+                    self._tested, inputs = (task, batch), self.model_inputs(task, batch)
+                    counted = 0 if batch["is_padding"].all() else loss_count(inputs, batch)
+                    loss = self.compute_loss(self.model, self._prepare_inputs(inputs))
+                    total, count = total + (float(loss) * counted if counted else 0.0), count + counted
+        finally:
+            self._tested = None
+        total, count = map(sum, zip(*comm.all_gather((total, count)), strict=True))
+        return total / count if count else math.nan
+
+    def _check_tasks(self) -> None:
+        """Name a missing processor before the task loads a tokenizer in its place."""
+        if type(self).model_inputs is StreamTrainer.model_inputs:
+            for setup in map(self._setup.task, self.cfg.TASKS):
+                with located(setup.cfg.place("TYPE")):
+                    kind = TASKS.get(setup.cfg.component("TYPE").NAME)
+                if kind in BUILT_IN and setup.processor is None:
+                    raise _no_inputs(self.cfg, setup.name)
+
+    def _find_test_sets(self, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, str]]:
+        if kwargs.get("train_dataset") is not None:
+            raise ConfigError("StreamTrainer takes no train_dataset. Make it a task's TRAIN in the config.")
+        if kwargs.get("eval_dataset") is not None:
+            return []
+        for name in ("data_collator", "compute_metrics"):
+            if kwargs.get(name) is not None:
+                raise ConfigError(f"{name} would only serve an eval_dataset. Leave it out, or give one.")
+        test_sets = []
+        for setup in map(self._setup.task, self.cfg.TASKS):
+            if setup.splits and "TEMPLATES" in setup.cfg.component("TYPE"):
+                logger.warning(
+                    "StreamTrainer does not evaluate %s: zero-shot scores have no loss.", setup.name
+                )
+            else:
+                test_sets += [(setup.name, split) for split in setup.splits]
+        if not test_sets and (args.eval_strategy != "no" or args.eval_on_start):
+            raise _no_test_set(self.cfg)
+        return test_sets
+
+
+@contextmanager
+def _under_own_names(model: Any) -> Iterator[None]:
+    """Have the model save its weights under the names of its `state_dict`.
+
+    Many, such as LLaVA and ViT, would use older names, and `Trainer` resumes without those weights.
+    """
+    if isinstance(model, PreTrainedModel):
+        vars(model)["save_pretrained"] = functools.partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        vars(model).pop("save_pretrained", None)
+
+
+def _with_own_count(loss_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a `compute_loss_func` give its batch's mean, as models do."""
+
+    def mean_loss(outputs: Any, labels: Any, num_items_in_batch: Any = None) -> Any:
+        count = None if labels is None else labels.ne(IGNORE_LABEL).sum().clamp(min=1)
+        return loss_function(outputs, labels, num_items_in_batch=num_items_in_batch or count)
+
+    return mean_loss
+
+
+def _no_inputs(cfg: CfgNode, task: str) -> ConfigError:
+    return ConfigError.at(
+        cfg.TASKS.place(task),
+        "this task's batches have no `inputs` for the model. Set PROCESSOR.PATH to the model's name or "
+        "folder, or override StreamTrainer.model_inputs(task, batch).",
+    )
+
+
+def _no_test_set(cfg: CfgNode) -> ConfigError:
+    problem = "no task has a test set with a loss. Add TEST: {val: my_data} to one, or do not evaluate."
+    return ConfigError.at(cfg.place("TASKS"), problem)
