@@ -50,6 +50,23 @@ def test_captions_are_written_on_from_the_prompt_of_training(make_cfg):
     assert (batch["labels"][0] != -100).tolist().index(True) == 6
 
 
+@torch.no_grad()
+def test_captions_heed_the_tasks_generate(make_model):
+    def write(own=None, **generate):
+        kind = {"NAME": "Caption", "GENERATE": generate}
+        head = make_model("caption", TASKS={"caption": {"TYPE": kind, "HEAD": own or {}}}).head("caption")
+        red, circle, end = head.tokenizer.tokenize("red circle")[0] + head.tokenizer.suffix_ids
+        head.words.weight.zero_()
+        head.words.bias.fill_(-20)[[red, end, circle]] = torch.tensor([0.5, 0.3, 0.2]).log()
+        return head.eval().predict({"images": torch.zeros(1, 3, 16, 16)})["captions"][0]
+
+    assert write({"MAX_TOKENS": 5}, MAX_NEW_TOKENS=3, DO_SAMPLE=False, TOP_K=None) == "red red red"
+    assert write(NO_REPEAT_NGRAM_SIZE=2) == "red red"
+    assert write(NO_REPEAT_NGRAM_SIZE=1, MIN_NEW_TOKENS=2) == "red circle"
+    assert write(MAX_NEW_TOKENS=2, NUM_BEAMS=3) == "red red"
+    assert write(MAX_NEW_TOKENS=2, NUM_BEAMS=3, LENGTH_PENALTY=0) == ""  # 0.3 against 0.25
+
+
 def test_samples_of_one_image_are_no_negatives(make_model):
     model = make_model("retrieval")
     ids = torch.full((4, 3), 6)

@@ -141,6 +141,10 @@ def test_a_users_model_gets_its_options_and_the_config(make_model, own_registrat
     assert make_model("mlm", MODEL={"NAME": "Mine", "WIDTH": 3, "WEIGHTS": "a.pth"}).seen == (["mlm"], 3)
 
 
+def generating(**options):
+    return {"TASKS": {"caption": {"TYPE": {"NAME": "Caption", "GENERATE": options}}}}
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -148,11 +152,21 @@ def test_a_users_model_gets_its_options_and_the_config(make_model, own_registrat
         ({"MODEL": {"TEXT_OPTIONS": {"hiden_size": 8}}}, "Did you mean hidden_size"),
         ({"TASKS": {"caption": {"HEAD": {"BEAM_SIZE": 0}}}}, "TASKS.caption.HEAD.*BEAM_SIZE is 0"),
         ({"TASKS": {"retrieval": {"HEAD": {"TEMPERATURE": 0}}}}, "TEMPERATURE 0"),
+        (generating(TOP_K=5), "TASKS.caption.*does not take GENERATE.TOP_K"),
+        (generating(NUM_BEAM=5), "Did you mean NUM_BEAMS"),
+        (generating(NUM_BEAMS=0), "NUM_BEAMS is 0"),
+        (generating(MAX_NEW_TOKENS="many"), "MAX_NEW_TOKENS: expected a whole number"),
+        (generating(DO_SAMPLE=True), "does not sample"),
     ],
 )
 def test_mistakes_are_named(make_model, keys, message):
     with pytest.raises(ConfigError, match=message):
         make_model("caption", "retrieval", **keys)
+
+
+def test_a_processor_is_refused(make_model, tiny):
+    with pytest.raises(ConfigError, match="retrieval has a PROCESSOR.*HuggingFaceModel"):
+        make_model("retrieval", PROCESSOR={"PATH": str(tiny("clip"))})
 
 
 @pytest.mark.parametrize("name", ["coco", "coco_mini"])

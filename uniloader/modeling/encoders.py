@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ class Encoders:
         image_encoder: The model's image encoder.
         make_text_encoder: Returns the task's text encoder, when that is first needed.
         normalize: The task's `Normalize`. It is undone if the backbone expects other statistics.
+        head_of: Returns a task's head, given its name.
     """
 
     def __init__(
@@ -33,8 +35,9 @@ class Encoders:
         image_encoder: ImageEncoder,
         make_text_encoder: Callable[[], TextEncoder],
         normalize: Normalize | None,
+        head_of: Callable[[str], Any] | None = None,
     ) -> None:
-        self._image_encoder = image_encoder
+        self._image_encoder, self._head_of = image_encoder, head_of
         self._to_undo = None if normalize is None or image_encoder.expects(normalize) else normalize
         self._text_encoder: TextEncoder | None = None
         self._make_text_encoder: Callable[[], TextEncoder] | None = make_text_encoder
@@ -64,6 +67,12 @@ class Encoders:
     def new_word_classifier(self) -> nn.Module:
         """Return a new module from `text_dim` to token logits, pretrained if possible. For constructors."""
         return self._text().new_word_classifier()
+
+    def head(self, task_name: str) -> Any:
+        """Return another task's head. For `forward` and `predict`, as it may be built later."""
+        if self._head_of is None:
+            raise ConfigError(f"the head of {task_name} cannot be reached. Give Encoders its head_of.")
+        return self._head_of(task_name)
 
     def _seal(self) -> None:
         """Make no text encoder from now on, as the optimiser would not know of it."""

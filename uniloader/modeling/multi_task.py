@@ -16,6 +16,7 @@ from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.image_encoder import ImageEncoder
 from uniloader.modeling.text_encoder import TextEncoder
 from uniloader.structures import Batch, Tokenizer
+from uniloader.tasks.processed import ProcessedTask
 from uniloader.utils.comm import current_topology
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -102,7 +103,13 @@ class MultiTaskModel(nn.Module):
         self._head_keys = {name: _module_name(name) for name, task in cfg.TASKS.items() if task is not None}
         for name, key in self._head_keys.items():
             setup = run.task(name, for_model=True)
-            encoders = Encoders(self.image_encoder, partial(text_encoder_for, setup), setup.normalize)
+            if setup.processor is not None and isinstance(setup.task, ProcessedTask):
+                raise ConfigError(
+                    f"the task {name} has a PROCESSOR, and MultiTaskModel takes none. Remove it, or set "
+                    "MODEL.NAME to HuggingFaceModel."
+                )
+            make_own = partial(text_encoder_for, setup)
+            encoders = Encoders(self.image_encoder, make_own, setup.normalize, self.head)
             head = setup.build_from_key(HEADS, "HEAD", encoders=encoders)
             if not isinstance(head, nn.Module):
                 raise ConfigError.at(setup.cfg.place("HEAD"), "a head must derive from torch.nn.Module.")

@@ -109,6 +109,8 @@ class TaskTraits(Traits):
     default_evaluator: Any = None
     text: Any = None
     """The `TextEncoder` of a built-in task on text."""
+    generate: Mapping[str, Any] | None = None
+    """Arguments of generation, as transformers spells them."""
     tokenizer: Any = None
     task: Any = None
     dataset: Any = None

@@ -1,25 +1,37 @@
 """Writing a caption token by token, with beam search."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from uniloader.config import HEADS
+from uniloader.config.conversion import convert
 from uniloader.modeling.encoders import Encoders, Fusion
 from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
 from uniloader.structures.traits import TaskTraits
 from uniloader.text.encoding import TextEncoder
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, suggest
 
 _DEFAULT_MAX_TOKENS = 30
+_GENERATE = {
+    "num_beams": int,
+    "max_new_tokens": int,
+    "min_new_tokens": int,
+    "length_penalty": float,
+    "no_repeat_ngram_size": int,
+    "do_sample": bool,
+}
 
 
 @HEADS.register(built_in=True)
 class CaptionHead(nn.Module):
     """A transformer decoder of `layers` layers and width `dim`, with word vectors of its own.
+
+    Of the task's `GENERATE` it takes `NUM_BEAMS`, `LENGTH_PENALTY` and `MAX_NEW_TOKENS`, which win over its
+    own options, and `MIN_NEW_TOKENS` and `NO_REPEAT_NGRAM_SIZE`.
 
     Args:
         beam_size: 1 decodes greedily.
@@ -40,14 +52,20 @@ class CaptionHead(nn.Module):
         max_tokens: int | None = None,
     ) -> None:
         super().__init__()
-        text = encoder if isinstance(encoder := TaskTraits.of(task).text, TextEncoder) else None
+        traits = TaskTraits.of(task)
+        text = traits.text if isinstance(traits.text, TextEncoder) else None
         self.prompt_ids = text.prompt_ids if text else []
         if max_tokens is None:
             max_tokens = text.room if text else _DEFAULT_MAX_TOKENS
         if min(beam_size, max_tokens) < 1:
             raise ConfigError(f"BEAM_SIZE is {beam_size} and MAX_TOKENS {max_tokens}. Give 1 or more.")
         self.encoders, self.tokenizer = encoders, tokenizer
-        self.beam_size, self.length_penalty, self.max_tokens = beam_size, length_penalty, max_tokens
+        generate = _checked(traits.generate or {})
+        self.beam_size = generate.get("num_beams", beam_size)
+        self.length_penalty = generate.get("length_penalty", length_penalty)
+        self.max_tokens = generate.get("max_new_tokens", max_tokens)
+        self.min_tokens = generate.get("min_new_tokens", 0)
+        self.no_repeat_size = generate.get("no_repeat_ngram_size", 0)
         self.decoder = Fusion(dim, encoders.image_dim, layers, dropout)
         self.words = nn.Linear(dim, tokenizer.vocab_size)  # its weights also embed the input
         # A vector rather than a token, since not every tokenizer has one to start with.
@@ -64,16 +82,23 @@ class CaptionHead(nn.Module):
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """Return `captions`: one generated text for each image."""
+        from transformers import NoRepeatNGramLogitsProcessor
+
         memory, mask = self.decoder.memory(self.encoders.images(batch))
+        given = [*self.prompt_ids, *self.tokenizer.prefix_ids]
         end_id = next(iter(self.tokenizer.suffix_ids), None)
         unwritten = sorted(self.tokenizer.special_ids - {end_id})
 
         def next_log_probs(ids: Tensor, rows: Tensor) -> Tensor:
             logits = self.words(self._decode(ids, memory[rows], mask[rows])[:, -1]).float()
             logits[:, unwritten] = -torch.inf
-            return logits.log_softmax(-1)
+            log_probs: Any = logits.log_softmax(-1)
+            if end_id is not None and ids.shape[1] < len(given) + self.min_tokens:
+                log_probs[:, end_id] = -torch.inf
+            if self.no_repeat_size:
+                log_probs = NoRepeatNGramLogitsProcessor(self.no_repeat_size)(cast(Any, ids), log_probs)
+            return log_probs
 
-        given = [*self.prompt_ids, *self.tokenizer.prefix_ids]
         prefixes = torch.tensor(given, dtype=torch.int64, device=memory.device).expand(len(memory), -1)
         written = beam_search(
             next_log_probs, prefixes, end_id, self.max_tokens, self.beam_size, self.length_penalty
@@ -88,6 +113,24 @@ class CaptionHead(nn.Module):
         places, channels = (torch.arange(n, device=ids.device) for n in text.shape[1:])
         sinusoids = (places[:, None] / 1000 ** (channels // 2 * 2 / dim) + channels % 2 * torch.pi / 2).sin()
         return self.decoder(text + sinusoids.to(text.dtype), None, memory, mask)
+
+
+def _checked(generate: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's `GENERATE` without its nulls, if the head can honour it."""
+    checked = {}
+    for name, value in generate.items():
+        place, least = f"GENERATE.{name.upper()}", int(name in ("num_beams", "max_new_tokens"))
+        if value is None:
+            continue
+        if name not in _GENERATE:
+            hint = suggest(name.upper(), map(str.upper, _GENERATE))
+            raise ConfigError(f"CaptionHead does not take {place}. {hint}")
+        checked[name] = convert(value, _GENERATE[name], place)
+        if _GENERATE[name] is int and checked[name] < least:
+            raise ConfigError(f"{place} is {value}. Give {least} or more.")
+    if checked.get("do_sample"):
+        raise ConfigError("CaptionHead does not sample. Remove GENERATE.DO_SAMPLE.")
+    return checked
 
 
 def beam_search(
