@@ -6,6 +6,7 @@ As it stands it does what `uniloader train` does. Copy it into your project, and
 
 import argparse
 import sys
+from collections.abc import Mapping
 
 from uniloader import CfgNode, get_cfg
 from uniloader.cli import exit_status
@@ -35,7 +36,7 @@ def setup(args: argparse.Namespace) -> CfgNode:
     return prepare_run(cfg, args)
 
 
-def main(args: argparse.Namespace) -> dict:
+def main(args: argparse.Namespace) -> Mapping:
     """Do one rank's part of the run, and return the results."""
     cfg = setup(args)
     if args.eval_only:

@@ -67,7 +67,8 @@ class _Chain:
             for member in _steps(step):
                 self._add_for_pictures(member)
             return
-        first, *others = _parameters(step) or [None]
+        parameters = _parameters(step)
+        first, others = next(iter(parameters), None), parameters[1:]
         takes, annotation = _taken_by(first), str(first.annotation) if first else ""
         draws = bool(others) and (others[0].default is others[0].empty or others[0].name == "rng")
         if any(other.default is other.empty for other in others[1:]):
@@ -98,12 +99,10 @@ class _Chain:
         elif kind in ("ToTensor", "ToDtype", "ConvertImageDtype") and not has_floats:
             self._form, self._waiting_scale = "tensor", _scale_of(step)
         elif kind == "Normalize" and self._waiting_scale:
-            self.add(
-                Normalize(tuple(map(float, np.ravel(step.mean))), np.ravel(step.std), self._waiting_scale)
-            )
+            self.add(Normalize(step.mean, step.std, self._waiting_scale))
         else:
             refuse_unusable(kind)
-            if kind not in _OF_ANY_TYPE or getattr(step, "fill", 0):
+            if kind not in _OF_ANY_TYPE or getattr(step, "fill", None):
                 self._make_floats()
             function = PictureFunction(step, form or self._form)
             if self._normalize_at is not None and function.moving:  # from there on, a sample has no boxes
