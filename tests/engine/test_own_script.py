@@ -18,7 +18,7 @@ from tests.engine.runs import (
     weights,
 )
 from tests.loader.parts import Echo, Numbers, config, keys_of, stream
-from uniloader import CfgNode, ConfigError, Record
+from uniloader import CfgNode, ConfigError, Record, get_cfg
 from uniloader.cli import main
 from uniloader.config.imports import import_file
 from uniloader.engine import HookBase, collective_timeout, default_argument_parser, launch, run_config
@@ -119,6 +119,22 @@ def test_the_saved_config_finds_a_models_folder_from_anywhere(tmp_path, monkeypa
     saved = CfgNode(yaml.safe_load(recorded_config(cfg)))
     assert saved.MODEL.PATH == saved.TASKS.idle.PROCESSOR.PATH == str(tmp_path / "model")
     assert saved.PROCESSOR.PATH == "org/name"
+
+
+def test_a_published_model_is_scored_without_its_training_data(tmp_path, tiny):
+    cfg, pictures = get_cfg(), [Numbers(side=32)[n].image for n in range(4)]
+    cfg.merge_from_list(["OUTPUT_DIR", str(tmp_path), "DATALOADER.NUM_WORKERS=0"])
+    cfg.MODEL = {"NAME": "HuggingFaceModel", "PATH": tiny("clip")}
+    cfg.TASK_DEFAULTS.TRAIN = {"NAME": "ParquetDataset", "FILES": "gone/*.parquet"}
+    zero_shot = {"NAME": "Classification", "TEMPLATES": ["a {}"], "CLASS_NAMES": ["cat", "dog"]}
+    cfg.TASKS = {
+        "pairs": {"TYPE": "Retrieval", "TEST": {"val": [(picture, "a dog") for picture in pictures]}},
+        "names": {"TYPE": zero_shot, "TEST": {"val": [(picture, 1) for picture in pictures]}},
+        "unscored": {"TYPE": zero_shot},
+    }
+    assert list(run_config(cfg, eval_only=True)) == ["pairs", "names"]
+    log = (tmp_path / "log.txt").read_text()
+    assert "untrained" not in log and "names goes without its TRAIN" in log and "pairs goes" not in log
 
 
 def test_the_timeout_is_read_beside_keys_that_only_the_script_knows(tmp_path):
