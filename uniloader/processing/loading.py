@@ -21,13 +21,22 @@ class Parts(NamedTuple):
     """The model's."""
 
 
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the `options` of `from_pretrained` that say which files and which code to use."""
+    return {name: value for name, value in options.items() if name in _OF_THE_HUB}
+
+
+def file_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `hub_options`, but only for the files."""
+    return {k: v for k, v in hub_options(options).items() if k not in ("trust_remote_code", "code_revision")}
+
+
 def load_parts(path: str, options: Mapping[str, Any]) -> Parts:
     """Load the processor at `path`, with the `options` of `from_pretrained`. Remote code needs asking for."""
     import transformers
 
     options = {"trust_remote_code": False, **options}  # by default transformers would prompt
-    hub = {name: value for name, value in options.items() if name in _OF_THE_HUB}
-    where = {name: value for name, value in hub.items() if name not in ("trust_remote_code", "code_revision")}
+    hub, where = hub_options(options), file_options(options)
 
     def has(file: str) -> bool:
         found = transformers.utils.cached_file(

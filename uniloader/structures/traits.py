@@ -150,7 +150,9 @@ class ModelTraits(Traits):
     """A checksum of each parameter that it loads by itself, by name. Checkpoints omit the frozen ones."""
     new_weights: Collection[str] = ()
     """The parameters beside those that start at random, and so must not be scored without a checkpoint."""
-    export: Callable[[Path, bool], str] | None = None
+    weight_settings: Mapping[str, Any] | None = None
+    """What the meaning of its trained weights depends on, by name. A checkpoint keeps that to compare."""
+    export_pretrained: Callable[[Path, bool], str] | None = None
     """Takes a folder and whether to merge adapters, writes what `from_pretrained` loads, and says what."""
 
 
