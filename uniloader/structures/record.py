@@ -29,7 +29,7 @@ class Record:
     media_id: str | None = None
     """Equal for records of one image, across datasets. By default, its location."""
     image: Any = None
-    """A path, URL, bytes, PIL image, RGB array or `MediaRef`."""
+    """A path, URL, bytes, PIL image, RGB array, (C, H, W) tensor, `{bytes, path}` or `MediaRef`."""
     video: Any = None
     """A video file, or a list of frames."""
     images: Sequence[Any] | None = None
