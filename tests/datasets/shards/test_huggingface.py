@@ -310,6 +310,19 @@ def test_load_dataset_reads_a_subset_or_named_files(tmp_path):
         read(tmp_path, PATH=".")
 
 
+@pytest.mark.parametrize(
+    ("kind", "content", "message"),
+    [
+        ("csv", "image;caption\n1.jpg;a cat\n", "wrong separator"),
+        ("json", "", "empty file|cannot be read|no data"),
+    ],
+)
+def test_a_file_that_datasets_misreads_is_refused(tmp_path, kind, content, message):
+    (tmp_path / "file").write_text(content)
+    with pytest.raises((ConfigError, DataError), match=message):
+        read(tmp_path, PATH=kind, OPTIONS={"data_files": "file"})
+
+
 def test_a_script_is_never_run(tmp_path):
     (folder := tmp_path / "mine").mkdir()
     (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -145,8 +145,10 @@ class HuggingFaceDataset:
             location = f"dataset-{self._digest}#{index}.{media.address}"
             return ArrowCell(location, contents[media.address], media.name)
 
-        fields = {"key": index, "source": source} | unpack(pack(values), located, self._are_cut)
-        return Record(**fields | {"key": redact(str(fields["key"]))})
+        fields = unpack(pack(values), located, self._are_cut)
+        return Record(
+            key=redact(fields.pop("key", str(index))), source=fields.pop("source", source), **fields
+        )
 
     def fingerprint(self) -> str:
         """Return a text that changes with its size and with some rows' content, and not with its location."""
@@ -187,6 +189,11 @@ def _as_arrow(dataset: Any, name: str) -> Any:
         )
     if not len(dataset):
         raise DataError(f"{name} has no rows. Check SPLIT, or write it again.")
+    if joined := next((column for column in dataset.column_names[:1] if re.search("[;\t]", column)), None):
+        raise DataError(
+            f"{name} has the column {joined!r:.60}, so its table was cut at the wrong separator. "
+            "Set OPTIONS.sep, or read the file with TableCaptions."
+        )
     columns = [c for c in dataset.column_names if form["output_all_columns"] or c in form["columns"]]
     if hidden := [column for column in dataset.column_names if column not in columns]:
         note(f"does not read {', '.join(hidden)}, which its set_format hides.", warn=True)

@@ -90,6 +90,8 @@ def _loading_errors(datasets: Any, name: str) -> Iterator[None]:
             f"{name} is no whole dataset on this machine, nor one that the hub gives ({redact(str(error))}). "
             "Check PATH, and DATA_ROOT."
         ) from error
+    except StopIteration as error:  # as `datasets` looks at the first rows
+        raise DataError(f"{name} has an empty file. Write it again.") from error
     except (datasets.exceptions.DatasetGenerationError, pa.ArrowException, OSError) as error:
         raise DataError(f"{name} cannot be read ({error.__cause__ or error}). Write it again.") from error
     except (datasets.exceptions.DatasetsError, ValueError, RuntimeError) as error:
