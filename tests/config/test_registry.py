@@ -15,6 +15,15 @@ def test_every_way_to_register_returns_the_object():
     assert "A" in registry and "D" not in registry
 
 
+def test_the_name_may_come_first():
+    registry, a, b = Registry("R"), component("A"), component("B")
+    assert (registry.register("x", a), registry.register("y")(b)) == (a, b)
+    assert dict(registry) == {"x": a, "y": b}
+    registry.remove("x")
+    with pytest.raises(KeyError, match="no x of yours"):
+        registry.remove("x")
+
+
 @pytest.mark.parametrize("modules", [("mine", "uniloader.x"), ("uniloader.x", "mine")])
 def test_a_user_shadows_a_built_in_but_not_another_user(modules, monkeypatch):
     monkeypatch.setattr("uniloader.config.registry.BUILT_IN", [])

@@ -16,15 +16,18 @@ class BoxMode(enum.IntEnum):
     XYXY_ABS, XYWH_ABS, XYXY_REL, XYWH_REL, XYWHA_ABS = range(5)
 
 
-def picture(number):
-    return Image.fromarray(np.random.default_rng(number).integers(0, 256, (20, 24, 3), dtype=np.uint8))
+def picture(number, label=0):
+    """Noise, with its class's colour."""
+    pixels = np.random.default_rng(number).integers(0, 128, (20, 24, 3), dtype=np.uint8)
+    pixels[..., label] += 127
+    return Image.fromarray(pixels)
 
 
 def write_folder(root, each=4):
     for label, name in enumerate(CLASSES):
         (root / name).mkdir(parents=True)
         for number in range(each):
-            picture(label * each + number).save(root / name / f"{number}.png")
+            picture(label * each + number, label).save(root / name / f"{number}.png")
     return root
 
 

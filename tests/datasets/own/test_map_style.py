@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torchvision import transforms
 
 from tests.datasets.own.data import CLASSES, built, config_of, picture
 from tests.loader.parts import Numbers, keys_of, ledger, run_and_save, stream
+from tests.text.vocabularies import write_bert
 from uniloader import DATASETS, ConfigError, DataError, Metadata, Record
 from uniloader.datasets import ImageFolder
 from uniloader.datasets.base import fingerprint_of
@@ -73,6 +75,12 @@ def test_the_forms_of_an_item(tmp_path, item, key, captions, labels):
 def test_an_item_of_no_known_form_stops_the_run(tmp_path, item, message):
     with pytest.raises(ConfigError, match=f"Items, item 0.*{message}"):
         stream(config_of(tmp_path, Items(*[item] * 6)), 1)
+
+
+def test_items_that_lack_a_task_s_field_are_told_how_to_give_it(tmp_path):
+    task = {"TYPE": "Caption", "TOKENIZER": {"PATH": write_bert(tmp_path / "bert")}}
+    with pytest.raises(ConfigError, match="thing_classes.*Give its items the key 'captions'"):
+        stream(config_of(tmp_path, [("a.png", 1)] * 6, task), 1)
 
 
 def test_torchvision_s_image_folder_gives_the_stream_of_ours(tmp_path, photos):
@@ -194,6 +202,26 @@ def test_what_can_only_be_iterated_is_pointed_to_meta_loader(tmp_path):
             with pytest.raises(ConfigError, match="TASKS.t.TRAIN.*can only be iterated.*MetaLoader"):
                 built(tmp_path, form)
         DATASETS.remove("mine")
+
+
+def test_a_live_hugging_face_dataset(tmp_path):
+    import datasets
+
+    label = datasets.ClassLabel(names=CLASSES)
+    table = datasets.Dataset.from_dict({"image": [picture(i) for i in range(6)], "label": [0, 1, 2] * 2})
+    table = table.cast_column("label", label)
+    for form, labels in ((table, [1, 2]), (data.Subset(table, [2, 1]), [3, 2])):
+        dataset = built(tmp_path, form)
+        assert [dataset[i].labels[0] for i in (0, 1)] == labels
+        assert dataset.metadata.class_names[1:] == tuple(CLASSES)
+    splits = datasets.DatasetDict(train=table, test=table.add_column("alt", list("abcdef")).select([4]))
+    run = RunSetup(
+        config_of(tmp_path, splits, {"TEST": {"val": {"NAME": splits, "FIELDS": {"captions": "alt"}}}})
+    )
+    assert len(run.task("t").dataset) == 6
+    assert [record.captions for record in run.task("t", "val").dataset] == [["e"]]
+    drawn = table.with_transform(lambda rows: {"image": rows["image"], "caption": [str(random.random())]})
+    assert stream(config_of(tmp_path, drawn), 2) == stream(config_of(tmp_path, drawn), 2, world_size=3)
 
 
 def test_a_registered_class_of_records_still_reaches_components_as_itself(tmp_path):

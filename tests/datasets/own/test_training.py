@@ -1,4 +1,4 @@
-"""A detectron2 function, a torchvision ImageFolder and a `save_to_disk` folder, in the user's own few lines."""
+"""A detectron2 function, a torchvision ImageFolder and a `save_to_disk` folder, in a user's few lines."""
 
 import json
 import multiprocessing
@@ -48,7 +48,10 @@ def photos(photos):
     import datasets
 
     files = sorted(photos.glob("*/*"))
-    rows = {"image": [{"bytes": f.read_bytes(), "path": f.name} for f in files], "label": sorted([0, 1, 2] * 4)}
+    rows = {
+        "image": [{"bytes": f.read_bytes(), "path": f.name} for f in files],
+        "label": sorted([0, 1, 2] * 4),
+    }
     features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=CLASSES))
     datasets.Dataset.from_dict(rows, features).save_to_disk(f"{photos}-saved")
     return photos
@@ -72,7 +75,9 @@ def test_the_stream_is_the_same_on_one_rank_and_on_three_with_forked_workers(for
 @pytest.mark.parametrize("form", USERS_LINES)
 def test_a_classifier_learns(form, tmp_path, photos):
     cfg = get_cfg()
-    cfg.merge_from_other_cfg(SETTINGS | {"OUTPUT_DIR": str(tmp_path / "run"), "DATALOADER": {"NUM_WORKERS": 0}})
+    cfg.merge_from_other_cfg(
+        SETTINGS | {"OUTPUT_DIR": str(tmp_path / "run"), "DATALOADER": {"NUM_WORKERS": 0}}
+    )
     cfg.SOLVER.merge({"MAX_ITER": 30, "BASE_LR": 3e-3})
     follow(form, cfg, photos)
     cfg.TASKS[form].TEST = {"val": cfg.TASKS[form].TRAIN}
@@ -83,7 +88,7 @@ SCRIPT = """
 import sys, torch
 from tests.datasets.own.data import CLASSES, load_dicts
 from uniloader import get_cfg
-from uniloader.engine import DefaultTrainer, launch, prepare_run
+from uniloader.engine import DefaultTrainer, default_argument_parser, launch, prepare_run
 from uniloader.utils import comm
 
 def main(photos, out, method):
@@ -91,10 +96,13 @@ def main(photos, out, method):
     cfg.merge_from_other_cfg({settings})
     cfg.OUTPUT_DIR, cfg.DATALOADER.NUM_WORKERS, cfg.DATALOADER.START_METHOD = out, 1, method
 {lines}
-    trainer, seen = DefaultTrainer(prepare_run(cfg)), []
-    trainer.model.register_forward_pre_hook(
-        lambda _, given: seen.append([given[0], given[1]["keys"], given[1]["labels"], given[1]["images"].clone()])
-    )
+    trainer, seen = DefaultTrainer(prepare_run(cfg, default_argument_parser().parse_args([]))), []
+
+    def watch(model, arguments):
+        name, batch = arguments
+        seen.append([name, batch["keys"], batch["labels"].clone(), batch["images"].clone()])
+
+    trainer.model.register_forward_pre_hook(watch)
     trainer.resume_or_load(False)
     trainer.train()
     torch.save(seen, f"{{out}}/{{comm.get_rank()}}.pt")
@@ -128,7 +136,8 @@ def test_a_script_trains_alike_on_one_rank_that_forks_and_on_three_that_spawn(tm
     assert train(3, "spawn") == alone
 
 
-def test_the_commands_work_on_registered_data(tmp_path, photos, capsys):
+def test_the_commands_work_on_registered_data(tmp_path, photos, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(
         "from torchvision.datasets import ImageFolder\n"
         "from tests.datasets.own.data import CLASSES, load_dicts\n"
@@ -140,14 +149,14 @@ def test_the_commands_work_on_registered_data(tmp_path, photos, capsys):
     more = {"IMPORTS": ["mine.py"], "OUTPUT_DIR": str(tmp_path / "run"), "DATALOADER": {"NUM_WORKERS": 0}}
     more["TASKS"] = {name: {"TRAIN": entry} for name, entry in data.items()}
     (config := tmp_path / "mine.yaml").write_text(json.dumps(SETTINGS | more))
-    for command in (["train"], ["check"], ["preview"], ["bench", "--batches", "3"]):
+    for command in (["train"], ["check"], ["preview"], ["bench", "--seconds", "0.1"]):
         assert main([*command, "--config-file", str(config)]) == 0, command
     assert main(["replay", "--run", str(tmp_path / "run"), "--step", "2"]) == 0
     (photos / "cat/1.png").write_bytes(b"no picture")
     capsys.readouterr()
     assert main(["check", "--config-file", str(config)]) == 1
     report = capsys.readouterr().out
-    assert "dicts" in report and "folder" in report and "1.png" in report
+    assert "2 finding(s): 1 undecodable, 1 unreadable_record" in report and "1.png" in report
 
 
 def split_on_rank(rank, folder):

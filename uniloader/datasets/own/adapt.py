@@ -10,6 +10,7 @@ from uniloader.datasets.own.items import ItemReader, class_names
 from uniloader.datasets.own.listed import ListedRecords
 from uniloader.datasets.own.map_style import as_records, gives_records, has_metadata
 from uniloader.datasets.own.torch_datasets import DatasetFolder, TorchSubset
+from uniloader.datasets.shards.huggingface import HuggingFaceDataset
 from uniloader.datasets.wrappers.concat import ConcatDataset
 from uniloader.structures import Dataset, Record
 from uniloader.structures.contracts import Joined, Wrapper
@@ -32,6 +33,8 @@ def adapt(dataset: Any, reader: ItemReader, context: Mapping[str, Any]) -> Datas
     Raises:
         ConfigError: It cannot be read by index.
     """
+    if is_hugging_face(dataset):
+        dataset = HuggingFaceDataset(dataset, stage=context.get("stage"))
     _require_map_style(dataset, reader.name)
     if Traits(dataset).is_built_in or isinstance(dataset, IndexedDataset | Wrapper):
         return as_records(dataset, reader) if reader.classes else dataset
@@ -62,6 +65,13 @@ def needs_no_adapting(dataset: Any, context: Mapping[str, Any]) -> bool:
     if _lacking(dataset) or _is_folder(dataset) or not (is_of_others or has_classes):
         return False
     return context["in_worker"](gives_records, dataset) if "in_worker" in context else gives_records(dataset)
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """Whether `HuggingFaceDataset` reads it. One with a transform gives items, like any map-style dataset."""
+    if isinstance(dataset, _loaded("datasets.arrow_dataset", "Dataset")):
+        return dataset.format["type"] != "custom"
+    return isinstance(dataset, _loaded(_SPLITS, "DatasetDict"))
 
 
 def is_listed_anew(dataset: Dataset) -> bool:

@@ -1,7 +1,6 @@
 """The `annotations` of detectron2's dicts, read as `CocoInstances` reads those of a file."""
 
 from collections.abc import Mapping, Sequence
-from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -35,8 +34,7 @@ def read_annotations(
     categories = _each(annotations, "category_id", where)
     if _each(annotations, "bbox", where) is None:
         return None, categories, extra
-    reader = BoxReader(where, None)
-    corners = [_corners(entry, size, reader, f"{where}, box {ids[n]}") for n, entry in enumerate(annotations)]
+    corners = [_corners(entry, size, f"{where}, box {ids[n]}") for n, entry in enumerate(annotations)]
     fields = common_fields({"key": "", **box_columns(corners, size, ids, where)}, **extra)
     return fields["boxes"], categories, fields["extra"]
 
@@ -48,7 +46,7 @@ def _each(annotations: Sequence[Mapping[str, Any]], key: str, where: str) -> lis
     return values if len(values) == len(annotations) else None
 
 
-def _corners(entry: Mapping[str, Any], size: Size | None, reader: BoxReader, where: str) -> Sequence[float]:
+def _corners(entry: Mapping[str, Any], size: Size | None, where: str) -> Sequence[float]:
     mode = _mode(entry.get("bbox_mode"), where)
     count = 5 if mode == "XYWHA_ABS" else 4
     try:
@@ -57,19 +55,20 @@ def _corners(entry: Mapping[str, Any], size: Size | None, reader: BoxReader, whe
         raise DataError(
             f'{where}: a "bbox" in {mode} is {count} numbers, not {entry["bbox"]!r:.60}. Fix it, or its mode.'
         ) from None
+    if count == 5:
+        return BoxReader(where, "cxcywh_degrees").read({"bbox": box.tolist()}, where)
     if mode.endswith("_REL"):
         if size is None:
-            raise DataError(
-                f'{where}: it is in {mode}, so its dict needs a "height" and a "width". Add them.'
-            )
-        box, mode = box * (size[::-1] * 2), mode.replace("_REL", "_ABS")
-    return reader.read({"bbox": box.tolist(), "bbox_mode": _MODES.index(mode)}, where)
+            raise DataError(f'{where}: in {mode}, its dict needs a "height" and a "width". Add them.')
+        box = box * (size[::-1] * 2)
+    x, y, right, bottom = box.tolist()
+    return (x, y, right, bottom) if mode.startswith("XYXY") else (x, y, x + right, y + bottom)
 
 
 def _mode(given: Any, where: str) -> str:
-    name = given.name if isinstance(given, Enum) else str(given).rpartition(".")[2].upper()
     if isinstance(given, int | np.integer) and 0 <= given < len(_MODES):
         return _MODES[given]
+    name = str(given).rpartition(".")[2].upper()  # also of the plain Enum that BoxMode once was
     if name not in _MODES:
         raise DataError(
             f'{where}: its "bbox_mode" is {given!r}. Give a BoxMode, such as 0 (XYXY_ABS) or 1 (XYWH_ABS).'

@@ -8,7 +8,7 @@ from typing import Any
 from uniloader.config import DATASETS, CfgNode
 from uniloader.config.components import CONTEXT, build_component, context_parameters, factory_of, located
 from uniloader.config.live import Live
-from uniloader.datasets.own.adapt import adapt, needs_no_adapting
+from uniloader.datasets.own.adapt import adapt, is_hugging_face, needs_no_adapting
 from uniloader.datasets.own.items import ItemReader, class_names
 from uniloader.datasets.own.listed import ListedRecords
 from uniloader.structures import Dataset
@@ -19,6 +19,9 @@ _FILLED_IN = {"name", *CONTEXT["DATASETS"]} - {"root_cfg"}
 
 def build_records(spec: CfgNode, context: Mapping[str, Any]) -> Dataset:
     """Build the component `spec`, and have it give records. A run calls a function for its list only once."""
+    if isinstance(spec.NAME, Live) and is_hugging_face(spec.NAME.value):  # so that it takes FIELDS
+        spec = spec.clone()
+        spec.update(NAME="HuggingFaceDataset", PATH=spec.NAME)
     built, identity = context.get("built", {}), ("listed", spec.identity())
     if identity in built:
         dataset, remarks = built[identity]

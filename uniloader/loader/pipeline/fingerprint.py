@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uniloader.datasets.base import IndexedDataset, guarded_fingerprint, key_of, spread_indices
+from uniloader.datasets.own.listed import ListedRecords
 from uniloader.io import storage
 from uniloader.io.images.media import media_of
 from uniloader.loader.pipeline.drawing import is_others
@@ -125,6 +126,10 @@ def _how_to_get(field: str, dataset: Dataset, records: Sequence[Record]) -> str:
     held = [name for name in names if any(_is_filled(getattr(record, name)) for record in records)]
     held += dict.fromkeys(f"extra[{name!r}]" for record in records for name in record.extra)
     text = f"Its records have {', '.join(held[:_NAMES_SHOWN]) or 'only keys'}."
+    if field == "captions" and "labels" in held and "boxes" not in held and is_others(dataset):
+        text += " A class id gives a caption only if it has a name, from `classes` or `thing_classes`."
+    if isinstance(dataset, ListedRecords):
+        return f"{text} Give its items the key {field!r}, or choose another TYPE."
     if is_others(dataset):
         return f"{text} Have its __getitem__ fill in {field}, or choose another TYPE."
     options, remedies = inspect.signature(type(dataset)).parameters, []
