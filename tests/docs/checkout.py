@@ -59,6 +59,8 @@ def _write_captions(data, demo):
         write(data / table, f"file_name,caption\n{rows}")
     for split in ("train", "val"):
         write_video(data / f"videos/{split}/clip.mp4", 6)
+        for number, name in enumerate(["cat", "dog"] * 2):
+            write(data / f"classes/{split}/{name}/{number}.jpg", jpeg(number))
 
 
 def _write_regions(data):

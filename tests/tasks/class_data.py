@@ -30,7 +30,7 @@ def table(file, labels, field="labels"):
         picture(colour).save(file.with_name(f"{colour}.png"))
     rows = "".join(f'{colour}.png,"{label}"\n' for colour, label in labels)
     file.write_text(f"image,label\n{rows}")
-    return {"NAME": "TableCaptions", "ANNOTATIONS": str(file), "FIELDS": {field: "label", "captions": []}}
+    return {"NAME": "TableCaptions", "ANNOTATIONS": str(file), "FIELDS": {field: "label"}}
 
 
 def tar(file, labels):

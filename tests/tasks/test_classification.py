@@ -126,6 +126,20 @@ def test_ids_that_fit_either_start_are_warned_of(tmp_path, caplog):
     assert "cannot tell whether the ids count from 0 or 1" in caplog.text
 
 
+def test_first_id_is_doubted_where_the_reader_has_added_1(tmp_path, caplog):
+    data = tar(tmp_path / "a.tar", FROM_0) | {"FIELDS": None}
+    assert evaluated(config(tmp_path, data, data, CLASS_NAMES=NAMES)) == same()
+    with pytest.raises(ConfigError, match="class id 3, but the ids run from 0 to 2"):
+        train_batches(config(tmp_path, data, CLASS_NAMES=NAMES, FIRST_ID=0), 0)
+    train_batches(config(tmp_path, data, FIRST_ID=0))
+    assert "have had 1 added already" in caplog.text
+
+
+def test_pairs_of_a_picture_and_a_class_need_no_option(tmp_path):
+    pairs = [(picture(colour), number) for colour, number in FROM_0]
+    assert seen(evaluation_batches(config(tmp_path, pairs, pairs[1:]))[0], NAMES) == same("green", "red")
+
+
 def test_a_test_id_beyond_trainings_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="class id 3, but the ids run from 1 to 2"):
         evaluated(config(tmp_path, table(tmp_path / "a.csv", FROM_1[:2]), table(tmp_path / "b.csv", FROM_1)))
@@ -161,7 +175,7 @@ def test_test_records_may_be_unlabelled_and_none_may_have_several_classes(tmp_pa
 
 
 def test_training_data_without_classes_is_refused(tmp_path):
-    data = table(tmp_path / "a.csv", same().items(), "other")
+    data = table(tmp_path / "a.csv", same().items(), "captions")
     with pytest.raises(ConfigError, match="no record has a class.*FIELDS"):
         train_batches(config(tmp_path, data))
 

@@ -4,6 +4,7 @@ from uniloader.config.arguments import collective_timeout, default_argument_pars
 from uniloader.engine import hooks
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.launch import launch
+from uniloader.engine.predictor import DefaultPredictor
 from uniloader.engine.reporting.writers import EventWriter, JSONWriter
 from uniloader.engine.run import evaluate_only, prepare_run, run_config
 from uniloader.engine.startup import default_setup
@@ -15,6 +16,7 @@ from uniloader.utils.comm import reduce_loss_dict
 __all__ = [
     "Checkpointer",
     "DatasetEvaluator",
+    "DefaultPredictor",
     "DefaultTrainer",
     "EventStorage",
     "EventWriter",

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, concatenated, to_numpy
+from uniloader.evaluation.results import Result
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import DataError
 from uniloader.utils.logs import get_logger
@@ -66,6 +67,14 @@ class MultipleChoiceEvaluator(DatasetEvaluator):
             _result([(scores[q, exists[q]], answers[q]) for q in np.flatnonzero(owners == row)])
             for row in range(len(batch["keys"]))
         ]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's chosen `answer`, its place as `prediction`, and the choices' `scores`."""
+        results = []
+        for record, own in zip(context.dataset, self.per_sample(batch, outputs), strict=True):
+            own.pop("rationale_answer", None)
+            results.append(own | {"answer": dict(enumerate(record.choices)).get(own["prediction"])})
+        return results
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("choices.json", [{"key": sample.key, **sample.result} for sample in samples])

@@ -9,9 +9,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 from xml.sax.saxutils import unescape
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.datasets.captions.coco import read_captions
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_image
+from uniloader.evaluation.results import Result
 from uniloader.io.parsing.json_files import read_json
 from uniloader.structures import Batch, Metadata
 from uniloader.utils.errors import DataError
@@ -94,6 +95,10 @@ class CaptionEvaluator(DatasetEvaluator):
             _Captioned(str(media_key or key), caption, [text for text in texts if text.strip()])
             for key, media_key, caption, texts in zip(keys, media_keys, captions, references, strict=True)
         ]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's `caption`."""
+        return [{"caption": result.caption} for result in self.per_sample(batch, outputs)]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         images, file = by_image(samples), self.reference_file

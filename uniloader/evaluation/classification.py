@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.results import Result
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import DataError
 from uniloader.utils.logs import get_logger
@@ -50,15 +51,16 @@ class ClassificationEvaluator(DatasetEvaluator):
             results.append(truth | _best(row, names))
         return results
 
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's five best `classes`, with their `class_ids`, `scores` and `probabilities`."""
+        return [_best(row, _names(batch, len(row))) for row in self._scores(batch, outputs)]
+
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("classes.json", [{"key": sample.key, **sample.result} for sample in samples])
         labelled = [sample.result for sample in samples if "label" in sample.result]
         if unlabelled := len(samples) - len(labelled):
             logger.warning("%d of %d records have no class, and are not scored.", unlabelled, len(samples))
         return _metrics(*(np.array([result[name] for result in labelled]) for name in ("rank", "label")))
-
-    def describe(self, batch: Batch, outputs: Any) -> list[dict[str, Any]]:
-        return [_best(row, _names(batch, len(row))) for row in self._scores(batch, outputs)]
 
     def _scores(self, batch: Batch, outputs: Any) -> NDArray[np.float64]:
         scores = to_numpy(self.output(outputs, "class_scores", len(batch["keys"])), np.float64)

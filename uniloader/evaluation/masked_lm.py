@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, concatenated, to_numpy
+from uniloader.evaluation.results import Result
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import DataError
 from uniloader.utils.logs import get_logger
@@ -43,6 +44,16 @@ class MaskedLMEvaluator(DatasetEvaluator):
         columns = {"labels": labels, "predictions": predictions, "losses": losses}
         masked = enumerate(np.flatnonzero(row != IGNORE_LABEL) for row in labels)
         return [{"positions": at} | {k: v[row, at] for k, v in columns.items()} for row, at in masked]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's filled-in `text`, and the predicted `tokens` with their `positions`."""
+        decode, results = context.tokenizer.decode, []
+        rows = to_numpy(batch.get("inputs", batch)["input_ids"])
+        for ids, own in zip(rows, self.per_sample(batch, outputs), strict=True):
+            ids[own["positions"]] = own["predictions"]
+            tokens = [decode([token]) for token in own["predictions"].tolist()]
+            results.append({"text": decode(ids.tolist()), "tokens": tokens, "positions": own["positions"]})
+        return results
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         written = [{"key": s.key} | {k: v for k, v in s.result.items() if k != "losses"} for s in samples]

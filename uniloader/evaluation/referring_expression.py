@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, box_iou, in_original_pixels, to_numpy
+from uniloader.evaluation.results import Result
 from uniloader.structures import Batch
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.logs import get_logger
@@ -57,6 +58,11 @@ class ReferringExpressionEvaluator(DatasetEvaluator):
         mappings = to_numpy(batch["to_original"], np.float64)
         truths = to_numpy(batch["original_referent_boxes"], np.float64)
         return [(in_original_pixels(boxes[owners == row], mappings[row]), t) for row, t in enumerate(truths)]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's `texts`, and their `boxes` in the original image's pixels."""
+        rows = zip(context.dataset, self.per_sample(batch, outputs), strict=True)
+        return [{"texts": record.captions, "boxes": boxes.round(2)} for record, (boxes, _) in rows]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         written, boxes, truths = [], [], []

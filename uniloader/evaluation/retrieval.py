@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, by_image, to_numpy
+from uniloader.evaluation.results import Result
 from uniloader.structures import Batch
 from uniloader.utils.errors import DataError
 
@@ -47,6 +48,14 @@ class RetrievalEvaluator(DatasetEvaluator):
         images = to_numpy(self.output(outputs, "image_embeddings", len(batch["keys"])), np.float32)
         texts = to_numpy(self.output(outputs, "text_embeddings", len(owners)), np.float32)
         return [(image, texts[owners == row]) for row, image in enumerate(images)]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each `image_embedding` and, for any `texts`, their `similarities` and `text_embeddings`."""
+        results: list[Result] = []
+        for record, (image, texts) in zip(context.dataset, self.per_sample(batch, outputs), strict=True):
+            compared = {"texts": record.captions, "similarities": texts @ image, "text_embeddings": texts}
+            results.append((compared if record.captions else {}) | {"image_embedding": image})
+        return results
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         images = by_image(samples)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.config import EVALUATORS, CfgNode, configurable, plain_arguments
+from uniloader.config import EVALUATORS, BuildContext, CfgNode, configurable, plain_arguments
 from uniloader.evaluation import scene_graph_metrics as metrics
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, in_original_pixels, to_numpy
+from uniloader.evaluation.results import Result, name_of, plain
 from uniloader.evaluation.scene_graph_metrics import DEFAULT_KS, Matches, Triple
 from uniloader.structures import Batch, Dataset, Metadata
 from uniloader.structures.traits import TaskTraits
@@ -66,6 +67,25 @@ class SceneGraphEvaluator(DatasetEvaluator):
         targets = batch.get("original_targets", [None] * len(keys))
         mappings = to_numpy(batch["to_original"], np.float64)
         return [self._score(*row) for row in zip(keys, graphs, targets, mappings, strict=True)]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's `objects`, in the original pixels, and its best `relations` among them."""
+        metadata, results = context.metadata, []
+        for graph in (plain(result.written) for result in self.per_sample(batch, outputs)):
+            classes = [name_of(metadata.class_names, label) for label in graph["bbox_labels"]]
+            objects = zip(classes, graph["bbox"], graph["bbox_scores"], strict=True)
+            triples = zip(graph["rel_pairs"], graph["rel_labels"], graph["triple_scores"], strict=True)
+            relations = [
+                {
+                    "triple": [classes[first], name_of(metadata.predicate_names, label), classes[second]],
+                    "objects": [first, second],
+                    "score": score,
+                }
+                for (first, second), label, score in triples
+            ]
+            found = [{"class": name, "box": box, "score": score} for name, box, score in objects]
+            results.append({"objects": found, "relations": relations})
+        return results
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("scene_graphs.json", [{"key": s.key, **s.result.written} for s in samples])

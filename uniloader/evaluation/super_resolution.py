@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from uniloader.config import EVALUATORS
+from uniloader.config import EVALUATORS, BuildContext
 from uniloader.evaluation.evaluator import DatasetEvaluator, Scored, to_numpy
+from uniloader.evaluation.results import Result
 from uniloader.structures import Batch
 from uniloader.utils.errors import DataError
 
@@ -37,6 +38,11 @@ class PsnrEvaluator(DatasetEvaluator):
         names = {"PSNR": "predictions"} | ({"bicubic_PSNR": "bicubic"} if "bicubic" in outputs else {})
         frames = {metric: self.output(outputs, name, rows) for metric, name in names.items()}
         return [{metric: psnr(frames[metric][row], targets[row]) for metric in names} for row in range(rows)]
+
+    def describe(self, batch: Batch, outputs: Any, context: BuildContext) -> list[Result]:
+        """Return each record's scores, and its restored `frame`."""
+        rows = zip(self.per_sample(batch, outputs), outputs["predictions"], strict=True)
+        return [{**scores, "frame": frame} for scores, frame in rows]
 
     def summarize(self, samples: list[Scored]) -> dict[str, float]:
         self.write_json("psnr.json", [{"key": sample.key, **sample.result} for sample in samples])

@@ -105,6 +105,12 @@ class TaskTraits(Traits):
     """Whether the loader adds `images` and their sizes to its batches."""
     size_divisor: int = 0
     finish: Callable[[Batch], Batch] | None = None
+    for_prediction: Callable[[], Any] | None = None
+    """Gives its form for a predictor's records, which need no annotations."""
+    options_for_texts: Callable[[list[str]], Mapping[str, Any]] | None = None
+    """Gives the options of `TYPE` that hold a predictor's texts, which otherwise go into the records."""
+    classes_in_data: Sequence[str] = ()
+    """What its data calls the classes, for a run to save if the metadata does not say."""
     default_head: Any = None
     default_evaluator: Any = None
     text: Any = None
@@ -154,6 +160,15 @@ class ModelTraits(Traits):
     """What the meaning of its trained weights depends on, by name. A checkpoint keeps that to compare."""
     export_pretrained: Callable[[Path, bool], str] | None = None
     """Takes a folder and whether to merge adapters, writes what `from_pretrained` loads, and says what."""
+
+
+@dataclass(frozen=True, eq=False)
+class EvaluatorTraits(Traits):
+    """What an evaluator may have beside its contract."""
+
+    describe: Callable[[Batch, Any, Any], Sequence[dict[str, Any]]] | None = None
+    """Takes a batch, the model's outputs and a `BuildContext` whose `dataset` is the batch's records.
+    Gives a predictor's result for each."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """What the built-in tasks share: the base of those on text, and helpers for boxes and options."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from uniloader.config.components import build_options
 from uniloader.structures import Batch, Sample
 from uniloader.text.encoding import Template, TextEncoder
 from uniloader.utils.errors import ConfigError
+
+_Task = TypeVar("_Task")
 
 
 class TextTask:
@@ -34,6 +37,12 @@ class TextTask:
         if stage != "train":
             batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])
         return batch
+
+
+def changed(task: _Task, **attributes: Any) -> _Task:
+    """Return a shallow copy of `task` with these `attributes`."""
+    vars(clone := copy.copy(task)).update(attributes)
+    return clone
 
 
 def as_target(**arrays: Any) -> dict[str, torch.Tensor]:

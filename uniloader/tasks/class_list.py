@@ -1,6 +1,7 @@
 """The classes of a task on whole images, and which of them a record has."""
 
 import re
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -31,6 +32,7 @@ HOW_TO_LABEL = (
 _RECORDS_PER_CLASS = 20  # a look at so many is all but sure to meet the first class and the last
 _MOST_CLASSES = 1 << 20
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
+_labels_found: dict[int, set[Label]] = {}
 
 
 class ClassList:
@@ -39,7 +41,7 @@ class ClassList:
     Args:
         context: The task's.
         given, count, first_id: Its `CLASS_NAMES`, `NUM_CLASSES` and `FIRST_ID`.
-        follows_training: Whether a test set has the classes of the training set, if there is one.
+        follows_training: Whether a test set has the classes of the training set, even if it names its own.
 
     Attributes:
         names: In the order of the model's outputs, with no background.
@@ -66,14 +68,16 @@ class ClassList:
         if isinstance(given, list) and _positions(given).keys() >= {*map(_plain, own.values())}:
             keys = given  # so the training data need not be there
         else:
-            training = context.train_dataset if follows_training and context.stage != "train" else None
+            follows = context.stage != "train" and (follows_training or not own)
+            training = context.train_dataset if follows else None
             reference = dataset if training is None else training
             keys = [*_named_ids(reference, first_id).values()]
             if isinstance(given, list):
                 keys = _renamed_by(given, keys or [*own.values()])
             elif not keys:
-                labels = {self._first + count - 1} if count else context.in_worker(_labels_in, reference)
-                keys = self._classes_among(labels)
+                keys = self._classes_among(
+                    {self._first + count - 1} if count else _all_labels(context, reference)
+                )
         self.in_data = tuple(keys)
         self.names = tuple(self._mapped(given) if isinstance(given, dict) else given or keys)
         if count not in (None, len(keys)):
@@ -87,8 +91,8 @@ class ClassList:
                 "Name them alike in all its data, or list all classes in TYPE.CLASS_NAMES."
             )
         for part in members_of(dataset):
-            if first_id is None and not DatasetTraits.of(part).metadata.class_names:
-                self._check_ids(context, part)
+            if not DatasetTraits.of(part).metadata.class_names:
+                self._check_ids(context, part, first_id)
 
     def index_of(self, record: Record, has_names: bool) -> int | None:
         """Return the place in `names` of the class of a record, whose dataset `has_names`; None for none.
@@ -143,18 +147,20 @@ class ClassList:
             raise ConfigError(f"CLASS_NAMES lacks the data's classes {listed(lacking)}. Add them.")
         return [names[key] for key in self.in_data]
 
-    def _check_ids(self, context: BuildContext, dataset: Dataset) -> None:
-        """Bare ids do not say whether they count from 0. A 0 proves that they do, and the last that not."""
-        count = len(self.names)
-        labels = context.in_worker(_labels_in, dataset, count * _RECORDS_PER_CLASS, count)
-        found = [self._index_of(label, False) for label in sorted(labels, key=str)]
-        are_ids = any(isinstance(label, int) or self._index_of_name(label) is None for label in labels)
-        if are_ids and set(found) != {None} and count - 1 not in found:
+    def _check_ids(self, context: BuildContext, dataset: Dataset, first_id: int | None) -> None:
+        """Bare ids do not say where they start. A 0 proves a start at 0, and the last id one at 1."""
+        proof = len(self.names) if self._first else 0
+        labels = context.in_worker(_labels_in, dataset, len(self.names) * _RECORDS_PER_CLASS, proof)
+        for label in sorted(labels, key=str):
+            self._index_of(label, False)
+        ids = {
+            int(label) for label in labels if not isinstance(label, str) or self._index_of_name(label) is None
+        }
+        if first_id != 1 and max(ids, default=-1) >= 0 and proof not in ids:
             logger.warning(
-                "Task %s takes the class id 1 for %s, but cannot tell whether the ids count from 0 or 1. "
-                "Say so with TYPE.FIRST_ID. A pair's class, and a category_id, have had 1 added already.",
-                context.task_name,
-                self.names[0],
+                "Task %s takes the class id %d for %s, but cannot tell whether the ids count from 0 or 1. "
+                "Check TYPE.FIRST_ID. The classes of pairs, and a tar's cls, have had 1 added already.",
+                *(context.task_name, self._first, self.names[0]),
             )
 
 
@@ -169,6 +175,20 @@ def _label_of(record: Record) -> Label | None:
         ids = listed(map(str, labels.tolist()))
         raise DataError(f"it has the class ids {ids}, but Classification takes one. Keep one of them.")
     return int(labels[0]) if len(labels) else None
+
+
+def _all_labels(context: BuildContext, dataset: Dataset) -> set[Label]:
+    """One pass for each dataset, though its task is built for the stream, the model and each test set."""
+    if id(dataset) not in _labels_found:
+        logger.info(
+            "Task %s reads all records for their classes. CLASS_NAMES spares that.", context.task_name
+        )
+        labels = context.in_worker(_labels_in, dataset)
+        if not hasattr(dataset, "__weakref__"):
+            return labels
+        _labels_found[id(dataset)] = labels
+        weakref.finalize(dataset, _labels_found.pop, id(dataset))
+    return _labels_found[id(dataset)]
 
 
 def _labels_in(dataset: Dataset, most: int | None = None, until: int | None = None) -> set[Label]:
@@ -188,6 +208,11 @@ def _labels_in(dataset: Dataset, most: int | None = None, until: int | None = No
 def _named_ids(dataset: Dataset, first_id: int | None) -> dict[int, str]:
     """The names that the dataset's metadata gives to class ids, but for the background."""
     names = list(map(str, DatasetTraits.of(dataset).metadata.class_names))
+    if not names and any(DatasetTraits.of(part).metadata.class_names for part in members_of(dataset)):
+        raise ConfigError(
+            "its datasets have different class_names, so their ids cannot be mixed. Give them one list of "
+            "classes, or a task each."
+        )
     if names and first_id is None and "background" not in names[0].lower():
         raise ConfigError(
             f"its data's class_names begin with {names[0]!r:.60}, but id 0 is the background. Begin them "

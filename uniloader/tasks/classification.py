@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from numpy.random import Generator
@@ -10,6 +10,7 @@ from numpy.random import Generator
 from uniloader.config import TASKS, BuildContext
 from uniloader.config.tasks import task_config
 from uniloader.structures import IGNORE_LABEL, Batch, Sample
+from uniloader.tasks.base import changed
 from uniloader.tasks.class_list import HOW_TO_LABEL, ClassList, ClassNames
 from uniloader.text.encoding import TextEncoder
 from uniloader.utils.errors import ConfigError, DataError
@@ -37,6 +38,7 @@ class Classification:
     requires: Sequence[str] = ("image",)
     uses_boxes = False
     default_evaluator = "ClassificationEvaluator"
+    _classes: ClassList | None = None
 
     def __init__(
         self,
@@ -60,16 +62,27 @@ class Classification:
         has_training = task_config(context.root_cfg, context.task_name).TRAIN
         if self.zero_shot and self.stage == "train" and not has_training:
             return  # only a model is being built, which gets its classes with each batch
-        self.classes = ClassList(context, class_names, num_classes, first_id, not self.zero_shot)
-        self.class_names = self.classes.names
-        if self.zero_shot and (not self.classes.are_named or _WORDNET_ID.fullmatch(self.class_names[0])):
+        self._classes = classes = ClassList(context, class_names, num_classes, first_id, not self.zero_shot)
+        self.class_names, self.classes_in_data = classes.names, classes.in_data
+        if self.zero_shot and (not classes.are_named or _WORDNET_ID.fullmatch(self.class_names[0])):
             raise ConfigError(
                 f"TEMPLATES need the classes' names, but the first is called {self.class_names[0]}. "
                 "Give them in TYPE.CLASS_NAMES."
             )
 
+    def for_prediction(self) -> Self:
+        """Return the form that reads no labels."""
+        return changed(self, _classes=None)
+
+    def options_for_texts(self, texts: list[str]) -> dict[str, Any]:
+        """Return the options by which a predictor's texts become the classes."""
+        if not self.zero_shot:
+            raise ConfigError("without TEMPLATES, Classification knows only its own classes. Give no text.")
+        return {"CLASS_NAMES": texts, "NUM_CLASSES": None}
+
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
-        label = self.classes.index_of(sample.record, len(sample.metadata.class_names) > 0)
+        has_names = len(sample.metadata.class_names) > 0
+        label = self._classes.index_of(sample.record, has_names) if self._classes else None
         if label is None and self.stage == "train":
             raise DataError(f"it has no class. {HOW_TO_LABEL}")
         return {"label": IGNORE_LABEL if label is None else label}

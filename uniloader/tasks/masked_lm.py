@@ -1,13 +1,13 @@
 """Filling in hidden words, with or without an image."""
 
 import itertools
-from typing import Any
+from typing import Any, Self
 
 from numpy.random import Generator
 
 from uniloader.config import TASKS, configurable
-from uniloader.structures import Batch, Sample, Tokenizer
-from uniloader.tasks.base import TextTask
+from uniloader.structures import IGNORE_LABEL, Batch, Sample, Tokenizer
+from uniloader.tasks.base import TextTask, changed
 from uniloader.text.encoding import NEVER_MASKED, Masker, Template, TextEncoder, characters_for
 
 
@@ -26,6 +26,7 @@ class MaskedLM(TextTask):
     single_image = True
     default_head = "MaskedLMHead"
     default_evaluator = "MaskedLMEvaluator"
+    _keeps_masks = False
 
     @configurable
     def __init__(
@@ -48,8 +49,14 @@ class MaskedLM(TextTask):
         ends = {*tokenizer.prefix_ids, *tokenizer.suffix_ids}
         self._protected = tokenizer.special_ids - ends if mask_ends else tokenizer.special_ids | ends
 
+    def for_prediction(self) -> Self:
+        """Return the form in which a text that has mask tokens of its own gets just these filled in."""
+        return changed(self, _keeps_masks=True)
+
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         ids, starts = self._tokens(sample.text or "")
+        if self._keeps_masks and (mask := self.text.tokenizer.mask_id) in ids:
+            return {"ids": ids, "labels": [token if token == mask else IGNORE_LABEL for token in ids]}
         units = [
             NEVER_MASKED if token in self._protected else unit
             for token, unit in zip(ids, itertools.accumulate(starts), strict=True)

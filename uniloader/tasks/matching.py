@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from numpy.random import Generator
@@ -11,7 +11,7 @@ from numpy.random import Generator
 from uniloader.config import TASKS, configurable
 from uniloader.io.images.media import media_identity
 from uniloader.structures import IGNORE_LABEL, Batch, Dataset, Record, Sample, Tokenizer
-from uniloader.tasks.base import TextTask
+from uniloader.tasks.base import TextTask, changed
 from uniloader.text.encoding import Template, TextEncoder, word_id
 from uniloader.transforms.text import rewritten_like
 from uniloader.utils.errors import ConfigError, DataError, ResourceError
@@ -34,6 +34,7 @@ class Matching(TextTask):
     requires = ("image", "captions")
     default_head = "MatchingHead"
     default_evaluator = "AccuracyEvaluator"
+    _draws_negatives = True
 
     @configurable
     def __init__(
@@ -55,7 +56,13 @@ class Matching(TextTask):
         if None in self._word_ids:
             logger.warning('The tokenizer lacks "true" or "false", so Matching gives answers but no labels.')
 
+    def for_prediction(self) -> Self:
+        """Return the form that pairs an image with each of its record's texts, and with no other."""
+        return changed(self, _draws_negatives=False)
+
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        if not self._draws_negatives:
+            return {"rows": [*map(self.text.encode, sample.texts)], "answers": [1] * len(sample.texts)}
         answers = [int(rng.random() >= self.negative_prob)] if self.stage == "train" else [1, 0]
         texts = [(sample.text or "") if answer else self._negative(sample, rng) for answer in answers]
         return {"rows": [self.text.encode(text) for text in texts], "answers": answers}

@@ -1,12 +1,12 @@
 """Finding the image for a text, and the text for an image."""
 
-from typing import Any
+from typing import Any, Self
 
 from numpy.random import Generator
 
 from uniloader.config import TASKS, configurable
 from uniloader.structures import Batch, Sample, Tokenizer
-from uniloader.tasks.base import TextTask
+from uniloader.tasks.base import TextTask, changed
 from uniloader.text.encoding import Template, TextEncoder
 
 
@@ -34,8 +34,12 @@ class Retrieval(TextTask):
         self.text = TextEncoder(tokenizer, max_length, pad_to_max, template)
         self.stage = stage
 
+    def for_prediction(self) -> Self:
+        """Return the form that also takes an image with no text, to embed it."""
+        return changed(self, requires=("image",))
+
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
-        texts = [sample.text or ""] if self.stage == "train" else sample.texts
+        texts = [sample.text or ""] if self.stage == "train" else sample.texts or [""]
         return {"rows": [self.text.encode(text) for text in texts]}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:

@@ -1,7 +1,7 @@
 """Batches as Uni-Perceiver's model takes them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from numpy.random import Generator
@@ -12,6 +12,7 @@ from uniloader.config.tasks import task_config
 from uniloader.io.images.media import location_of
 from uniloader.structures import IGNORE_LABEL, Batch, Sample
 from uniloader.structures.traits import TaskTraits
+from uniloader.tasks.base import changed
 from uniloader.tasks.caption import Caption
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.retrieval import Retrieval
@@ -79,6 +80,11 @@ class UniPerceiverLayout:
         }
         task = build_component(TASKS, cfg.component("TASK"), context_of(cfg))
         return {**arguments, "task": task, "task_info": info}
+
+    def for_prediction(self) -> Self:
+        """Return the layout of its task's form for a predictor."""
+        task = form() if (form := TaskTraits.of(self.task).for_prediction) else self.task
+        return changed(self, task=task, requires=task.requires)
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         key, location = sample.record.key, location_of(sample.record.image)

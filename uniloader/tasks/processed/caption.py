@@ -10,6 +10,7 @@ from uniloader.processing.prompts import Prompter, has_chat_template
 from uniloader.structures import Batch, Sample
 from uniloader.tasks.caption import generation_options, references_of, with_references
 from uniloader.tasks.processed.base import ProcessedTask, checked_length
+from uniloader.utils.errors import ConfigError
 
 _CHAT_PROMPT = "Describe the image in one sentence."
 
@@ -35,6 +36,12 @@ class ProcessedCaption(ProcessedTask):
         if prompt is None:
             prompt = _CHAT_PROMPT if has_chat_template(processor) else ""
         self._prompter = Prompter(processor, prompt)
+
+    def options_for_texts(self, texts: list[str]) -> dict[str, Any]:
+        """Return the options by which a predictor's question takes the place of the prompt."""
+        if len(texts) > 1:
+            raise ConfigError(f"a captioner takes one text, its prompt, but got {len(texts)}. Give one.")
+        return {"PROMPT": texts[0]}
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         if self.stage == "train":

@@ -1,12 +1,13 @@
 """`MaskedLM` for a model and its tokenizer or processor."""
 
-from typing import Any
+from typing import Any, Self
 
 from numpy.random import Generator
 
 from uniloader.config import CfgNode
 from uniloader.processing import HuggingFaceProcessor
 from uniloader.structures import Batch, Sample
+from uniloader.tasks.base import changed
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.processed.base import ProcessedTask
 from uniloader.utils.errors import ConfigError
@@ -36,6 +37,10 @@ class ProcessedMaskedLM(ProcessedTask):
     @classmethod
     def read_options(cls, cfg: CfgNode) -> dict[str, Any]:
         return MaskedLM.from_config(cfg)
+
+    def for_prediction(self) -> Self:
+        """Return the form that fills in a text's own mask tokens."""
+        return changed(self, _plain=self._plain.for_prediction())
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         image = {} if sample.image is None else self.processor(sample.image)

@@ -1,12 +1,13 @@
 """`Retrieval` for a dual encoder and its processor."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from numpy.random import Generator
 
 from uniloader.processing import HuggingFaceProcessor
 from uniloader.structures import Batch, Sample
+from uniloader.tasks.base import changed
 from uniloader.tasks.processed.base import ProcessedTask, checked_length
 
 
@@ -28,8 +29,12 @@ class ProcessedRetrieval(ProcessedTask):
         self.processor, self.max_length, self.stage = processor, checked_length(max_length), stage
         self._width = min(max_length or processor.max_length, processor.max_length) if pad_to_max else 0
 
+    def for_prediction(self) -> Self:
+        """Return the form that also takes an image with no text, to embed it."""
+        return changed(self, requires=("image",))
+
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
-        texts = [sample.text or ""] if self.stage == "train" else sample.texts
+        texts = [sample.text or ""] if self.stage == "train" else sample.texts or [""]
         rows = [self.processor.text(text, self.max_length) for text in texts]
         return {"image": self.processor(sample.image), "rows": rows}
 
