@@ -71,3 +71,10 @@ def test_they_join_a_subclasses_own_list(tmp_path):
 def test_a_wrong_entry_is_named(tmp_path, listed, message):
     with pytest.raises(ConfigError, match=message):
         trainer_of(toy_cfg(tmp_path, "HOOKS", listed))
+
+
+def test_a_hook_may_be_a_live_object(tmp_path):
+    cfg = toy_cfg(tmp_path, "SOLVER.MAX_ITER", "3")
+    cfg.HOOKS = [tally := Tally("n")]
+    run_config(cfg)
+    assert tally.count == lines_of(tmp_path / "metrics.json")[-1]["n"] == 3

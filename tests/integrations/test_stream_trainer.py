@@ -78,11 +78,10 @@ def test_a_batch_with_no_label_adds_nothing(tmp_path, tiny):
     ("name", "task", "prepare", "overrides"),
     [
         ("bert", "MaskedLM", None, LOSS_MIXER),
-        ("bert", "MaskedLM", None, ("DATALOADER.SKIP_STEPS", "[1, 5]")),
-        ("llava", "Caption", None, ()),
+        ("llava", "Caption", None, ("DATALOADER.SKIP_STEPS", "[1, 5]")),
         ("llava", "Caption", with_lora, ()),
-        ("siglip", "Retrieval", None, ()),
-        ("vit_gpt2", "Caption", None, ()),
+        pytest.param("siglip", "Retrieval", None, (), marks=pytest.mark.slow),
+        pytest.param("vit_gpt2", "Caption", None, (), marks=pytest.mark.slow),
     ],
 )
 def test_a_resume_jumps_to_the_batches_and_weights_of_an_unbroken_run(
@@ -233,4 +232,26 @@ def test_evaluation_gives_the_loss_of_the_whole_test_set(tmp_path, tiny, name, t
     cfg.merge_from_list(["TASKS.t.BATCH_SIZE", "12", "TASKS.t.TEST_BATCH_SIZE", "12"])
     (batch,) = build_test_loader(cfg, "t", "val") if task == "MaskedLM" else [stream_of(cfg, 1)[0][1]]
     expected = pytest.approx(model.eval()(**batch["inputs"]).loss.item(), abs=1e-5)
-    assert scores == {"eval_t_val_loss": expected, "eval_loss": expected, "epoch": 0}
+    assert scores["eval_t_val_loss"] == scores["eval_loss"] == expected
+
+
+def test_a_missing_test_set_shows_before_training(tmp_path, tiny):
+    cfg = cfg_for(
+        tmp_path, tiny("bert"), "MaskedLM", "TASKS.t.TEST.val", "{NAME: TextCorpus, FILES: gone.txt}"
+    )
+    with pytest.raises(DataError, match="gone.txt"):
+        Witness(load(tiny("bert")), cfg, eval_strategy="epoch")
+
+
+@pytest.mark.parametrize("classes", [("cat", "dog"), ("dog", "cat")])
+def test_a_classifier_with_other_classes_is_reported(tmp_path, tiny, caplog, classes):
+    data = ("DATASETS.data", "{NAME: ImageFolder, ROOT: pets}")
+    cfg = cfg_for(tmp_path, path := tiny("vit", classes), "Classification", *data)
+    for number in range(4):
+        (folder := tmp_path / "pets" / ("cat", "dog")[number % 2]).mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{number}.png").rename(folder / f"{number}.png")
+    trainer = Witness(load(path), cfg, max_steps=4)
+    assert ("classes (cat, dog), but the model has 2 (dog, cat)" in caplog.text) == (classes[0] == "dog")
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import statistics
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -21,9 +22,10 @@ from uniloader.evaluation.evaluator import evaluating
 from uniloader.integrations.transformers.arguments import Settings
 from uniloader.integrations.transformers.stream import Stream, last_whole_checkpoint, loss_count
 from uniloader.loader.build import build_train_parts, evaluation_loader
+from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.loader.run_setup import RunSetup
 from uniloader.structures import IGNORE_LABEL, Batch
-from uniloader.tasks.processed import ProcessedCaption, ProcessedRetrieval
+from uniloader.tasks.processed import ProcessedCaption, ProcessedClassification, ProcessedRetrieval
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.extras import import_extra
@@ -81,6 +83,8 @@ class StreamTrainer(Trainer):
         self._mean_loss = self.compute_loss
         vars(self)["compute_loss"] = self._weighted_loss
         settings.report()
+        for stream in source.streams.values():
+            self._check_classes(stream.pipeline.collate.task.component)
 
     @property
     def task(self) -> str:
@@ -131,7 +135,7 @@ class StreamTrainer(Trainer):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         if not self._test_sets:
             raise _no_test_set(self.cfg)
-        with self._setup.active(), preserved_globals(with_gpu=True), evaluating(self.model):
+        with preserved_globals(with_gpu=True), evaluating(self.model):
             metrics = {f"{metric_key_prefix}_{t}_{s}_loss": self._test_loss(t, s) for t, s in self._test_sets}
         metrics[f"{metric_key_prefix}_loss"] = statistics.fmean(metrics.values())
         self.log(metrics)
@@ -178,12 +182,9 @@ class StreamTrainer(Trainer):
         return (loss, *outputs) if outputs else loss
 
     def _test_loss(self, task: str, split: str) -> float:
-        setup = self._setup.task(task, split)
-        if isinstance(setup.task, ProcessedCaption | ProcessedRetrieval):  # their test forms give no loss
-            setup.task = self._setup.task(task).task
         total, count = 0.0, 0
         try:
-            with evaluation_loader(setup, self.args.device) as loader, self.accelerator.autocast():
+            with self._test_loader(task, split, self.args) as loader, self.accelerator.autocast():
                 for batch in loader:
                     self._tested, inputs = (task, batch), self.model_inputs(task, batch)
                     counted = 0 if batch["is_padding"].all() else loss_count(inputs, batch)
@@ -193,6 +194,28 @@ class StreamTrainer(Trainer):
             self._tested = None
         total, count = map(sum, zip(*comm.all_gather((total, count)), strict=True))
         return total / count if count else math.nan
+
+    def _test_loader(self, task: str, split: str, args: Any) -> EvaluationLoader:
+        with self._setup.active():
+            setup = self._setup.task(task, split)
+            if isinstance(setup.task, ProcessedCaption | ProcessedRetrieval):  # their test forms give no loss
+                setup.task = self._setup.task(task).task
+            return evaluation_loader(setup, args.device)
+
+    def _check_classes(self, task: Any) -> None:
+        names = getattr(getattr(self.model, "config", None), "id2label", None)
+        if names and isinstance(task, ProcessedClassification) and comm.is_main_process():
+            own, wanted = [names[number] for number in sorted(names)], list(task.class_names)
+            if own not in (wanted, [f"LABEL_{number}" for number in range(len(wanted))]):
+                logger.warning(
+                    "The labels count the data's %d classes (%s), but the model has %d (%s). "
+                    "Give from_pretrained the data's as id2label.",
+                    *(
+                        part
+                        for of in (wanted, own)
+                        for part in (len(of), textwrap.shorten(", ".join(of), 200))
+                    ),
+                )
 
     def _check_tasks(self) -> None:
         """Name a missing processor before the task loads a tokenizer in its place."""
@@ -213,14 +236,17 @@ class StreamTrainer(Trainer):
                 raise ConfigError(f"{name} would only serve an eval_dataset. Leave it out, or give one.")
         test_sets = []
         for setup in map(self._setup.task, self.cfg.TASKS):
-            if setup.splits and "TEMPLATES" in setup.cfg.component("TYPE"):
+            if setup.splits and setup.cfg.component("TYPE").get("TEMPLATES"):
                 logger.warning(
                     "StreamTrainer does not evaluate %s: zero-shot scores have no loss.", setup.name
                 )
             else:
                 test_sets += [(setup.name, split) for split in setup.splits]
-        if not test_sets and (args.eval_strategy != "no" or args.eval_on_start):
-            raise _no_test_set(self.cfg)
+        if args.eval_strategy != "no" or args.eval_on_start:
+            if not test_sets:
+                raise _no_test_set(self.cfg)
+            for task, split in test_sets:  # so that a mistake in one shows before the first step
+                self._test_loader(task, split, args)
         return test_sets
 
 
