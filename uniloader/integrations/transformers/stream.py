@@ -84,7 +84,8 @@ class Stream(TrainerCallback):
 
     def start(self, checkpoint: str | None, max_steps: int) -> None:
         """Go to the stream's beginning, or to where `checkpoint` was saved."""
-        saved = _read(Path(checkpoint)) if checkpoint else {"loader": self._first_state, "step": 0, "done": 0}
+        beginning: dict[str, Any] = {"loader": self._first_state, "step": 0, "done": 0}
+        saved = _read(Path(checkpoint)) if checkpoint else beginning
         self.loader.load_state_dict(saved["loader"])
         self.loader.seek(saved["step"])  # a checkpoint may be saved after a step's batches were drawn
         self._step = self.loader.step

@@ -81,7 +81,7 @@ class StreamTrainer(Trainer):
             )
         # On the instance, so that a subclass's own compute_loss is weighted too.
         self._mean_loss = self.compute_loss
-        vars(self)["compute_loss"] = self._weighted_loss
+        self.__dict__["compute_loss"] = self._weighted_loss
         settings.report()
         for stream in source.streams.values():
             self._check_classes(stream.pipeline.collate.task.component)
