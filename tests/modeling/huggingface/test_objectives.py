@@ -209,3 +209,10 @@ def test_weights_of_bfloat16_take_the_processors_floats(tiny, tmp_path, name, ki
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     torch.testing.assert_close(mean_loss(model, batch), exact, atol=0.1, rtol=0)
     assert len(*model.predict("t", evaluation_batch(cfg)).values()) == 4
+
+
+def test_a_model_of_timm_gets_a_head_of_the_tasks_classes(tiny, tmp_path):
+    timm = hf.TimmWrapperConfig(architecture="test_resnet", num_labels=5)
+    path = tiny_models.saved(tmp_path / "model", hf.TimmWrapperForImageClassification, timm)
+    cfg = config(tmp_path, path, "Classification", PROCESSOR={"PATH": tiny("vit")})
+    assert model_of(cfg).predict("t", evaluation_batch(cfg))["class_scores"].shape == (4, 3)

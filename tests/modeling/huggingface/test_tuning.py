@@ -84,3 +84,9 @@ def test_a_text_with_an_added_token_is_still_read_at_its_end(tiny, tmp_path):
     assert ids[0, 1] == legacy.text_config.vocab_size
     ids[0, 2] += 1
     assert not torch.allclose(model.predict("t", batch)["text_embeddings"][0], before)
+
+
+def test_added_tokens_that_lora_would_train_only_as_inputs_are_refused(tiny, tmp_path):
+    options = {"LORA": {"TARGET_MODULES": ["c_attn"]}, "ADD_TOKENS": ["<new>"]}
+    with pytest.raises(ConfigError, match="decoder.lm_head.weight is tied"):
+        model_of(config(tmp_path, tiny("vit_gpt2"), "Caption", options))

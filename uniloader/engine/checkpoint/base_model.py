@@ -32,7 +32,7 @@ def without_base(
         BASE_MODEL: {
             "version": _VERSION,
             "checksums": checksums,
-            "settings": dict(getattr(model, "weight_settings", {})),
+            "settings": dict(traits.weight_settings or {}),
         },
     }
 
@@ -58,7 +58,7 @@ def given_by_base(model: torch.nn.Module, entry: Any, path: str, resuming: bool)
             f"its {len(used)} frozen weights differ, such as {others[0]}. Use the MODEL that it was saved "
             "with: its PATH and DTYPE and, if the files on the hub have changed, their OPTIONS.revision."
         )
-    for name, value in (getattr(model, "weight_settings", {})).items():
+    for name, value in (traits.weight_settings or {}).items():
         if (then := entry["settings"].get(name, value)) != value:
             report = f"{path} was trained with {name} {then!s:.200}, and the model has {value!s:.200}."
             if resuming:

@@ -29,7 +29,7 @@ class ClassificationObjective(Objective):
         if self._is_matched:
             return {}
         labels = {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
-        return {**labels, "ignore_mismatched_sizes": len(published) != len(names)}
+        return {**labels, "num_labels": len(names), "ignore_mismatched_sizes": len(published) != len(names)}
 
     def prepare(self, network: Any, new_weights: set[str]) -> list[str]:
         if self._is_matched or len(self._published) != len(self.task.class_names):

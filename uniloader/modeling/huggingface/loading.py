@@ -1,15 +1,12 @@
-"""Loading a model of transformers, and telling which of its weights are the published ones."""
+"""Loading a model of transformers, with the class that its tasks need."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
-import xxhash
-
 from uniloader.modeling.huggingface.objective import Objective
-from uniloader.processing.loading import _OF_THE_HUB
+from uniloader.processing.loading import file_options, hub_options
 from uniloader.utils.errors import ConfigError, UserError
 from uniloader.utils.extras import import_extra
 
@@ -65,27 +62,6 @@ def load(path: str, objectives: Mapping[str, Objective], options: Mapping[str, A
     return Loaded(network, new_weights, not new_weights and not wanted[first_task])
 
 
-def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the `options` of `from_pretrained` that say which files and which code to use."""
-    return {name: value for name, value in options.items() if name in _OF_THE_HUB}
-
-
-def file_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Like `hub_options`, but only for the files."""
-    return {k: v for k, v in hub_options(options).items() if k not in ("trust_remote_code", "code_revision")}
-
-
-def checksum(weight: torch.Tensor) -> str:
-    """Return a hash of a weight's values. It is the same for one that was loaded as float32 or bfloat16."""
-    values = weight.detach().bfloat16() if weight.is_floating_point() else weight.detach()
-    return xxhash.xxh3_64_hexdigest(values.cpu().reshape(-1).view(torch.uint8).numpy().data)
-
-
-def examples(names: Sequence[str]) -> str:
-    """Return the first few of the `names`, for a message."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-
-
 def _load_adapted(path: str, objectives: Mapping[str, Objective], options: Mapping[str, Any]) -> Loaded:
     peft, where = import_extra("peft", "peft", f"The adapter {path}"), file_options(options)
     adapter = peft.PeftConfig.from_pretrained(path, **where)
@@ -116,7 +92,7 @@ def _explained(path: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, TypeError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, ImportError, RuntimeError, SafetensorError) as error:
         fix = "Check PATH, a hub name or a folder from save_pretrained, and OPTIONS for from_pretrained."
         if "trust_remote_code" in str(error):
             fix = "If you trust its code, set MODEL.OPTIONS: {trust_remote_code: true}."

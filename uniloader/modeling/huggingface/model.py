@@ -16,11 +16,12 @@ from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.modeling.huggingface import loading, tuning
 from uniloader.modeling.huggingface.caption import CaptionObjective
 from uniloader.modeling.huggingface.classification import ClassificationObjective
-from uniloader.modeling.huggingface.loading import hub_options
+from uniloader.modeling.huggingface.inventory import Inventory
 from uniloader.modeling.huggingface.masked_lm import MaskedLMObjective
 from uniloader.modeling.huggingface.objective import Losses, Objective
 from uniloader.modeling.huggingface.retrieval import RetrievalObjective
 from uniloader.modeling.huggingface.zero_shot import ZeroShotObjective
+from uniloader.processing.loading import hub_options
 from uniloader.structures import Batch
 from uniloader.tasks.processed import ProcessedTask
 from uniloader.utils import comm
@@ -77,7 +78,7 @@ class HuggingFaceModel(nn.Module):
             self.model, new, self._is_as_published = loading.load(
                 hub_name_or_path(root_cfg, path), self._objectives, options
             )
-        checksums = {n: loading.checksum(p) for n, p in self.model.named_parameters() if n not in new}
+        inventory = Inventory(self.model, new)
         whole = {name.rpartition(".")[0] for name in new} - {""}
         for name, objective in self._objectives.items():
             with located(setups[name].cfg.place("TYPE")):
@@ -96,14 +97,16 @@ class HuggingFaceModel(nn.Module):
             adapted.peft_config["default"].revision = options.get("revision")
         # Not a child module, so that LoRA adds no prefix to the names of the weights.
         self.__dict__["_adapted"] = adapted
-        self._take_stock(checksums, new)
-        self._require_trainable(new, tokens, place("FREEZE"))
+        with located(place("FREEZE")):
+            inventory.report(tokens)
+        self.base_weights = {f"model.{n}": value for n, value in inventory.base_weights(self._lora).items()}
+        self.new_weights = [f"model.{name}" for name in inventory.new_weights()]
         if gradient_checkpointing:
             with located(place("GRADIENT_CHECKPOINTING")):
                 _checkpoint_activations(self.model)
         self._scalars = [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]
         self._reshape_scalars((1,))  # FSDP shards no scalars
-        self._dtype, self._has_trained = self.model.dtype, False
+        self._has_trained = False
         self.register_load_state_dict_pre_hook(HuggingFaceModel._before_loading)
         self.train()
 
@@ -140,7 +143,7 @@ class HuggingFaceModel(nn.Module):
     def export_pretrained(self, folder: Path, merge_lora: bool = False) -> str:
         """Write what `from_pretrained` loads into `folder`, and return what that is. It uses the model up.
 
-        LoRA is written as an adapter, unless `merge_lora` or the base model is no longer the published one.
+        LoRA is written as an adapter, unless `merge_lora` or an adapter would not give the same model.
         """
         parameters = self.named_parameters()
         is_intact = self._is_as_published and all(
@@ -152,21 +155,35 @@ class HuggingFaceModel(nn.Module):
         if self._adapted is None:
             self.model.save_pretrained(folder)
             written = "the whole model"
-        elif is_intact and not merge_lora:
+        elif is_intact and not merge_lora and not self._lora.use_dora:  # transformers drops its magnitudes
             self._adapted.save_pretrained(folder, save_embedding_layers=False)
             if self.model.can_generate():
                 self.model.generation_config.save_pretrained(folder)
             written = f"a LoRA adapter for {self.model.name_or_path}"
         else:
             self._adapted.merge_and_unload().save_pretrained(folder)
-            why = (
-                "" if merge_lora else " (an adapter alone would not load, as the base model has changed too)"
-            )
+            why = "" if merge_lora else " (from_pretrained could not rebuild it from an adapter)"
             written = f"the whole model with its LoRA merged in{why}"
         (task, first), *others = self._objectives.items()
         first.task.processor.save(folder)
         is_shared = all(other.task.processor is first.task.processor for _, other in others)
         return f"{written}, and {'its processor' if is_shared else f'the processor of the task {task}'}"
+
+    @property
+    def weight_settings(self) -> dict[str, Any]:
+        """What the meaning of its trained weights depends on, beside their names and shapes."""
+        scaling = ("lora_alpha", "alpha_pattern", "use_rslora") if self._lora else ()
+        settings = {f"MODEL.LORA.{name.upper()}": getattr(self._lora, name) for name in scaling}
+        for objective in self._objectives.values():
+            if added := objective.task.processor.add_tokens:
+                settings["MODEL.ADD_TOKENS"] = list(added)
+            if isinstance(objective, ClassificationObjective):
+                settings["the classes"] = [name for _, name in sorted(self.model.config.id2label.items())]
+        return settings
+
+    @property
+    def _lora(self) -> Any:
+        return self._adapted and self._adapted.peft_config["default"]
 
     @property
     def _network(self) -> Any:
@@ -182,7 +199,7 @@ class HuggingFaceModel(nn.Module):
         floats = [
             name for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()
         ]
-        return {**batch, "inputs": {**inputs, **{name: inputs[name].to(self._dtype) for name in floats}}}
+        return {**batch, "inputs": {**inputs, **{name: inputs[name].to(self.model.dtype) for name in floats}}}
 
     def _forget(self) -> None:
         for objective in self._objectives.values():
@@ -193,47 +210,6 @@ class HuggingFaceModel(nn.Module):
         for name in state:
             self.base_weights.pop(name.removeprefix(prefix), None)
         self._forget()
-
-    def _take_stock(self, checksums: Mapping[str, str], new: set[str]) -> None:
-        """Fill in the model's traits, given the published weights' `checksums` and the `new` ones' names."""
-        config = self._adapted and self._adapted.peft_config["default"]
-        alters_base = config and config.init_lora_weights not in (True, False, "gaussian")  # as PiSSA does
-        self.base_weights: dict[str, str] = {}
-        self.new_weights: list[str] = []
-        by_weight = {id(p): checksums[n] for n, p in self._published_names() if n in checksums}
-        for name, parameter in self.named_parameters(remove_duplicate=False):
-            if id(parameter) in by_weight and not (alters_base and ".base_layer." in name):
-                self.base_weights[name] = by_weight[id(parameter)]
-            elif ".original_module." in name:  # peft trains a copy of a new module, and never uses this one
-                self.base_weights[name] = ""
-            elif tuning.published_name(name).removeprefix("model.") in new:
-                self.new_weights.append(name)
-        scaling = ("lora_alpha", "alpha_pattern", "use_rslora") if config else ()
-        self.weight_settings = {f"MODEL.LORA.{name.upper()}": getattr(config, name) for name in scaling}
-        if added := next(iter(self._objectives.values())).task.processor.add_tokens:
-            self.weight_settings["MODEL.ADD_TOKENS"] = list(added)
-        if any(isinstance(objective, ClassificationObjective) for objective in self._objectives.values()):
-            self.weight_settings["the classes"] = list(self.model.config.id2label.values())
-
-    def _published_names(self) -> list[tuple[str, nn.Parameter]]:
-        parameters = self.model.named_parameters(remove_duplicate=False)
-        return [(tuning.published_name(name), parameter) for name, parameter in parameters]
-
-    def _require_trainable(self, new: set[str], tokens: Mapping[str, list[int]], place: str) -> None:
-        trains = [name for name, parameter in self._published_names() if parameter.requires_grad]
-        stuck = sorted(new.difference(trains))
-        stuck += [layer for layer in tokens if not any(name.startswith(f"{layer}.") for name in trains)]
-        if stuck:
-            raise ConfigError.at(
-                place, f"{loading.examples(stuck)} would stay random, being new but frozen. Freeze less."
-            )
-        if (new or tokens) and comm.is_main_process():
-            parts = sorted(new) + ["the embeddings of the added tokens"] * bool(tokens)
-            logger.warning(
-                "%s lacks %s. These are random until training or a checkpoint sets them.",
-                self.model.name_or_path,
-                loading.examples(parts),
-            )
 
     def _reshape_scalars(self, shape: tuple[int, ...]) -> None:
         for parameter in map(self.model.get_parameter, self._scalars):

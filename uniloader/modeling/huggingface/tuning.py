@@ -8,8 +8,6 @@ from typing import Any
 from uniloader.utils.errors import ConfigError, nearest, suggest
 from uniloader.utils.extras import import_extra
 
-_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.)")
-
 
 def freeze(network: Any, prefixes: Sequence[str]) -> None:
     """Stop the training of the modules and parameters of these names, each of which must exist."""
@@ -27,7 +25,9 @@ def freeze(network: Any, prefixes: Sequence[str]) -> None:
 
 def make_room(network: Any, token_ids: Sequence[int]) -> dict[str, list[int]]:
     """Let the embeddings grow to hold `token_ids`. Return those to train, by the name of each layer."""
-    text = getattr(network, "text_model", network)  # a dual encoder cannot resize itself
+    # Neither a dual encoder nor a VisionEncoderDecoderModel can resize itself.
+    parts = (part for name, part in network.named_children() if name in ("text_model", "decoder"))
+    text = next((part for part in parts if hasattr(part, "resize_token_embeddings")), network)
     try:
         if max(token_ids) >= (rows := text.get_input_embeddings().num_embeddings):
             text.resize_token_embeddings(max(token_ids) + 1)
@@ -80,18 +80,23 @@ def add_lora(
         excluded = options.get("exclude_modules") or ()
         patterns = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(n)}" for n in excluded]
         options["exclude_modules"] = "|".join([*patterns, *(rf"{re.escape(n)}(\..*)?" for n in frozen)])
+    embeddings = {id(network.get_submodule(layer).weight) for layer in rows}
     try:
-        return peft.get_peft_model(network, peft.LoraConfig(**{**options, "modules_to_save": saved or None}))
-    except (ValueError, TypeError) as error:
+        adapted = peft.get_peft_model(
+            network, peft.LoraConfig(**{**options, "modules_to_save": saved or None})
+        )
+    except (ValueError, TypeError, AttributeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(
             f"peft refuses it ({reason}). The model's linear layers are {', '.join(_linear_layers(network))}."
         ) from error
-
-
-def published_name(name: str) -> str:
-    """Return a parameter's name as it was before peft wrapped its module."""
-    return _WRAPPERS.sub("", name)
+    for name, weight in network.named_parameters(remove_duplicate=False):
+        if id(weight) in embeddings and not re.search(r"\.(token_adapter|original_module)\.", name):
+            raise ConfigError(
+                f"peft does not see that {name} is tied to the embeddings, so the model would read added "
+                "tokens, but never learn to write them. Use FREEZE in place of LORA, or remove ADD_TOKENS."
+            )
+    return adapted
 
 
 def _listed(names: str | Sequence[str] | None) -> list[str]:
