@@ -39,7 +39,7 @@ class TextTask:
         return batch
 
 
-def changed(task: _Task, **attributes: Any) -> _Task:
+def changed(task: _Task, /, **attributes: Any) -> _Task:
     """Return a shallow copy of `task` with these `attributes`."""
     vars(clone := copy.copy(task)).update(attributes)
     return clone
