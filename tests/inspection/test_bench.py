@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.io.caches.streams import CachedPixels, config, image_bytes, write_images
+from tests.tasks import class_data
 from uniloader import MODELS, TASKS, TRANSFORMS
 from uniloader.cli import main
 from uniloader.inspection.bench import WORKER_STAGES, Measurement, TaskTimes, limiting_stage, measure, report
@@ -118,3 +119,10 @@ def test_the_verdict_and_the_advice(tasks, stage, advice):
     text = report(Measurement(tasks, "cuda", cores=8, workers=2, decode="fast", precision="float32"))
     assert f"limits the run: {stage}." in text
     assert advice in text
+
+
+def test_a_config_that_only_evaluates_is_timed_on_whole_test_batches(tmp_path):
+    cfg = class_data.config(tmp_path, None, class_data.class_folders(tmp_path / "a", ["red", "blue"]))
+    cfg.merge_from_list(["TASKS.t.TEST_BATCH_SIZE=3", "TASKS.t.TRANSFORMS=[BenchedTransform]"])
+    (times,) = measure(cfg, seconds=0).tasks
+    assert times.samples == 3 and times.stages["transform"] >= 3 * DELAY and times.model > 0

@@ -6,7 +6,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.inspection.caches import chosen_tasks
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.caches.shrinking import ResizedCache, ShrinkingCache
-from uniloader.loader.build import build_device_stage, build_stream
+from uniloader.loader.build import build_device_stage, build_stream, evaluation_share
 from uniloader.loader.pipeline.collate import HostBatch
 from uniloader.loader.pipeline.device import Buffers
 from uniloader.loader.pipeline.fingerprint import FingerprintRequest
@@ -71,16 +71,22 @@ class Measurement:
 def measure(
     cfg: CfgNode, tasks: Sequence[str] = (), seconds: float = 3.0, model: bool = True, ranks: int = 1
 ) -> Measurement:
-    """Time each task alone, as the first of `ranks` on this machine. No worker runs beside the model."""
+    """Time each task alone, as the first of `ranks` on this machine. No worker runs beside the model.
+
+    Where no chosen task has `TRAIN`, each is timed on its first test set, and the model on predicting.
+    """
     run = RunSetup(cfg, Topology(0, ranks))
     setups = [run.task(name) for name in chosen_tasks(cfg, tasks)]
-    setups = [setup for setup in setups if setup.cfg.TRAIN and (setup.cfg.WEIGHT > 0 or tasks)]
+    if trains := any(setup.cfg.TRAIN for setup in setups):
+        setups = [setup for setup in setups if setup.cfg.TRAIN and (setup.cfg.WEIGHT > 0 or tasks)]
+    else:
+        setups = [run.task(setup.name, split) for setup in setups for split in setup.splits[:1]]
     if not setups:
         raise ConfigError("nothing to measure. Give a task TRAIN data and a WEIGHT above 0.")
     device = current_device()
     measured = [_time_loader(setup, cfg.SEED, device, seconds) for setup in setups]
     if model:
-        _time_model(cfg, measured, device, seconds)
+        _time_model(cfg, measured, device, seconds, trains)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     settings = cfg.DATALOADER.NUM_WORKERS, cfg.DATALOADER.DECODE, cfg.SOLVER.PRECISION
     return Measurement([times for times, _ in measured], device.type, max(1, cores // ranks), *settings)
@@ -95,17 +101,24 @@ class _TimedRequest(Request[tuple[HostBatch, dict[str, float]]]):
 
     number: int
     seed: int
+    period: int = 0
+    """The number of batches after which a test set starts again."""
 
     def run(self, handler: Any, skip: Skip) -> tuple[HostBatch, dict[str, float]]:
-        return BatchRequest(self.name, self.number, self.seed).run(handler, skip), activity.take_laps()
+        number = self.number % self.period if self.period else self.number
+        return BatchRequest(self.name, number, self.seed).run(handler, skip), activity.take_laps()
 
 
 def _time_loader(
     setup: TaskSetup, seed: int, device: torch.device, seconds: float
 ) -> tuple[TaskTimes, Batch]:
     name, options = setup.name, setup.run.pool_options
-    stream, device_stage = build_stream(setup), build_device_stage(setup, device, Buffers())
-    pool = WorkerPool(options, {name: stream})
+    stream: Any = build_stream(setup) if setup.split is None else evaluation_share(setup)
+    samples, period = setup.batch_size // setup.topology.world_size, 0
+    if setup.split is not None:
+        share = -(-len(setup.dataset) // setup.topology.world_size)
+        samples, period = min(share, stream.batch_size), max(1, share // stream.batch_size)
+    pool, device_stage = WorkerPool(options, {name: stream}), build_device_stage(setup, device, Buffers())
     numbers = itertools.count()
     spent: defaultdict[str, float] = defaultdict(float)
     faults: list[Fault] = []
@@ -113,8 +126,8 @@ def _time_loader(
     def one_round() -> Batch:
         """Fetch a batch from each worker. They tend to finish together, so less would mislead."""
         for number in itertools.islice(numbers, per_round):
-            upcoming = (_TimedRequest(name, later, seed) for later in itertools.count(number + 1))
-            host, laps = pool.fetch(_TimedRequest(name, number, seed), upcoming)
+            upcoming = (_TimedRequest(name, later, seed, period) for later in itertools.count(number + 1))
+            host, laps = pool.fetch(_TimedRequest(name, number, seed, period), upcoming)
             activity.enter("")
             for stage, lap in laps.items():
                 spent[_SHOWN_AS.get(stage, stage)] += lap
@@ -139,29 +152,40 @@ def _time_loader(
         pool.close()
         activity.stop_laps()
     stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
-    samples = setup.batch_size // setup.topology.world_size
     times = TaskTimes(name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, setup.cache, len(faults))
     return times, batch
 
 
 def _time_model(
-    cfg: CfgNode, measured: Sequence[tuple[TaskTimes, Batch]], device: torch.device, seconds: float
+    cfg: CfgNode,
+    measured: Sequence[tuple[TaskTimes, Batch]],
+    device: torch.device,
+    seconds: float,
+    trains: bool,
 ) -> None:
-    """Time the model's forward pass, backward pass and update on each task's batch, as in training."""
-    dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
-    model = DefaultTrainer.build_model(cfg).to(device).train()
-    optimizer = DefaultTrainer.build_optimizer(cfg, model)
-    gradients, accum_steps = GradientComputer(model, dtype), cfg.DATALOADER.ACCUM_STEPS
+    """Time the model on each task's batch: a whole update if it `trains`, and else its `predict`."""
+    model: Any = DefaultTrainer.build_model(cfg).to(device).train(trains)
+    step = _training_step(cfg, model) if trains else torch.no_grad()(model.predict)
     for times, batch in measured:
         steps: list[float] = []
         while len(steps) < 3 or sum(steps[1:]) < seconds:  # the first warms up
             start = _when_done(device)
-            optimizer.zero_grad()
-            gradients(times.name, [dict(batch) for _ in range(accum_steps)], 1.0)
-            gradients.scaler.step(optimizer)
-            gradients.scaler.update()
+            step(times.name, batch)
             steps.append(_when_done(device) - start)
-        times.model = statistics.median(steps[1:]) / accum_steps
+        times.model = statistics.median(steps[1:]) / (cfg.DATALOADER.ACCUM_STEPS if trains else 1)
+
+
+def _training_step(cfg: CfgNode, model: torch.nn.Module) -> Callable[[str, Batch], None]:
+    dtype = PRECISIONS[require_choice(cfg.SOLVER, "PRECISION", PRECISIONS)]
+    optimizer, gradients = DefaultTrainer.build_optimizer(cfg, model), GradientComputer(model, dtype)
+
+    def step(task: str, batch: Batch) -> None:
+        optimizer.zero_grad()
+        gradients(task, [dict(batch) for _ in range(cfg.DATALOADER.ACCUM_STEPS)], 1.0)
+        gradients.scaler.step(optimizer)
+        gradients.scaler.update()
+
+    return step
 
 
 def _when_done(device: torch.device) -> float:

@@ -121,15 +121,20 @@ def evaluation_loader(
     setup: TaskSetup, device: torch.device | str, assumed_alone: bool = False
 ) -> EvaluationLoader:
     """Build the loader of the test set that `setup` is for."""
-    run, pipeline = setup.run, build_pipeline(setup)
-    batch_size = setup.cfg.TEST_BATCH_SIZE or -(-setup.batch_size // run.topology.world_size)
     return EvaluationLoader(
-        EvaluationShare(pipeline, setup.data_place, str(setup.split), batch_size, run.topology),
+        evaluation_share(setup),
         build_device_stage(setup, device, Buffers()),
-        run.pool_options,
-        run.cfg.TEST.SKIP_BAD_SAMPLES,
+        setup.run.pool_options,
+        setup.run.cfg.TEST.SKIP_BAD_SAMPLES,
         assumed_alone=assumed_alone,
     )
+
+
+def evaluation_share(setup: TaskSetup) -> EvaluationShare:
+    """Build what makes this rank's batches of that test set."""
+    pipeline, topology = build_pipeline(setup), setup.run.topology
+    batch_size = setup.cfg.TEST_BATCH_SIZE or -(-setup.batch_size // topology.world_size)
+    return EvaluationShare(pipeline, setup.data_place, str(setup.split), batch_size, topology)
 
 
 def training_tasks(run: RunSetup) -> tuple[dict[str, TaskSetup], MixerTraits]:
