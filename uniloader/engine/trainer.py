@@ -59,8 +59,10 @@ class DefaultTrainer(TrainerBase):
         startup.output_dir(cfg).mkdir(parents=True, exist_ok=True)
         cfg = with_kept_exclusions(cfg, startup.output_dir(cfg))
         self.device = current_device()
-        with RunSetup(cfg, comm.current_topology()).active():
+        with (run := RunSetup(cfg, comm.current_topology())).active():
             self.data_loader = self.build_train_loader(cfg)
+            trained = self.data_loader.datasets.keys() & cfg.TASKS.keys()
+            self._classes = {task: run.task(task).traits.classes_in_data for task in trained}
             self.cfg = cfg = solver.with_run_length(cfg, self.data_loader)
             test_sets = startup.all_test_sets(cfg)
             for task, split in test_sets:
@@ -176,7 +178,7 @@ class DefaultTrainer(TrainerBase):
             self._rehearse_evaluation()
         if comm.is_main_process():
             for task, dataset in self.data_loader.datasets.items():
-                startup.save_vocabulary(folder, task, dataset)
+                startup.save_vocabulary(folder, task, dataset, self._classes.get(task, ()))
         self._steps_done = self.start_iter
         self.model.train()
         with self.data_loader, deferring_stop_signals():
