@@ -152,6 +152,24 @@ def test_parquet_files_with_other_classes_are_not_mixed(tmp_path):
         ParquetDataset(str(tmp_path), fields={"labels": "label"})
 
 
+def test_tables_with_other_classes_share_a_task_unless_it_needs_these(tmp_path):
+    labelled([0, 1]).to_parquet(tmp_path / "a.parquet")
+    labelled([0, 1], NAMES[::-1]).to_parquet(tmp_path / "b.parquet")
+
+    def first_batch(kind, **options):
+        tables = [{"NAME": "ParquetDataset", "FILES": f"{name}.parquet", **options} for name in "ab"]
+        cfg = get_cfg()
+        cfg.merge_from_other_cfg({"DATA_ROOT": str(tmp_path), "DATALOADER": {"NUM_WORKERS": 0}})
+        cfg.TASKS = {"it": {"TYPE": kind, "BATCH_SIZE": 4, "TRAIN": tables}}
+        with build_train_loader(cfg) as loader:
+            return next(loader)[1]
+
+    assert len(set(first_batch("Caption")["keys"])) == 4
+    for kind, options in [("Classification", {}), ("Caption", {"FIELDS": {"labels": "label"}})]:
+        with pytest.raises(ConfigError, match="different class_names"):
+            first_batch(kind, **options)
+
+
 def test_nested_fields(reader):
     features = {
         "meta": {"alt": Value("string"), "score": Value("float64"), "raw": datasets.Image()},

@@ -7,11 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 from tests.datasets.caption_files import build
 from tests.samplers.sharded import Plain, Runs
 from uniloader import ConfigError, DataError, Record, build_test_loader, build_train_loader, get_cfg
 from uniloader.datasets import HoldOut, JsonLinesCaptions
+from uniloader.datasets.base import fingerprint_of
+from uniloader.datasets.wrappers.exclusion import Exclusion, without_excluded
 from uniloader.utils import notes
 
 PINNED = [17, 20, 30, 31, 33, 38]
@@ -159,6 +162,24 @@ def test_a_picture_that_is_stored_in_several_rows_needs_a_name_or_its_content(tm
         spec = {"NAME": "HoldOut", "DATASET": table, "FRACTION": 0.3, **fix}
         train, test = ({r.image.read() for r in build(tmp_path, spec, stage)} for stage in ("train", "test"))
         assert len(train) + len(test) == len(train | test) == 40
+
+
+def test_a_live_folder_is_divided_by_its_names_with_no_picture_decoded(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for number in range(40):
+        (tmp_path / f"cat/{number}.jpg").write_bytes(png(number))
+    decoded = []
+    folder = ImageFolder(tmp_path, transform=lambda image: decoded.append(1) or image)
+    part = build(tmp_path, {"NAME": "HoldOut", "DATASET": folder}, "test")
+    assert not decoded
+    assert {record.key for record in part} == {f"cat/{number}.jpg" for number in PINNED}
+
+
+def test_an_exclusion_made_before_the_data_grew_still_holds():
+    before, after = HoldOut(Plain(40)), HoldOut(Plain(80))
+    file = [Exclusion(["it"], fingerprint_of(before), [(20, before[20].key)])]
+    kept = {record.key for record in without_excluded(after, "it", [file])}
+    assert {record.key for record in after} - kept == {before[20].key}
 
 
 def test_one_name_serves_training_and_evaluation(tmp_path):

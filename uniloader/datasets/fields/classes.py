@@ -1,7 +1,7 @@
 """Columns of class ids that count from 0, such as Hugging Face's `ClassLabel`. A record's count from 1."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,6 +13,12 @@ from uniloader.datasets.regions.base import BACKGROUND
 from uniloader.structures import Metadata
 from uniloader.utils.errors import ConfigError
 
+CLASSES_UNASKED = "classes_unasked"
+"""In `Metadata.extra`: the classes came along with the table, and its task may have no use for them.
+
+With no `class_names`, it marks a list of datasets whose classes differ.
+"""
+
 _USUAL = ("label", "labels", "class")
 _LIST_ITEM = re.compile(r"\.\d+(?=\.|$)")
 
@@ -23,9 +29,12 @@ class Classes(NamedTuple):
     column: str
     names: tuple[str, ...] = ()
 
-    def metadata(self) -> Metadata:
-        """The names, at the ids that records have."""
-        return Metadata(class_names=(BACKGROUND, *self.names) if self.names else ())
+    def metadata(self, given: Collection[str]) -> Metadata:
+        """The names, at the ids that records have. `given` are the fields that the user has named."""
+        if not self.names:
+            return Metadata()
+        extra = {} if "labels" in given else {CLASSES_UNASKED: True}
+        return Metadata(class_names=(BACKGROUND, *self.names), extra=extra)
 
     def labels(self, cell: Any) -> list[int] | None:
         """A record's `labels`, or None if the `cell` has no id. In a list, each box keeps its place."""

@@ -1,5 +1,6 @@
 """The datasets of torch and torchvision that tell more than their items do."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Sequence
@@ -49,6 +50,12 @@ class DatasetFolder:
         else:
             fields = vars(self._reader.record(read_item(self._folder, index), index)) | {"media_id": path}
         return Record(**fields | {"key": self._reader.prefix + name, "source": path})
+
+    def as_paths(self) -> "DatasetFolder":
+        """The same files, without the folder's loader and transforms, so that no record decodes one."""
+        plain = copy.copy(self)
+        plain._folder = None
+        return plain
 
     def fingerprint(self) -> str:
         """Return a text that changes with the files' names and classes, and not with the root."""

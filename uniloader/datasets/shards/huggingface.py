@@ -96,7 +96,7 @@ class HuggingFaceDataset:
         classes = classes_in(dataset.features.arrow_schema, given)
         classes = classes if classes and self._cells.columns_of([classes.column]) else None
         mapping = Fields(fields, ORDER, any_case=True, classes=classes)
-        self.metadata = classes.metadata() if classes else Metadata()
+        self.metadata = classes.metadata(given) if classes else Metadata()
         example = example_row(self._cells, functools.partial(_redundant, dataset.data.table))
         self._choice = choose(mapping, example, self._name)
         self._columns, self._texts = columns_read(self._choice, self._cells)

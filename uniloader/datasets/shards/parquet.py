@@ -109,7 +109,7 @@ class ParquetDataset(GroupedDataset):
             self._classes = classes_in(table.schema_arrow, self._classless.given)
         self._fields = Fields(fields, _ORDER, older, any_case=True, classes=self._classes)
         if self._classes:
-            self.metadata = self._classes.metadata()
+            self.metadata = self._classes.metadata(self._fields.given)
         options = {"fields": self._fields.options, "skip": skip_bad_rows}
         self.index = open_index("parquet-5", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uniloader.datasets.base import fingerprint_of
+from uniloader.datasets.fields.classes import CLASSES_UNASKED
 from uniloader.structures import Dataset, Metadata
 from uniloader.structures.contracts import Joined
 from uniloader.structures.traits import DatasetTraits
@@ -80,6 +81,13 @@ class ConcatDataset(Joined):
 
 def _common_metadata(parts: list[Metadata]) -> Metadata:
     """The metadata of datasets that are read as one: that with the most names. Their ids must agree."""
+    named = [part for part in parts if part.class_names]
+    asked = {tuple(part.class_names) for part in named if CLASSES_UNASKED not in part.extra}
+    if len(asked) <= 1 < len({tuple(part.class_names) for part in named}):
+        # Captions need no common classes. Classification refuses a list that has lost them.
+        parts = [
+            dataclasses.replace(p, class_names=(), extra={**p.extra, CLASSES_UNASKED: True}) for p in parts
+        ]
     for names in ("class_names", "predicate_names"):
         if len({tuple(getattr(part, names)) for part in parts} - {()}) > 1:
             raise ConfigError(

@@ -18,6 +18,7 @@ from uniloader.config import DATASETS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import context_of
 from uniloader.datasets.base import IndexedDataset, media_path, spread_indices
 from uniloader.datasets.build import build_dataset
+from uniloader.datasets.own.torch_datasets import DatasetFolder
 from uniloader.datasets.shards.base import GroupCell
 from uniloader.datasets.shards.huggingface import ArrowCell, HuggingFaceDataset
 from uniloader.datasets.wrappers.subset import Selection
@@ -116,6 +117,8 @@ def _hashes(dataset: Dataset, by: By, in_worker: Callable[..., Any]) -> NDArray[
         return np.concatenate([_hashes(part, by, in_worker) for part in dataset.parts])
     if isinstance(dataset, HoldOut):
         return _hashes(dataset.dataset, by, in_worker)[dataset.indices]
+    if isinstance(dataset, DatasetFolder):
+        return _read_hashes(dataset.as_paths(), by)
     version = dataset.index.version if isinstance(dataset, IndexedDataset) else None
     version = dataset.version if isinstance(dataset, HuggingFaceDataset) else version
     # It says nothing of the pictures' content, nor of what a subclass makes of the rows.
