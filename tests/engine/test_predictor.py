@@ -214,13 +214,18 @@ def test_mistakes_are_named(predictor, paths, tmp_path):
             predictor(*arguments)
 
 
+def colour_config(folder, data):
+    cfg = config(folder, data)
+    cfg.merge_from_other_cfg({"IMPORTS": [PLUGIN], "MODEL": {"NAME": "ColourModel"}})
+    cfg.merge_from_list(["SOLVER.MAX_ITER=25", "SOLVER.BASE_LR=0.3", "TASKS.t.TRANSFORMS=[Normalize]"])
+    return cfg
+
+
 @pytest.fixture
 def colours(tmp_path):
     """A user's model, trained on a table whose classes are found in its records."""
     (tmp_path / "data").mkdir()
-    cfg = config(tmp_path, table(tmp_path / "data/a.csv", [(name, name) for name in NAMES], "answer"))
-    cfg.merge_from_other_cfg({"IMPORTS": [PLUGIN], "MODEL": {"NAME": "ColourModel"}})
-    cfg.merge_from_list(["SOLVER.MAX_ITER=25", "SOLVER.BASE_LR=0.3", "TASKS.t.TRANSFORMS=[Normalize]"])
+    cfg = colour_config(tmp_path, table(tmp_path / "data/a.csv", [(name, name) for name in NAMES], "answer"))
     with pytest.raises(ConfigError, match="untrained"):
         DefaultPredictor(cfg)
     assert not Path(cfg.OUTPUT_DIR).exists()
@@ -235,6 +240,15 @@ def test_weights_elsewhere_bring_their_runs_classes(colours, tmp_path):
     table(Path(colours.DATA_ROOT, "moved/a.csv"), [(name, f"a {name}") for name in NAMES], "answer")
     (tmp_path / "moved").rename(tmp_path / "data")
     assert [r["classes"][0] for r in DefaultPredictor(colours)("t", map(picture, NAMES))] == NAMES
+
+
+@pytest.mark.parametrize("labels", [NAMES, ["1", "2", "3"]])
+def test_scoring_a_run_takes_its_classes_and_not_the_test_sets(tmp_path, labels):
+    rows = list(zip(NAMES, labels, strict=True))
+    cfg = colour_config(tmp_path, table(tmp_path / "a.csv", rows, "answer"))
+    run_config(cfg)
+    cfg.TASKS.t.TRAIN, cfg.TASKS.t.TEST = None, {"val": table(tmp_path / "b.csv", rows[1:], "answer")}
+    assert run_config(cfg, eval_only=True)["t"]["val"]["top1"] == 100
 
 
 def test_the_command_prints_json_lines_and_names_bad_files(colours, tmp_path, capsys, monkeypatch):

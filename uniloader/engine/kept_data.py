@@ -1,13 +1,13 @@
 """What a run keeps of its training data, which is enough to build its model again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from uniloader.config import CfgNode
-from uniloader.config.components import located
-from uniloader.config.tasks import task_config
+from uniloader.config import TASKS, CfgNode
+from uniloader.config.components import factory_of, located
+from uniloader.config.tasks import task_configs
 from uniloader.engine import startup
 from uniloader.engine.reporting import history
 from uniloader.io.parsing.json_files import field, read_json
@@ -15,6 +15,7 @@ from uniloader.loader.run_setup import RunSetup
 from uniloader.structures import Dataset, Metadata
 from uniloader.structures.contracts import Wrapper
 from uniloader.structures.traits import DatasetTraits
+from uniloader.tasks import Classification
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError
 
@@ -27,18 +28,40 @@ def without_training_data(cfg: CfgNode) -> CfgNode:
     The data itself is opened only if a component reads its records. So it need not be there, and a class
     that was added to it since shifts no name. Weights that lie in no run's folder need the data.
     """
-    weights = cfg.MODEL.get("WEIGHTS")
-    folder = Path(paths.absolute(weights)).parent if weights else startup.output_dir(cfg)
-    copy = cfg.clone()
+    folder, copy = _folder_of_weights(cfg), cfg.clone()
     copy.defrost()
     copy.EXCLUDE, copy.DATALOADER.NUM_WORKERS = None, 0
-    with_data, has_trained = copy.clone(), bool(history.attempt_folders(folder))
-    for name in cfg.TASKS:
-        task, file = task_config(cfg, name), startup.vocabulary_file(folder, name)
-        if file.exists() or (has_trained and task.TRAIN and task.WEIGHT):
-            with located(cfg.TASKS.place(name)):
-                names = _read_names(str(file)) if file.exists() else {}
-            copy.TASKS[name].TRAIN = KeptData(with_data, name, names)
+    has_trained = bool(history.attempt_folders(folder))
+    trained = [name for name, task in task_configs(cfg).items() if has_trained and task.TRAIN and task.WEIGHT]
+    saved = [name for name in cfg.TASKS if startup.vocabulary_file(folder, name).exists()]
+    return _with_kept_data(copy, folder, {*trained, *saved})
+
+
+def with_saved_classes(cfg: CfgNode, resume: bool = False) -> CfgNode:
+    """Like `without_training_data`, for scoring: only `Classification` needs no more than the names.
+
+    With `resume`, the run is that in `OUTPUT_DIR`, whatever `MODEL.WEIGHTS` says.
+    """
+    folder, tasks = startup.output_dir(cfg) if resume else _folder_of_weights(cfg), []
+    for name, task in task_configs(cfg).items():
+        if startup.vocabulary_file(folder, name).exists():
+            with located(task.place("TYPE")):
+                tasks += [name] if factory_of(TASKS, task.component("TYPE").NAME) is Classification else []
+    return _with_kept_data(cfg, folder, tasks) if tasks else cfg
+
+
+def _folder_of_weights(cfg: CfgNode) -> Path:
+    weights = cfg.MODEL.get("WEIGHTS")
+    return Path(paths.absolute(weights)).parent if weights else startup.output_dir(cfg)
+
+
+def _with_kept_data(cfg: CfgNode, folder: Path, tasks: Iterable[str]) -> CfgNode:
+    copy = cfg.clone()
+    copy.defrost()
+    for name in tasks:
+        with located(cfg.TASKS.place(name)):
+            file = startup.vocabulary_file(folder, name)
+            copy.TASKS[name].TRAIN = KeptData(cfg, name, _read_names(str(file)) if file.exists() else {})
     copy.freeze()
     return copy
 

@@ -10,6 +10,7 @@ from uniloader.engine.checkpoint.checkpointer import FORMATS
 from uniloader.engine.checkpoint.newest import CheckpointFolder
 from uniloader.engine.distributed.parallel import unwrapped
 from uniloader.engine.distributed.restarts import is_restart
+from uniloader.engine.kept_data import with_saved_classes
 from uniloader.engine.reporting.exclusions import with_kept_exclusions
 from uniloader.engine.reporting.terminal import Results, show_results
 from uniloader.engine.restore import load_to_score
@@ -89,6 +90,8 @@ def evaluate_only(trainer: type[DefaultTrainer], cfg: CfgNode, resume: bool = Fa
     has_checkpoint = comm.broadcast(bool(CheckpointFolder(startup.output_dir(cfg), FORMATS).saved()))
     if not has_checkpoint and not cfg.MODEL.get("WEIGHTS"):
         cfg = _without_missing_training_data(cfg)
+    else:
+        cfg = with_saved_classes(cfg, resume and has_checkpoint)
     model = trainer.build_parallel_model(cfg)
     require_predict(unwrapped(model), test_sets[0][0])
     load_to_score(cfg, model, resume)

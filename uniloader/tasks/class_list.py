@@ -78,6 +78,8 @@ class ClassList:
                 keys = self._classes_among(
                     {self._first + count - 1} if count else _all_labels(context, reference)
                 )
+            elif not own and given is None:  # a run saves such names for classes that have none
+                self.are_named = keys != [str(index) for index in range(len(keys))]
         self.in_data = tuple(keys)
         self.names = tuple(self._mapped(given) if isinstance(given, dict) else given or keys)
         if count not in (None, len(keys)):
