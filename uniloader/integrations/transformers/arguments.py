@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from uniloader.config import CfgNode, get_cfg
@@ -50,6 +51,8 @@ class Settings:
         if self._is_given("seed") and self.args.seed != self.cfg.SEED:
             self._remarks.append(f"seed={self.args.seed} is for the model, and data_seed for the stream")
         self.args.ignore_data_skip = True  # a resume jumps
+        if self.args.device.type == "cpu":  # ranks get cpu:0, to which transformers 5.0 loads no optimiser
+            self.args._setup_devices = torch.device("cpu")
 
     def settle_batch_size(self, sizes: Mapping[str, int]) -> None:
         """Make `per_device_train_batch_size` a rank's share of the tasks' batch `sizes`."""
