@@ -10,6 +10,7 @@ import numpy as np
 from uniloader.config import BuildContext
 from uniloader.config.conversion import convert
 from uniloader.datasets.base import spread_indices
+from uniloader.datasets.fields.classes import CLASSES_UNASKED
 from uniloader.datasets.regions.base import BACKGROUND
 from uniloader.datasets.splits import listed
 from uniloader.io.parsing.json_files import read_json
@@ -209,8 +210,9 @@ def _labels_in(dataset: Dataset, most: int | None = None, until: int | None = No
 
 def _named_ids(dataset: Dataset, first_id: int | None) -> dict[int, str]:
     """The names that the dataset's metadata gives to class ids, but for the background."""
-    names = list(map(str, DatasetTraits.of(dataset).metadata.class_names))
-    if not names and any(DatasetTraits.of(part).metadata.class_names for part in members_of(dataset)):
+    metadata = DatasetTraits.of(dataset).metadata
+    names = list(map(str, metadata.class_names))
+    if not names and CLASSES_UNASKED in metadata.extra:
         raise ConfigError(
             "its datasets have different class_names, so their ids cannot be mixed. Give them one list of "
             "classes, or a task each."
