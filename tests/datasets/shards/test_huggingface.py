@@ -160,7 +160,9 @@ def test_tables_with_other_classes_share_a_task_unless_it_needs_these(tmp_path):
         tables = [{"NAME": "ParquetDataset", "FILES": f"{name}.parquet", **options} for name in "ab"]
         cfg = get_cfg()
         cfg.merge_from_other_cfg({"DATA_ROOT": str(tmp_path), "DATALOADER": {"NUM_WORKERS": 0}})
-        cfg.TASKS = {"it": {"TYPE": kind, "BATCH_SIZE": 4, "TRAIN": tables}}
+        cfg.TASKS = {
+            "it": {"TYPE": kind, "BATCH_SIZE": 4, "TRAIN": {"NAME": "Subset", "DATASET": tables, "COUNT": 4}}
+        }
         with build_train_loader(cfg) as loader:
             return next(loader)[1]
 
