@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -104,7 +105,7 @@ def test_batch_statistics_change_and_are_saved_only_where_the_norm_trains(tmp_pa
     ("name", "kind", "options", "flags", "is_adapter"),
     [
         ("siglip", "Retrieval", {"LORA": LORA}, (), True),
-        ("clip", "Retrieval", {"LORA": LORA, "ADD_TOKENS": ["a red"]}, ("--merge-lora",), False),
+        ("siglip", "Retrieval", {"LORA": LORA, "ADD_TOKENS": ["a red"]}, ("--merge-lora",), False),
         ("clip", "Retrieval", {"LORA": {**LORA, "INIT_LORA_WEIGHTS": "pissa"}}, (), False),
         ("clip", "Retrieval", {"LORA": {**LORA, "USE_DORA": True}}, (), False),
         ("vit", "Classification", {"LORA": ANY_LORA}, (), False),
@@ -131,7 +132,8 @@ def test_an_export_is_the_trained_model(tiny, tmp_path, name, kind, options, fla
     auto = {"vit": hf.AutoModelForImageClassification, "bert": hf.AutoModelForMaskedLM}.get(
         name, hf.AutoModel
     )
-    exported = (hf.AutoModelForImageTextToText if kind == SHORT_CAPTION else auto).from_pretrained(out)
+    auto = hf.AutoModelForImageTextToText if kind == SHORT_CAPTION else auto
+    exported = (peft.AutoPeftModel if is_adapter else auto).from_pretrained(out)
     expected = mean_loss(model, batch)
     torch.testing.assert_close(exported(**batch["inputs"]).loss, expected, atol=1e-4, rtol=0)
     if kind == SHORT_CAPTION:

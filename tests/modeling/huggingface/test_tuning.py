@@ -35,7 +35,6 @@ def test_a_frozen_part_gets_no_lora(tiny, tmp_path):
         ({"LORA": {**LORA, "MODULES_TO_SAVE": ["head"]}}, "MODULES_TO_SAVE has head"),
         ({"LORA": {**LORA, "ALPHA": 4}}, "Did you mean LORA_ALPHA"),
         ({"LORA": LORA, "FREEZE": ["text_model", "vision_model"]}, "FREEZE covers every"),
-        ({"ADD_TOKENS": ["<new>"], "FREEZE": ["text_model"]}, "token_embedding would stay random"),
         ({"OPTIONS": {"attn_implementaton": "eager"}}, "attn_implementaton"),
         ({"DTYPE": "bf16"}, "MODEL.DTYPE.*one of float32"),
     ],
@@ -43,6 +42,18 @@ def test_a_frozen_part_gets_no_lora(tiny, tmp_path):
 def test_an_option_that_would_do_nothing_is_refused(tiny, tmp_path, options, message):
     with pytest.raises(ConfigError, match=message):
         model_of(config(tmp_path, tiny("clip"), "Retrieval", options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "part"),
+    [
+        ("Retrieval", {"ADD_TOKENS": ["<new>"], "FREEZE": ["text_model"]}, "token_embedding"),
+        ("Classification", {"FREEZE": ["classifier"]}, "classifier.weight"),
+    ],
+)
+def test_what_is_new_cannot_be_frozen(tiny, tmp_path, kind, options, part):
+    with pytest.raises(ConfigError, match=f"{part} would stay random"):
+        model_of(config(tmp_path, tiny("siglip"), kind, options))
 
 
 def test_weights_of_float16_train_only_through_lora(tiny, tmp_path):
@@ -74,6 +85,8 @@ def test_gradient_checkpointing_computes_the_same_gradient_twice_over(tiny, tmp_
 
 
 def test_a_text_with_an_added_token_is_still_read_at_its_end(tiny, tmp_path):
+    if not isinstance(hf.AutoModel.from_pretrained(tiny("clip")).text_model, hf.PreTrainedModel):
+        pytest.skip("this transformers cannot resize CLIP's embeddings")
     folder = shutil.copytree(tiny("clip"), tmp_path / "model")
     legacy = hf.AutoConfig.from_pretrained(folder)
     legacy.text_config.eos_token_id = 2  # as in OpenAI's files

@@ -82,13 +82,25 @@ def _shard(model: nn.Module, device: torch.device) -> nn.Module:
             )
     mesh = init_device_mesh(device.type, (comm.get_world_size(),))
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    for block in _repeated_blocks(model):
+    for block in (*_of_another_dtype(model), *_repeated_blocks(model)):
         if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # tied weights stay in the root
             fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
+    if device.type == "cpu":  # asked for an average, the gloo of torch 2.8 gives the sum
+        shards: list[Any] = [module for module in model.modules() if is_sharded(module)]
+        for shard in shards:
+            shard.set_force_sum_reduction_for_comms(True)
     if hasattr(model, "predict"):  # a model that is never evaluated needs none
         register_fsdp_forward_method(model, "predict")
     return model
+
+
+def _of_another_dtype(model: nn.Module) -> list[nn.Module]:
+    """The layers that train in half precision beside others in float32, as FSDP wants one dtype in a unit."""
+    trained = {m: {p.dtype for p in m.parameters() if p.requires_grad} for m in model.modules()}
+    if len(trained[model]) < 2:
+        return []
+    return [m for m, dtypes in trained.items() if dtypes - {torch.float32} and not list(m.children())]
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

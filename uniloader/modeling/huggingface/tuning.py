@@ -34,7 +34,7 @@ def make_room(network: Any, token_ids: Sequence[int]) -> dict[str, list[int]]:
     except (NotImplementedError, AttributeError) as error:
         raise ConfigError(
             f"transformers cannot resize the embeddings of {type(network).__name__} ({error}). "
-            "Remove ADD_TOKENS."
+            "Remove ADD_TOKENS, or try a later transformers."
         ) from error
     inputs, outputs = text.get_input_embeddings(), text.get_output_embeddings()
     layers = [inputs] if outputs is None or outputs.weight is inputs.weight else [inputs, outputs]
