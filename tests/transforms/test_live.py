@@ -45,7 +45,28 @@ def exclaim(s, generator):
     return s
 
 
+class Boxless:
+    requires, uses_boxes = ["image"], False
+
+    def encode(self, sample, rng):
+        return {"boxes": sample.boxes}
+
+    def collate(self, items):
+        return {"boxes": [item["boxes"] for item in items]}
+
+
+class Halving(v1.Normalize):
+    def forward(self, image):
+        return super().forward(image) / 2
+
+
+class Twice(v1.Compose):
+    def __call__(self, image):
+        return super().__call__(super().__call__(image))
+
+
 EXACT = {
+    "subclasses": v1.Compose([Twice([negative]), v1.ToTensor(), Halving(*STATS)]),
     "v1": v1.Compose([v1.Resize(12), v1.CenterCrop(10), v1.ToTensor(), v1.Normalize(*STATS)]),
     "no statistics": v1.Compose([v1.Lambda(lambda x: x.rotate(180)), negative, v1.ToTensor()]),
     "floats": v1.Compose([v1.ToTensor(), v1.Lambda(lambda x: 1 - x), v1.Normalize(*STATS), torch.tanh]),
@@ -118,13 +139,19 @@ def test_what_cannot_work_is_refused(tmp_path, transform, message):
     [
         [v1.RandomHorizontalFlip()],
         [negative],
+        [{"NAME": "ImageNetRecipe", "SIZE": 16}],
         [v1.RandomApply([v1.Lambda(negative)])],
         [v1.Compose([v1.ToTensor(), v1.Normalize(*STATS), v1.RandomRotation(30)])],
     ],
 )
-def test_whatever_may_move_pixels_refuses_boxes(tmp_path, transforms):
+def test_whatever_may_move_pixels_refuses_boxes_unless_the_task_reads_none(tmp_path, transforms):
     with pytest.raises(ConfigError, match="move the image away from its boxes"):
         load(tmp_path, [BOXED], transforms)
+    seen = []
+    chain = [lambda sample: seen.append(sample.boxes) or sample, *transforms]
+    (boxed,), (plain,) = (load(tmp_path, [record], chain, Boxless) for record in (BOXED, RECORD))
+    assert seen[0].tolist() == BOXED.boxes and boxed["boxes"] == [None]
+    assert torch.equal(boxed["images"], plain["images"])
 
 
 def test_boxes_pass_through_colours_and_built_in_objects(tmp_path):

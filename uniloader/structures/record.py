@@ -133,6 +133,8 @@ class Sample:
     """These four are as in the record, renumbered where a crop has removed boxes."""
     box_ids: Any = None
     """For each box, its row in the record."""
+    needs_boxes: bool = True
+    """If not, a transform that cannot move the boxes drops them."""
     metadata: Metadata = field(default_factory=Metadata)
     original_size: tuple[int, int] | None = None
     """(height, width) of the upright image before any transform."""

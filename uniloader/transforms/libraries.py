@@ -13,6 +13,7 @@ from uniloader.transforms.canvas import Compose
 from uniloader.transforms.geometry import CenterCrop, RandomFlip, RandomResizedCrop, ResizeShortestEdge
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.torchvision_family import TorchvisionTransform
+from uniloader.transforms.view import give_up_boxes
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals, seed_globals
 from uniloader.utils.keyed import draw_key
@@ -87,8 +88,7 @@ class _RandAugment:
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         if sample.image is None:
             return sample
-        if sample.boxes is not None:
-            raise ConfigError('RandAugment would move the image away from its boxes. Set RAND_AUGMENT "".')
+        give_up_boxes(sample, "RandAugment would", 'Set RAND_AUGMENT "".')
         key, frames = draw_key(rng), []
         with preserved_globals():
             for frame in sample.image.reshape(-1, *sample.image.shape[-3:]):

@@ -17,7 +17,7 @@ from uniloader.structures.traits import TransformTraits
 from uniloader.transforms.canvas import Canvas, Deferred, flattened
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.picture_function import Form, PictureFunction
-from uniloader.transforms.torchvision_family import kind_of, refuse_unusable
+from uniloader.transforms.torchvision_family import acts_as, kind_of, refuse_unusable
 from uniloader.utils.errors import ConfigError
 
 _PICTURE_NAMES = ("image", "img", "picture", "pic")
@@ -62,7 +62,7 @@ class _Chain:
 
     def add_live(self, step: Any) -> None:
         """Add any callable, by the rule that its signature says what it takes."""
-        if kind_of(step) or isinstance(step, torch.nn.Sequential):
+        if kind_of(step) or acts_as(step, torch.nn.Sequential):
             for member in _steps(step):
                 self._add_for_pictures(member)
             return
@@ -105,7 +105,7 @@ class _Chain:
                 self._make_floats()
             function = PictureFunction(step, form or self._form)
             if self._normalize_at is not None and function.moving:  # from there on, a sample has no boxes
-                self._transforms.insert(self._normalize_at, _RefusingBoxes(function))
+                self._transforms.insert(self._normalize_at, _GivingUpBoxes(function))
                 self._normalize_at += 1
             self._transforms.append(function)
 
@@ -131,14 +131,14 @@ class _WithoutRng:
 
 
 @dataclass
-class _RefusingBoxes(Deferred):
-    """Refuses samples with boxes on behalf of a `function` that comes later."""
+class _GivingUpBoxes(Deferred):
+    """Drops or refuses a sample's boxes on behalf of a `function` that comes later."""
 
     function: PictureFunction
 
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         if canvas.source is not None:
-            self.function.refuse_boxes(sample)
+            self.function.give_up_boxes(sample)
         return sample
 
     def for_test(self) -> Transform | None:
@@ -155,7 +155,7 @@ def _steps(operation: Any) -> Iterator[Any]:
             operation.crop_size[0] if len(operation.crop_size) == 1 else operation.crop_size
         )
         yield from (transforms.ToTensor(), transforms.Normalize(operation.mean, operation.std))
-    elif kind_of(operation) == "Compose" or isinstance(operation, torch.nn.Sequential):
+    elif kind_of(operation) == "Compose" or acts_as(operation, torch.nn.Sequential):
         for member in operation.transforms if kind_of(operation) else operation:
             yield from _steps(member)
     else:

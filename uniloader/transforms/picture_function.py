@@ -24,7 +24,7 @@ _DETERMINISTIC = ("ConvertImageDtype", "LinearTransformation", "ToDtype")
 class PictureFunction(TorchvisionTransform):
     """Applies `operation` to each picture, as a `form`, with one draw for all frames of a clip.
 
-    Nothing tells whether a user's code moves pixels, so it refuses samples with boxes.
+    Nothing tells whether a user's code moves pixels, so boxes are given up.
     """
 
     def __init__(self, operation: Any, form: Form, evaluates: bool = False) -> None:

@@ -13,7 +13,7 @@ from uniloader.config.components import build_component, context_of
 from uniloader.structures import Sample, Transform
 from uniloader.transforms.canvas import Compose, evaluation_forms
 from uniloader.transforms.geometry import CenterCrop, RandomResizedCrop
-from uniloader.transforms.view import refuse_blowing_up
+from uniloader.transforms.view import give_up_boxes, refuse_blowing_up
 from uniloader.utils.errors import ConfigError, UserError, suggest
 
 _DETERMINISTIC = {"CenterCrop", "Grayscale", "Identity", "Normalize", "Pad", "Resize", "RGB"}
@@ -61,7 +61,7 @@ class TorchvisionTransform:
     def __call__(self, sample: Sample, rng: Generator) -> Sample:
         if sample.image is None:
             return sample
-        self.refuse_boxes(sample)
+        self.give_up_boxes(sample)
         if isinstance(sample.image, torch.Tensor):
             sample.image = self._applied(sample.image)
         else:
@@ -69,13 +69,11 @@ class TorchvisionTransform:
             sample.image = np.repeat(result, 3, axis=-1) if result.shape[-1] == 1 else result
         return sample
 
-    def refuse_boxes(self, sample: Sample) -> None:
-        """Raise a `ConfigError` if the sample has boxes, and they might no longer fit its image."""
-        if sample.boxes is not None and self.moving:
-            raise ConfigError(
-                f"{self.moving} move the image away from its boxes. Use the built-in resizes, crops and flip "
-                "for this task, and write a function of your own as f(sample)."
-            )
+    def give_up_boxes(self, sample: Sample) -> None:
+        """Drop or refuse the sample's boxes, if they might no longer fit its image."""
+        if self.moving:
+            remedy = "Use the built-in resizes, crops and flip, and write your own function as f(sample)."
+            give_up_boxes(sample, self.moving, remedy)
 
     def _run(self, image: torch.Tensor) -> torch.Tensor:
         return self.operation(image)
@@ -140,9 +138,21 @@ def refuse_unusable(kind: str) -> None:
 
 
 def kind_of(operation: Any) -> str:
-    """The name of torchvision's class that `operation` is an instance of, or "" if there is none."""
-    own = (kind for kind in type(operation).__mro__ if kind.__module__.startswith("torchvision."))
-    return next((kind.__name__ for kind in own), "")
+    """The name of torchvision's class that `operation` is an instance of, or "" if there is none.
+
+    A `Compose` or `Normalize` is read rather than called, so a subclass that does something else is none.
+    """
+    own = next((kind for kind in type(operation).__mro__ if kind.__module__.startswith("torchvision.")), None)
+    if own is None or (own.__name__ in ("Compose", "Normalize") and not acts_as(operation, own)):
+        return ""
+    return own.__name__
+
+
+def acts_as(operation: Any, kind: type) -> bool:
+    """Whether `operation` is a `kind`, and of no subclass that changes what a call does."""
+    calls = ("__call__", "forward", "transform")
+    is_same = all(getattr(type(operation), name, None) is getattr(kind, name, None) for name in calls)
+    return isinstance(operation, kind) and is_same
 
 
 def with_members(operation: Any) -> Iterator[Any]:

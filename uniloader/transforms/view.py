@@ -7,7 +7,7 @@ import numpy as np
 
 from uniloader.io.images.pixels import HUGE_PIXELS, Interpolation, Pixels, Size, Window, resample
 from uniloader.structures import Sample
-from uniloader.utils.errors import DataError
+from uniloader.utils.errors import ConfigError, DataError
 
 _PER_BOX = ("boxes", "labels", "attributes", "box_ids")
 MAX_ENLARGED = 40_000_000
@@ -159,6 +159,24 @@ def move_labels(sample: Sample, view: View, input_size: tuple[int, int]) -> None
     sample.boxes = moved.astype(np.float32)
     if is_gone.any():
         _keep_boxes(sample, ~is_gone)
+
+
+def give_up_boxes(sample: Sample, mover: str, remedy: str) -> None:
+    """Drop the boxes, as a transform will move the pixels alone; or raise, if the sample's task needs them.
+
+    Args:
+        mover: The start of a sentence, such as "RandAugment would".
+        remedy: For the message.
+    """
+    if sample.boxes is None:
+        return
+    if sample.needs_boxes:
+        raise ConfigError(
+            f"{mover} move the image away from its boxes. {remedy} A task of your own that reads no boxes "
+            "can set uses_boxes = False."
+        )
+    for name in (*_PER_BOX, "relations", "referent"):
+        setattr(sample, name, None)
 
 
 def check_rows(sample: Sample, transform: str) -> None:

@@ -1,7 +1,9 @@
 import copy
+import dataclasses
 import os
 import pickle
 import random
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from torchvision import transforms
 from tests.datasets.own.data import CLASSES, built, config_of, picture
 from tests.loader.parts import Numbers, keys_of, ledger, run_and_save, stream
 from tests.text.vocabularies import write_bert
-from uniloader import DATASETS, ConfigError, DataError, Metadata, Record
+from uniloader import DATASETS, ConfigError, DataError, Metadata, Record, build_train_loader
 from uniloader.datasets import ImageFolder
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Exclusion, write_exclusions
@@ -250,3 +252,62 @@ def test_the_classes_of_a_registered_class_count_unless_it_gives_records(tmp_pat
 
     assert metadata(True) == Metadata() and metadata(False).class_names[1:] == tuple(CLASSES)
     assert not (tmp_path / f"read by {os.getpid()}").exists()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Words:
+    """Written for the first release, with all that a class may have."""
+
+    _dataset: tuple = ("a", "b")
+    LANGUAGE = "en"
+
+    def __len__(self):
+        return len(self._dataset)
+
+    def __getitem__(self, index):
+        return Record(key=self._dataset[index])
+
+    def __iter__(self):
+        return iter(self._dataset)
+
+    def __contains__(self, word):
+        return word.lower() in self._dataset
+
+    def __call__(self, word):
+        return self._dataset.index(word)
+
+
+def test_a_registered_class_keeps_its_special_methods_and_its_fields(tmp_path):
+    DATASETS.register(Words)
+    words = built(tmp_path, "Words")
+    assert (list(words), "A" in words, words("b"), repr(words)) == (["a", "b"], True, 1, repr(Words()))
+    assert words == Words() == words == copy.deepcopy(words) and {Words(): 1}[words] == 1
+    assert dataclasses.asdict(words) == {"_dataset": ("a", "b")} and type(words).LANGUAGE == "en"
+    assert dataclasses.replace(words, _dataset=()) == Words(()) != words
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        words._dataset = ()
+    numbers = built(tmp_path, "Numbers")
+    assert vars(numbers) == vars(Numbers()) and numbers in {numbers} and numbers != built(tmp_path, "Numbers")
+
+
+def test_iterating_gives_records_where_the_items_are_none(tmp_path):
+    assert [record.captions for record in built(tmp_path, UserList([("a.png", "a text")]))] == [["a text"]]
+
+
+@pytest.mark.parametrize("item", [lambda *pair: pair, lambda image, name: {"image": image, "label": name}])
+def test_a_class_may_be_given_by_its_name(tmp_path, item):
+    items = [item(picture(number), name) for number, name in enumerate(["dog", "cat"] * 3)]
+    with build_train_loader(config_of(tmp_path, items, {"TYPE": "Classification"})) as loader:
+        _, batch = next(loader)
+    assert batch["labels"].tolist() == [1 - int(key) % 2 for key in batch["keys"]]
+
+
+def test_what_pandas_holds(tmp_path):
+    import pandas
+
+    table = pandas.DataFrame({"image": ["a.png", "b.png"], "caption": [np.array(["a", "b"]), np.nan]})
+    with pytest.raises(ConfigError, match="DataFrame is indexed by column.*to_dict"):
+        built(tmp_path, table)
+    with pytest.raises(DataError, match="item 1: its captions are nan"):
+        built(tmp_path, table.to_dict("records"))
+    assert built(tmp_path, table[:1].to_dict("records"))[0].captions == ["a", "b"]

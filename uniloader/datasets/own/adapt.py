@@ -111,6 +111,8 @@ def _require_map_style(dataset: Any, name: str) -> None:
         raise ConfigError(
             f"{name} has no {' and no '.join(lacking)}, which all DATASETS need. Add that to its class."
         )
+    if isinstance(dataset, _loaded("pandas", "DataFrame")):
+        raise ConfigError(f'{name} is indexed by column. Give its rows, as `table.to_dict("records")` does.')
     if type(dataset) is dict and dataset and 0 not in dataset:
         raise ConfigError(
             f"{name} is a mapping with keys such as {next(iter(dataset))!r:.40}. Give a list of its items."

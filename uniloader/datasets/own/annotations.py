@@ -1,5 +1,6 @@
 """The `annotations` of detectron2's dicts, read as `CocoInstances` reads those of a file."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from uniloader.datasets.regions.coco_boxes import BoxReader
 from uniloader.utils.errors import DataError
 
 _MODES = ("XYXY_ABS", "XYWH_ABS", "XYXY_REL", "XYWH_REL", "XYWHA_ABS")  # BoxMode, by value
+_MAPPING = (dict, Mapping)  # the first is quick to test for
 _USED = frozenset({"bbox", "bbox_mode", "category_id", "id", "iscrowd"})
 
 
@@ -20,7 +22,7 @@ def read_annotations(
 
     The first two are None where no annotation has them.
     """
-    if not isinstance(annotations, list | tuple) or not all(isinstance(a, Mapping) for a in annotations):
+    if not isinstance(annotations, list | tuple) or not all(isinstance(a, _MAPPING) for a in annotations):
         raise DataError(
             f'{where}: "annotations" is {annotations!r:.60}. Give a list with a dict for each object.'
         )
@@ -35,6 +37,10 @@ def read_annotations(
     if _each(annotations, "bbox", where) is None:
         return None, categories, extra
     corners = [_corners(entry, size, f"{where}, box {ids[n]}") for n, entry in enumerate(annotations)]
+    height, width = size or (sys.float_info.max,) * 2
+    # Most need no clipping, which would take most of the time that a long list costs at each start.
+    if all(0 <= x <= right <= width and 0 <= y <= bottom <= height for x, y, right, bottom in corners):
+        return np.array(corners, np.float32).reshape(-1, 4), categories, extra
     fields = common_fields({"key": "", **box_columns(corners, size, ids, where)}, **extra)
     return fields["boxes"], categories, fields["extra"]
 

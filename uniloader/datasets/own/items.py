@@ -64,13 +64,17 @@ class ItemReader:
             "captions": self.classes[class_id].replace("_", " ") if self.classes else [],
         }
 
+    def _class(self, label: Any, where: str) -> dict[str, Any] | None:
+        if not isinstance(label, str):
+            return None if (number := _whole_number(label)) is None else self.class_fields(number, where)
+        is_known = label in self.classes
+        return self.class_fields(self.classes.index(label), where) if is_known else {"answer": label}
+
     def _target(self, target: Any, where: str) -> dict[str, Any] | None:
-        if (class_id := _whole_number(target)) is not None:
-            return self.class_fields(class_id, where)
-        if isinstance(target, str) and target in self.classes:
-            return self.class_fields(self.classes.index(target), where)
-        is_texts = isinstance(target, list | tuple) and all(isinstance(text, str) for text in target)
-        return {"captions": target} if is_texts or isinstance(target, str | None) else None
+        fields = self._class(target, where)
+        # A text is a caption or the name of a class, as the task takes it.
+        is_text = isinstance(target, str | None) or _are_texts(target)
+        return {"captions": target, **(fields or {})} if is_text else fields
 
     def _of_mapping(self, item: Mapping[Any, Any], where: str) -> dict[str, Any]:
         fields = {name: value for name, value in item.items() if name in _FIELDS and value is not None}
@@ -87,15 +91,18 @@ class ItemReader:
             fields |= _media(extra.pop("file_name"))
         if "captions" not in fields and "caption" in extra:
             fields["captions"] = extra.pop("caption")
+        if isinstance(captions := fields.get("captions"), np.ndarray):  # as pandas holds a list
+            fields["captions"] = captions = captions.tolist()
+        if not isinstance(captions, str | None) and not _are_texts(captions):
+            raise DataError(f"{where}: its captions are {captions!r:.60}. Give a text, or a list of texts.")
         if "size" not in fields and extra.get("height") and extra.get("width"):
             fields["size"] = int(extra.pop("height")), int(extra.pop("width"))
         if "boxes" not in fields and extra.get("annotations") is not None:
             fields["boxes"], ids, more = read_annotations(extra.pop("annotations"), fields.get("size"), where)
             fields.setdefault("labels", None if ids is None else self._labels(ids, where))
             extra |= more
-        class_id = _whole_number(extra.get("label", extra.get("category_id")))
-        if "labels" not in fields and "boxes" not in fields and class_id is not None:
-            fields = self.class_fields(class_id, where) | fields
+        if "labels" not in fields and "boxes" not in fields:
+            fields = (self._class(extra.get("label", extra.get("category_id")), where) or {}) | fields
         return fields | {"extra": {**extra, **fields.get("extra", {})}}
 
     def _labels(self, class_ids: Sequence[Any], where: str) -> np.ndarray:
@@ -114,6 +121,10 @@ def class_names(classes: Any) -> tuple[str, ...]:
     if not isinstance(classes, list | tuple | np.ndarray):
         return ()
     return tuple(str(name[0] if isinstance(name, list | tuple) and name else name) for name in classes)
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(text, str) for text in value)
 
 
 def _media(picture: Any) -> dict[str, Any]:

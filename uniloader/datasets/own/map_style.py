@@ -5,6 +5,7 @@ import functools
 import operator
 import sys
 import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from PIL import Image
@@ -15,62 +16,89 @@ from uniloader.structures import Metadata, Record
 from uniloader.utils.errors import DataError
 
 _ITEMS_TRIED = 8
+_SPECIAL = (
+    *("__setattr__", "__delattr__", "__dir__", "__repr__", "__str__", "__eq__", "__ne__", "__hash__"),
+    *("__bool__", "__contains__", "__setitem__", "__delitem__", "__add__", "__call__"),
+    *("__enter__", "__exit__"),
+)
 
 
-class OwnDataset:
+class _ProxyClass(type):
+    """The class of a proxy has the attributes of the class that it stands for, as `dataclasses` needs."""
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(vars(cls).get("_stands_for", object), name)
+
+
+class OwnDataset(metaclass=_ProxyClass):
     """A proxy of `dataset` whose items are records. `as_records` makes one.
 
     Only an item can tell whether a dataset gives records already, and the parent process reads none. So the
-    proxy stands in for those that do as well, and must pass for them: it has their attributes, the name of
-    their class, and their answer to `isinstance`.
+    proxy stands in for those that do as well, and must pass for them: it has their attributes and special
+    methods, the name of their class, and their answer to `isinstance`.
     """
 
-    _dataset: Any
-    _reader: ItemReader
+    __slots__ = ("__weakref__", "_proxied")  # so that `vars` gives the dataset's
+    _proxied: tuple[Any, ItemReader]
 
     def __init__(self, dataset: Any, reader: ItemReader) -> None:
-        self.__dict__.update(_dataset=dataset, _reader=reader)
+        object.__setattr__(self, "_proxied", (dataset, reader))
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self._proxied[0])
 
     def __getitem__(self, index: Any) -> Record:
+        dataset, reader = self._proxied
         try:
             position = operator.index(index)
         except TypeError:  # such as a slice, by which the user's own components may ask
-            return self._dataset[index]
-        item = read_item(self._dataset, index)
-        return self._reader.record(item, position if position >= 0 else position + len(self))
+            return dataset[index]
+        return reader.record(read_item(dataset, index), position if position >= 0 else position + len(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        dataset = self._proxied[0]
+        if isinstance(dataset, Iterable) and gives_records(dataset):
+            return iter(dataset)
+        return map(self.__getitem__, range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if name == "metadata" and self._reader.classes:
-            return self._reader.metadata
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
+        dataset, reader = self._proxied
+        return reader.metadata if name == "metadata" and reader.classes else getattr(dataset, name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._dataset)
+        return type(self._proxied[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_records, (self._dataset, self._reader)
+        return as_records, self._proxied
 
     def __copy__(self) -> "OwnDataset":
-        return as_records(copy.copy(self._dataset), self._reader)
+        return as_records(copy.copy(self._proxied[0]), self._proxied[1])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OwnDataset":
+        return as_records(copy.deepcopy(self._proxied[0], memo), self._proxied[1])
 
 
 def as_records(dataset: Any, reader: ItemReader) -> OwnDataset:
     """Return the proxy of `dataset`."""
-    return _proxy_class(type(dataset).__name__)(dataset, reader)
+    return _proxy_class(type(dataset))(dataset, reader)  # type: ignore[arg-type]
 
 
 @functools.cache
-def _proxy_class(name: str) -> type[OwnDataset]:
-    return type(name, (OwnDataset,), {})
+def _proxy_class(kind: type) -> type[OwnDataset]:
+    """Python looks for special methods in the class alone, so those of `kind` need one each."""
+    defined = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+    members = {name: defined[name] and _forwarding(name) for name in _SPECIAL if name in defined}
+    return _ProxyClass(kind.__name__, (OwnDataset,), {**members, "__slots__": (), "_stands_for": kind})
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    def method(self: OwnDataset, *arguments: Any, **options: Any) -> Any:
+        if name in ("__eq__", "__ne__") and isinstance(arguments[0], OwnDataset):
+            arguments = arguments[0]._proxied[:1]
+        return getattr(self._proxied[0], name)(*arguments, **options)
+
+    return method
 
 
 def has_metadata(dataset: Any) -> bool:

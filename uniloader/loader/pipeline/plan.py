@@ -159,6 +159,7 @@ def make_sample(
 ) -> Sample:
     """The sample before any transform. `rng` draws its caption; without one it has the first."""
     sample = Sample(record=record, metadata=metadata, texts=list(record.captions), referent=record.referent)
+    sample.needs_boxes = uses_boxes
     if sample.texts:
         sample.text = sample.texts[0 if rng is None else rng.integers(len(sample.texts))]
     if record.boxes is not None:
