@@ -3,11 +3,12 @@ import sys
 
 import pytest
 
-from uniloader import CfgNode, ConfigError, add_config, get_cfg
+from uniloader import MODELS, CfgNode, ConfigError, add_config, get_cfg
 from uniloader.config import added_keys
 from uniloader.config.arguments import load_config
 from uniloader.config.imports import run_imports
 from uniloader.engine.startup import recorded_config
+from uniloader.modeling import build_model
 
 KEYS = """
 from uniloader import CfgNode, add_config
@@ -81,6 +82,27 @@ def test_a_scripts_keys_load_from_the_saved_config_without_the_script(load, tmp_
     assert recorded_config(load(saved)) == saved
     with pytest.raises(ConfigError, match="MY: unknown key.*@add_config"):
         load("MY: {ALPHA: 2}")
+
+
+def test_keys_under_model_stay_with_any_model_and_reach_one_that_takes_them(load, tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        MODELS._obj_map, "Mine", lambda root_cfg, depth=0: (depth, root_cfg.MODEL.MY.to_dict())
+    )
+
+    @add_config
+    def keys(cfg):
+        cfg.MODEL.DEPTH, cfg.MODEL.MY = 3, CfgNode({"ALPHA": 0.5, "BETA": 1})
+
+    cfg = load(f"OUTPUT_DIR: {tmp_path}\nMODEL: {{NAME: Mine, MY: {{ALPHA: 2}}}}", "MODEL.MY.BETA=4")
+    assert build_model(cfg) == (3, {"ALPHA": 2, "BETA": 4})
+    assert build_model(load("MODEL: {NAME: Mine, MY: {ALPHA: 2}}"))[1] == {"ALPHA": 2, "BETA": 1}
+    with pytest.raises(ConfigError, match="override MODEL.MY.ALPAH: unknown key. Did you mean ALPHA"):
+        load("MODEL: Mine", "MODEL.MY.ALPAH=1")
+    with pytest.raises(ConfigError, match="Mine has no option WIDTH"):
+        build_model(load("MODEL: {NAME: Mine, WIDTH: 1}"))
+    saved = recorded_config(cfg)
+    added_keys._adders.clear()
+    assert build_model(load(saved)) == build_model(cfg) and recorded_config(load(saved)) == saved
 
 
 def test_other_imports_wait_until_they_are_needed(write, load):

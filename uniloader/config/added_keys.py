@@ -42,8 +42,12 @@ class AddedKeys:
             function(after := before.clone())
             if name not in self._applied:
                 _take_changes(cfg, before, after)
+                if after.MODEL.get("NAME") == before.MODEL.get("NAME"):  # else they are its model's options
+                    added = {k: v for k, v in after.MODEL.to_dict().items() if k not in before.MODEL}
+                    cfg.reserve_options("MODEL", **added)
                 self._applied.add(name)
             before = after
+        cfg._restore_reserved()
         if was_frozen:
             cfg.freeze()
 
@@ -58,23 +62,31 @@ class AddedKeys:
         listing = (layer for layer in layers if ADDED_KEYS in layer)
         saved = [key for at in listing for key in convert(at[ADDED_KEYS], list[str], at.place(ADDED_KEYS))]
         self.update(cfg)
-        unknown = {dotted for layer in layers for dotted in unknown_keys(layer, cfg)} - {ADDED_KEYS, *saved}
+        unknown = {dotted for layer in layers for dotted in _unknown_keys(layer, cfg)} - {ADDED_KEYS, *saved}
         if unknown or any(mentions(name, add_config.__name__) for name in names):
             import_all((name, holder.place("IMPORTS")) for name in names)
             self.update(cfg)
         for dotted in saved:  # perhaps of a script that is not at hand; a key with no default takes anything
             section, _, key = dotted.rpartition(".")
-            if isinstance(node := cfg.get(section) if section else cfg, CfgNode):
+            if section == "MODEL" and key not in cfg._reserved[section]:
+                cfg.reserve_options(section, **{key: None})
+            elif isinstance(node := cfg.get(section) if section else cfg, CfgNode):
                 node.setdefault(key)
 
 
-def unknown_keys(tree: Mapping[str, Any], known: CfgNode, prefix: str = "") -> Iterator[str]:
+def own_keys(cfg: CfgNode, defaults: CfgNode) -> list[str]:
+    """Return the dotted keys that have been added to `cfg`, beyond those of the `defaults`."""
+    of_model = (f"MODEL.{key}" for key in cfg._reserved.get("MODEL", ()) if key not in defaults.MODEL)
+    return [*_unknown_keys(cfg, defaults), *of_model]
+
+
+def _unknown_keys(tree: Mapping[str, Any], known: CfgNode, prefix: str = "") -> Iterator[str]:
     """Yield the dotted keys of `tree` that the closed nodes of `known` lack."""
     for key, value in () if known.is_new_allowed() else tree.items():
         if key not in known:
             yield f"{prefix}{key}"
         elif isinstance(value, Mapping) and isinstance(known[key], CfgNode):
-            yield from unknown_keys(value, known[key], f"{prefix}{key}.")
+            yield from _unknown_keys(value, known[key], f"{prefix}{key}.")
 
 
 def _take_changes(cfg: CfgNode, before: CfgNode, after: CfgNode) -> None:

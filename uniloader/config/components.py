@@ -103,7 +103,7 @@ class Options(CfgNode):
     def of(cls, spec: CfgNode, context: Mapping[str, Any]) -> "Options":
         """The options in `spec`, for a component that is built in `context`."""
         options = cls(spec, [spec._prefix], new_allowed=True)
-        options.__dict__.update(context=context, _asked={"NAME"})
+        options.__dict__.update(context=context, _asked={"NAME", *spec._spare})
         return options
 
     def __getitem__(self, key: str) -> Any:
@@ -193,7 +193,7 @@ def _is_built(registry: Registry, name: Any) -> bool:
 
 def _as_it_is(spec: CfgNode, kind: type) -> Any:
     name = Live(spec["NAME"])
-    if option := next((key for key in spec if key != "NAME"), None):
+    if option := next((key for key in spec if key not in ("NAME", *spec._spare)), None):
         raise ConfigError.at(
             spec.place(option), f"{name} is built already, so it takes no options. Remove this one."
         )

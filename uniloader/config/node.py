@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fvcore.common.config import CfgNode as FvcoreCfgNode
@@ -42,6 +42,8 @@ class CfgNode(FvcoreCfgNode):
 
     _added_keys: Any = None
     """The `AddedKeys` of a whole config."""
+    _spare: Collection[str] = ()
+    """Of a component's mapping: the reserved options, which the component need not take."""
 
     def __init__(
         self,
@@ -137,7 +139,7 @@ class CfgNode(FvcoreCfgNode):
 
     def reserve_options(self, key: str, **defaults: Any) -> None:
         """Give the component under `key` these options, whichever component a merge puts there."""
-        self._reserved[key] = defaults
+        self._reserved[key] = {**self._reserved.get(key, {}), **defaults}
         self[key].update(defaults)
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str], allow_unsafe: bool = False) -> None:
@@ -257,6 +259,7 @@ class CfgNode(FvcoreCfgNode):
         refuse_placeholders(spec["NAME"], spec.place("NAME"))
         if is_live(spec["NAME"]):
             spec["NAME"] = Live(spec["NAME"])
+        spec.__dict__["_spare"] = tuple(self._reserved.get(key, ()))
         return spec
 
     def _as_component(self, value: Any, key: str) -> "CfgNode":
@@ -350,10 +353,25 @@ class CfgNode(FvcoreCfgNode):
         defaults = self.get("TASK_DEFAULTS")
         tasks = {name: defaults for name, task in self.get("TASKS", {}).items() if task is not None}
         self._drop_nulls({"TASKS": tasks} if defaults else None)
+        self._restore_reserved()
+
+    def _restore_reserved(self) -> None:
         for key, options in self._reserved.items():
-            for option, default in options.items():
-                if isinstance(self.get(key), CfgNode):
-                    self[key].setdefault(option, default)
+            for option, default in options.items() if isinstance(node := self.get(key), CfgNode) else ():
+                node.setdefault(option, default)
+                if isinstance(default, Mapping):  # its keys are checked here, as no component reads them
+                    checked = _closed({option: default}, [self._dotted(key)])
+                    checked.merge(Located({option: node[option]}, node._origins))
+                    node[option] = checked[option]
+
+
+def _closed(tree: Mapping[str, Any], keys: list[str]) -> CfgNode:
+    """`tree` with no open node, but for components and empty mappings."""
+    node = CfgNode(key_list=keys)
+    for key, value in tree.items():
+        is_section = isinstance(value, Mapping) and value and "NAME" not in value
+        node[key] = _closed(value, [*keys, key]) if is_section else _copied(value)
+    return node
 
 
 def _is_name(value: Any) -> bool:

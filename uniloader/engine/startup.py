@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from uniloader.config import CfgNode
-from uniloader.config.added_keys import unknown_keys
+from uniloader.config.added_keys import own_keys
 from uniloader.config.components import located
 from uniloader.config.defaults import built_in_defaults
 from uniloader.config.live import Live, listed, live_objects
@@ -117,8 +117,8 @@ def recorded_config(cfg: CfgNode) -> str:
         value = node.get(key) if isinstance(node, CfgNode) else None
         if isinstance(value, str) and os.path.exists(value) and not os.path.exists(cfg.resolve(value)):
             node[key] = paths.absolute(value)
-    if own_keys := list(unknown_keys(cfg, built_in_defaults())):
-        cfg[ADDED_KEYS] = own_keys
+    if added := own_keys(cfg, built_in_defaults()):
+        cfg[ADDED_KEYS] = added
     return (_OF_LIVE_OBJECTS if live_objects(cfg) else "") + cfg.dump()
 
 

@@ -116,6 +116,7 @@ def test_a_class_label_gives_ids_from_1_names_and_captions(reader):
     [
         ({}, ([[1], [2]], ["a"])),
         ({"captions": []}, ([[1], [2]], [])),
+        ({"captions": "label"}, ([[1], [2]], ["tabby cat", "dog"])),
         ({"labels": "Label"}, ([[1], [2]], ["a"])),
         ({"labels": "own"}, ([[5], [6]], ["a"])),
         ({"labels": []}, ([None, None], ["a"])),
@@ -133,6 +134,7 @@ def test_one_of_several_class_labels_must_be_named():
     rows = rows.rename_column("label", "fine")
     assert labels(HuggingFaceDataset(rows)) == [None, None]
     assert texts(HuggingFaceDataset(rows, fields={"labels": "coarse"})) == ["y", "x"]
+    assert texts(HuggingFaceDataset(rows, fields={"captions": "coarse"})) == ["y", "x"]
     with pytest.raises(ConfigError, match="FIELDS.labels joins"):
         HuggingFaceDataset(rows, fields={"labels": ["coarse", "fine"]})
 

@@ -52,7 +52,8 @@ class Classes(NamedTuple):
 def classes_in(schema: pa.Schema, given: Mapping[str, Sequence[str]]) -> Classes | None:
     """The column of `labels` in a table that Hugging Face's `datasets` wrote, if it counts from 0.
 
-    Unless `given` names one, that is the only `ClassLabel`, or else the column of ids with a usual name.
+    Unless `given` names one, that is the `ClassLabel` that gives the captions, or the only one, or else the
+    column of ids with a usual name.
     """
     about = (schema.metadata or {}).get(b"huggingface", b"").decode(errors="replace")
     features = dig(parsed(about), "info.features") or {}
@@ -65,6 +66,7 @@ def classes_in(schema: pa.Schema, given: Mapping[str, Sequence[str]]) -> Classes
         return ours[0] if ours else None
     ids = [field.name for field in schema if field.name in features and pa.types.is_integer(field.type)]
     listed = [name for name in ids if name in named]
+    listed = [name for name in listed if name in given.get("captions", ())] or listed
     found = listed if len(listed) == 1 else [name for name in listed or ids if name.lower() in _USUAL]
     return Classes(found[0], named.get(found[0], ())) if len(found) == 1 and "boxes" not in given else None
 

@@ -55,8 +55,10 @@ def _value(choice: Choice, name: str, row: Mapping[str, Any], where: str) -> Any
     found = choice.cells(name, row)
     if name not in RECORD_FIELDS:
         return [as_extra(value) for value, _ in found] if name in choice.lists else as_extra(found[0][0])
-    if name == "labels" and choice.rules.classes:
-        return choice.rules.classes.labels(found[0][0])
+    if (classes := choice.rules.classes) and name == "labels":
+        return classes.labels(found[0][0])
+    if classes and classes.names and name == "captions" and choice.columns[name] == [classes.column]:
+        return classes.captions(classes.labels(found[0][0]) or ())
     if name not in choice.lists:
         return None if found[0][0] is None else convert(name, *found[0], where)
     if name not in LIST_FIELDS:  # such as `boxes: [x1, y1, x2, y2]`

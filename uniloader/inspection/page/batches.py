@@ -194,7 +194,7 @@ def _texts(sample: Sample) -> list[Html | None]:
     if record.choices:
         choices = [tag("b", c, " ✓") if n == record.answer else c for n, c in enumerate(record.choices)]
         return [*parts, tag("ol", [tag("li", choice) for choice in choices], start=0)]
-    return [*parts, _facts({"answer": record.answer})]
+    return [*parts, _facts({"answer": None if record.answer == sample.text else record.answer})]
 
 
 def _token_rows(batch: Batch, rows: list[int], tokenizer: Tokenizer) -> list[Html]:
