@@ -12,6 +12,7 @@ from tests.integrations.stream_runs import PLAIN_SGD, Witness, cfg_for, load, se
 from uniloader import ConfigError, DataError, build_test_loader, build_train_loader
 from uniloader.integrations.transformers import StreamTrainer
 from uniloader.loader.sources.tasks import TaskSource
+from uniloader.modeling import build_model
 
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 LOSS_MIXER = ("DATALOADER.MIXER", "{NAME: LossMixer, PERIOD: 1, DELAY: 1, POWER: 50}")
@@ -143,6 +144,9 @@ def test_a_checkpoint_that_a_kill_cut_short_is_passed_over(tmp_path, tiny, file,
         (("SOLVER.MAX_ITER", "2"), {"num_train_epochs": 2}, 6, "num_train_epochs=2 takes the place of"),
         (("DATALOADER.ACCUM_STEPS", "3"), {}, 3, "gradient_accumulation_steps=3 follows from"),
         (("DATALOADER.ACCUM_STEPS", "3"), {"gradient_accumulation_steps": 2}, 6, "place of DATALOADER.ACC"),
+        ((), {"per_device_train_batch_size": 2}, 9, "place of per_device_train_batch_size=2 in t"),
+        (("TASKS.t.BATCH_SIZE", "null"), {"per_device_train_batch_size": 4}, 9, "max_steps=9"),
+        ((), {"extras": {"compute_metrics": print}}, 9, "compute_metrics would only serve"),
         ((), {"seed": 1}, 9, "data_seed for the stream"),
         (("SOLVER.BASE_LR", "1", "HOOKS", "[WandbWriter]"), {}, 9, "reads SOLVER.BASE_LR, HOOKS."),
     ],
@@ -182,10 +186,8 @@ def test_arguments_reach_the_stream_and_its_workers_end(tmp_path, tiny):
 @pytest.mark.parametrize(
     ("overrides", "arguments", "message"),
     [
-        ((), {"per_device_train_batch_size": 2}, "batches of 2, but the task t has a BATCH_SIZE of 4"),
         ((), {"auto_find_batch_size": True}, "would change the stream"),
         ((), {"extras": {"train_dataset": [1]}}, "takes no train_dataset"),
-        ((), {"extras": {"compute_metrics": print}}, "compute_metrics would only serve"),
         (("PROCESSOR", "null"), {}, "TASKS.t: .*Set PROCESSOR.PATH"),
         (("TASKS.t.TEST", "null"), {"eval_strategy": "steps"}, "no task has a test set"),
     ],
@@ -193,6 +195,56 @@ def test_arguments_reach_the_stream_and_its_workers_end(tmp_path, tiny):
 def test_refusals(tmp_path, tiny, overrides, arguments, message):
     with pytest.raises(ConfigError, match=message):
         Witness(load(tiny("bert")), cfg_for(tmp_path, tiny("bert"), "MaskedLM", *overrides), **arguments)
+
+
+class Recorder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+    def forward(self, **inputs):
+        self.seen.append(inputs)
+        return {"loss": (self.weight * inputs["input_ids"].float().mean()).square().sum()}
+
+
+class Choosy(Recorder):
+    def forward(self, input_ids):
+        return super().forward(input_ids=input_ids)
+
+
+@pytest.mark.parametrize("kind", [Recorder, Choosy])
+@pytest.mark.parametrize("has_processor", [True, False])
+def test_a_plain_module_gets_what_it_takes_of_the_configs_stream(tmp_path, tiny, caplog, kind, has_processor):
+    plain = ("PROCESSOR", "null", "TOKENIZER.PATH", tiny("bert"))
+    cfg = cfg_for(tmp_path, tiny("clip"), "Retrieval", *(() if has_processor else plain))
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "save_steps": 2}
+    model = kind()
+    for steps, resume in ((2, None), (3, True)):
+        args = hf.TrainingArguments(tmp_path / "out", max_steps=steps, use_cpu=True, **options)
+        StreamTrainer(model=model, args=args, cfg=cfg).train(resume_from_checkpoint=resume)
+    for seen, (_, batch) in zip(model.seen, stream_of(cfg, 6), strict=True):
+        given = batch["inputs"] if has_processor else batch
+        assert torch.equal(seen["input_ids"], given["input_ids"])
+        assert seen.keys() == (given.keys() if kind is Recorder else {"input_ids"})
+    assert caplog.text.count("forward does not take attention_mask") == (2 if kind is Choosy else 0)
+
+
+def test_a_model_for_our_own_trainer_is_named(tmp_path, tiny):
+    cfg = cfg_for(
+        tmp_path, tiny("bert"), "MaskedLM", "MODEL", f"{{NAME: HuggingFaceModel, PATH: {tiny('bert')}}}"
+    )
+    with pytest.raises(ConfigError, match="HuggingFaceModel is for uniloader's own trainer"):
+        StreamTrainer(build_model(cfg), cfg=cfg)
+
+
+def test_a_compute_loss_that_calls_the_model_its_own_way_gets_all_inputs(tmp_path, tiny):
+    class Own(StreamTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(inputs["pixel_values"]).square().mean()
+
+    args = hf.TrainingArguments(max_steps=1, use_cpu=True, save_strategy="no")
+    trainer = Own(torch.nn.Linear(32, 1), args, cfg=cfg_for(tmp_path, tiny("clip"), "Retrieval"))
+    assert trainer.train().training_loss > 0
 
 
 def test_a_subclass_serves_a_task_with_no_processor(tmp_path, tiny):

@@ -26,6 +26,7 @@ _SAME = {
     "gradient_accumulation_steps": "DATALOADER.ACCUM_STEPS",
     "dataloader_num_workers": "DATALOADER.NUM_WORKERS",
 }
+_BATCH_SIZE = "per_device_train_batch_size"
 _UNREAD = [
     *(f"SOLVER.{key}" for key in get_cfg().SOLVER if key not in ("MAX_ITER", "EPOCHS")),
     *("TEST.EVAL_PERIOD", "TEST.BEST_METRIC", "HOOKS", "TENSORBOARD"),
@@ -33,7 +34,10 @@ _UNREAD = [
 
 
 class Settings:
-    """Copies of `args` and `cfg` that agree: an argument that is set wins, and otherwise the config does."""
+    """Copies of `args` and `cfg` that agree: an argument that is set wins, and otherwise the config does.
+
+    Only a `BATCH_SIZE` wins over its argument, as the stream would otherwise depend on the number of ranks.
+    """
 
     def __init__(self, args: Any, cfg: CfgNode) -> None:
         self.args, self.cfg = copy.copy(args or TrainingArguments(cfg.OUTPUT_DIR)), cfg.clone()
@@ -47,6 +51,8 @@ class Settings:
                 node[key] = getattr(self.args, argument)
             else:
                 self._take(argument, node[key], path)
+        if self._is_given(_BATCH_SIZE) and self.cfg.TASK_DEFAULTS.get("BATCH_SIZE") is None:
+            self.cfg.TASK_DEFAULTS.BATCH_SIZE = self.args.per_device_train_batch_size * self.args.world_size
         self.cfg.freeze()
         if self._is_given("seed") and self.args.seed != self.cfg.SEED:
             self._remarks.append(f"seed={self.args.seed} is for the model, and data_seed for the stream")
@@ -56,18 +62,19 @@ class Settings:
 
     def settle_batch_size(self, sizes: Mapping[str, int]) -> None:
         """Make `per_device_train_batch_size` a rank's share of the tasks' batch `sizes`."""
-        argument, ranks = "per_device_train_batch_size", self.args.world_size
-        if not self._is_given(argument):
-            self._take(argument, max(sizes.values()) // ranks, "BATCH_SIZE")
-            return
-        given = self.args.per_device_train_batch_size
-        for task, size in sizes.items():
-            if size != given * ranks:
-                raise ConfigError(
-                    f"{argument}={given} on {ranks} rank(s) makes batches of {given * ranks}, but the task "
-                    f"{task} has a BATCH_SIZE of {size}, over all ranks. Leave the argument out, and give "
-                    "the size as BATCH_SIZE, so that the stream is the same on any number of ranks."
-                )
+        given, ranks = self.args.per_device_train_batch_size, self.args.world_size
+        if self._is_given(_BATCH_SIZE) and (others := [t for t in sizes if sizes[t] != given * ranks]):
+            self._remarks.append(
+                f"BATCH_SIZE takes the place of {_BATCH_SIZE}={given} in {', '.join(others)}"
+            )
+        self._take(_BATCH_SIZE, max(sizes.values()) // ranks, "BATCH_SIZE")
+
+    def note_unused(self, kwargs: Mapping[str, Any]) -> None:
+        """Note which of the arguments, and of `Trainer`'s `kwargs`, would only serve an `eval_dataset`."""
+        unused = [name for name in ("data_collator", "compute_metrics") if kwargs.get(name) is not None]
+        unused += filter(self._is_given, ["per_device_eval_batch_size"])
+        if unused and kwargs.get("eval_dataset") is None:
+            self._remarks.append(f"{', '.join(unused)} would only serve an eval_dataset")
 
     def settle_length(self, loader: MetaLoader, steps_per_epoch: int) -> None:
         """Set `max_steps`, unless it is given."""

@@ -1,6 +1,7 @@
 """`StreamTrainer`."""
 
 import functools
+import inspect
 import itertools
 import math
 import os
@@ -15,7 +16,7 @@ from transformers import PreTrainedModel, Trainer
 
 from uniloader.config import TASKS, CfgNode
 from uniloader.config.arguments import load_config
-from uniloader.config.components import located
+from uniloader.config.components import factory_of, located
 from uniloader.config.registry import BUILT_IN
 from uniloader.config.tasks import task_configs
 from uniloader.evaluation.evaluator import evaluating
@@ -44,7 +45,8 @@ class StreamTrainer(Trainer):
 
     Args:
         model: Any model that `Trainer` takes.
-        args: Those that are set win over the config's keys of the same meaning. It works on a copy.
+        args: Those that are set win over the config's keys of the same meaning, but for a `BATCH_SIZE`.
+            It works on a copy.
         cfg: The config, or its YAML file.
         kwargs: `Trainer`'s other arguments, but for `train_dataset`.
     """
@@ -57,8 +59,9 @@ class StreamTrainer(Trainer):
         self.cfg, args = settings.cfg, settings.args
         self._loss_weights = {name: task.LOSS_WEIGHT for name, task in task_configs(self.cfg).items()}
         self._setup = RunSetup(self.cfg, comm.current_topology())
+        self._told_of: set[str] = set()
         with self._setup.active():
-            self._check_tasks()
+            self._check_tasks(model)
             loader, source, _ = build_train_parts(self.cfg, None, None, args.device)
         loader.close()  # its workers start again with the first step
         steps_per_epoch = math.ceil(sum(map(source.batches_per_pass, source.tasks)) / loader.accum_steps)
@@ -66,6 +69,7 @@ class StreamTrainer(Trainer):
         settings.settle_length(loader, steps_per_epoch)
         self._stream = Stream(loader, steps_per_epoch, self.model_inputs)
         self._tested: tuple[str, Batch] | None = None
+        settings.note_unused(kwargs)
         self._test_sets = self._find_test_sets(args, kwargs)
         if self._test_sets:
             kwargs["eval_dataset"] = self._test_sets  # Trainer only checks that there is one
@@ -102,10 +106,26 @@ class StreamTrainer(Trainer):
         return self._stream.batches
 
     def model_inputs(self, task: str, batch: Batch) -> dict[str, Any]:
-        """Return the arguments of the model's `forward`. Override it for a task with no processor."""
-        if "inputs" not in batch:
-            raise _no_inputs(self.cfg, task)
-        return dict(batch["inputs"])
+        """Return the arguments of the model's `forward`: `batch["inputs"]`, or else the batch's own entries.
+
+        With `remove_unused_columns`, those that `forward` does not take are left out, but for the labels.
+        """
+        given = dict(batch.get("inputs", batch))
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # peft's takes anything
+        parameters = inspect.signature(model.forward).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if isinstance(model, PreTrainedModel):  # it takes any name, and ignores those that it does not know
+            takes_all = "inputs" in batch
+        # A forward that names none of them is called by a compute_loss of the user's.
+        if takes_all or not self.args.remove_unused_columns or given.keys().isdisjoint(parameters):
+            return given
+        kept = {*parameters, "labels", *self.label_names}
+        inputs = {name: value for name, value in given.items() if name in kept}
+        if (unused := given.keys() - inputs.keys()) and task not in self._told_of and comm.is_main_process():
+            self._told_of.add(task)
+            logger.warning("Task %s: the model's forward does not take %s.", task, ", ".join(sorted(unused)))
+        return inputs
 
     def last_checkpoint(self) -> str | None:
         """Return the latest whole checkpoint in `output_dir`, or None. Call it on every rank."""
@@ -217,23 +237,32 @@ class StreamTrainer(Trainer):
                     ),
                 )
 
-    def _check_tasks(self) -> None:
-        """Name a missing processor before the task loads a tokenizer in its place."""
-        if type(self).model_inputs is StreamTrainer.model_inputs:
-            for setup in map(self._setup.task, self.cfg.TASKS):
-                with located(setup.cfg.place("TYPE")):
-                    kind = TASKS.get(setup.cfg.component("TYPE").NAME)
-                if kind in BUILT_IN and setup.processor is None:
-                    raise _no_inputs(self.cfg, setup.name)
+    def _check_tasks(self, model: Any) -> None:
+        """Name a model that the batches do not suit, before any task loads a tokenizer."""
+        if model is None or type(self).model_inputs is not StreamTrainer.model_inputs:
+            return
+        takes = [*inspect.signature(model.forward).parameters]
+        if takes == ["task_name", "batch"] and type(self).compute_loss is Trainer.compute_loss:
+            raise ConfigError(
+                f"A {type(model).__name__} is for uniloader's own trainer. Give StreamTrainer a model whose "
+                "forward takes a batch's entries and returns its loss, such as one from from_pretrained."
+            )
+        for setup in map(self._setup.task, self.cfg.TASKS):
+            with located(setup.cfg.place("TYPE")):
+                kind = factory_of(TASKS, setup.cfg.component("TYPE").NAME)
+            # Such a model would train on another's tokens, and without the images.
+            if hasattr(model, "name_or_path") and kind in BUILT_IN and setup.processor is None:
+                raise ConfigError.at(
+                    self.cfg.TASKS.place(setup.name),
+                    "a model of transformers needs its processor's `inputs`. Set PROCESSOR.PATH to the "
+                    "model's name or folder, or override StreamTrainer.model_inputs(task, batch).",
+                )
 
     def _find_test_sets(self, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, str]]:
         if kwargs.get("train_dataset") is not None:
             raise ConfigError("StreamTrainer takes no train_dataset. Make it a task's TRAIN in the config.")
         if kwargs.get("eval_dataset") is not None:
             return []
-        for name in ("data_collator", "compute_metrics"):
-            if kwargs.get(name) is not None:
-                raise ConfigError(f"{name} would only serve an eval_dataset. Leave it out, or give one.")
         test_sets = []
         for setup in map(self._setup.task, self.cfg.TASKS):
             if setup.splits and setup.cfg.component("TYPE").get("TEMPLATES"):
@@ -272,14 +301,6 @@ def _with_own_count(loss_function: Callable[..., Any]) -> Callable[..., Any]:
         return loss_function(outputs, labels, num_items_in_batch=num_items_in_batch or count)
 
     return mean_loss
-
-
-def _no_inputs(cfg: CfgNode, task: str) -> ConfigError:
-    return ConfigError.at(
-        cfg.TASKS.place(task),
-        "this task's batches have no `inputs` for the model. Set PROCESSOR.PATH to the model's name or "
-        "folder, or override StreamTrainer.model_inputs(task, batch).",
-    )
 
 
 def _no_test_set(cfg: CfgNode) -> ConfigError:
