@@ -1,6 +1,7 @@
 """A batch's `inputs`, held against what transformers makes of the same files."""
 
 import inspect
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import transformers as hf
 
 from tests.processing.data import CAPTIONS, config, images_of
 from tests.tasks.text_data import evaluation_batches, train_batches
-from tests.tiny_models import CHAT_TEMPLATE
+from tests.tiny_models import CHAT_TEMPLATE, bert_tokenizer, byte_tokenizer, clip_images
+from uniloader import ConfigError
 
 SINGLE = [texts[:1] for texts in CAPTIONS]
 
@@ -48,6 +50,68 @@ def test_siglip_keeps_its_full_width_under_a_shorter_max_length(tmp_path, tiny):
     ids, end = batch["inputs"]["input_ids"], hf.AutoTokenizer.from_pretrained(tiny("siglip")).eos_token_id
     assert ids.shape == (4, 24)
     assert (ids != end).sum(1).max() == 3
+
+
+@pytest.mark.parametrize("family", ["Siglip", "Siglip2"])
+def test_siglip_has_64_tokens_where_no_file_says_so(tmp_path, family):
+    images = getattr(hf, f"{family}ImageProcessor")()
+    getattr(hf, f"{family}Processor")(images, byte_tokenizer()).save_pretrained(tmp_path / "bare")
+    (batch,) = train_batches(config(tmp_path, tmp_path / "bare", {"NAME": "Retrieval", "MAX_LENGTH": 4}))
+    assert batch["inputs"]["input_ids"].shape == (4, 64)
+    assert batch["inputs"]["attention_mask"].sum(1).max() == 4
+
+
+def test_padding_to_a_limit_that_is_not_known_asks_for_it(tmp_path):
+    hf.CLIPProcessor(clip_images(), byte_tokenizer()).save_pretrained(bare := tmp_path / "bare")
+    task = {"NAME": "Retrieval", "PAD_TO_MAX": True}
+    with pytest.raises(ConfigError, match="Set MAX_LENGTH"):
+        train_batches(config(tmp_path, bare, task), 0)
+    (batch,) = train_batches(config(tmp_path, bare, task | {"MAX_LENGTH": 30}))
+    assert batch["inputs"]["input_ids"].shape == (4, 30)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "options", "caption"),
+    [("llava", "Caption", {"PROMPT": "a photo of"}, "cat"), ("clip", "Retrieval", {}, "a photo of cat")],
+)
+def test_the_plain_tasks_template_gives_the_prompt(tmp_path, tiny, name, task, options, caption):
+    template = {"NAME": task, "TEMPLATE": {"PROMPT": "a photo of"}}
+    (batch,) = evaluation_batches(config(tmp_path, tiny(name), template, [["cat"]]))
+    (expected,) = evaluation_batches(config(tmp_path, tiny(name), {"NAME": task, **options}, [[caption]]))
+    assert_same(batch["inputs"], expected["inputs"])
+
+
+def test_an_encoder_decoder_with_no_config_is_guessed_aloud(tmp_path, tiny, caplog):
+    bare = shutil.copytree(tiny("vit_gpt2"), tmp_path / "bare", ignore=lambda *_: ["config.json"])
+    (batch,), (expected,) = (train_batches(config(tmp_path, p, "Caption")) for p in (bare, tiny("vit_gpt2")))
+    assert_same(batch["inputs"], expected["inputs"])
+    assert "laid out for an encoder-decoder" in caplog.text
+
+
+def test_a_decoder_starts_from_a_token_although_its_tokenizer_adds_none(tmp_path):
+    tokenizer = byte_tokenizer(bos_token="<|start|>")
+    tokenizer.pad_token = None
+    hf.GitProcessor(clip_images(), tokenizer).save_pretrained(tmp_path / "bare")
+    cfg = config(tmp_path, tmp_path / "bare", "Caption", SINGLE)
+    (batch,), (test,) = train_batches(cfg), evaluation_batches(cfg)
+    inputs = batch["inputs"]
+    assert learnt(inputs, tokenizer) == [f"{text}<|end|>" for text in captions_of(batch)]
+    assert torch.equal(inputs["attention_mask"][:, 1:], (inputs["labels"][:, 1:] != -100).long())
+    assert inputs["input_ids"][:, :1].tolist() == test["inputs"]["input_ids"].tolist() == [[1]] * 4
+
+
+def test_an_unknown_token_in_a_template_is_no_end(tmp_path):
+    template = "{% for m in messages %}{{ m.content[-1].text }} ☃ {% endfor %}"
+    hf.GitProcessor(clip_images(), bert_tokenizer()).save_pretrained(tmp_path / "bare")
+    (tmp_path / "bare/chat_template.jinja").write_text(template)
+    (batch,) = train_batches(config(tmp_path, tmp_path / "bare", "Caption", [["cat"]]))
+    assert learnt(batch["inputs"], bert_tokenizer()) == ["cat [SEP]"]
+
+
+def test_masking_keeps_to_a_model_with_fewer_tokens_than_its_default(tmp_path, tiny):
+    limit = {"OPTIONS": {"model_max_length": 8}}
+    (batch,) = train_batches(config(tmp_path, tiny("bert"), "MaskedLM", PROCESSOR=limit))
+    assert batch["inputs"]["input_ids"].shape == (4, 8)
 
 
 def conversation(image, prompt, *answer):

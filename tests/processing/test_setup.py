@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.processing.data import CAPTIONS, config
 from tests.tasks.text_data import train_batches
-from uniloader import TASKS, BuildContext, ConfigError
+from uniloader import PROCESSORS, TASKS, BuildContext, ConfigError
 from uniloader.loader.run_setup import RunSetup
 from uniloader.processing import HuggingFaceProcessor
 
@@ -20,7 +20,7 @@ def test_a_tasks_processor_is_merged_over_the_configs(tmp_path, tiny):
         tmp_path,
         tiny("clip"),
         {"TYPE": "Retrieval", "PROCESSOR": own},
-        PROCESSOR={"OPTIONS": {"do_normalize": False}},
+        PROCESSOR={"OPTIONS": {"DO_NORMALIZE": False}},
     )
     pixels = train_batches(cfg)[0]["inputs"]["pixel_values"]
     assert pixels.shape == (4, 3, 16, 16)
@@ -63,6 +63,41 @@ def test_a_users_task_reaches_the_processor_and_keeps_its_images(tmp_path, tiny)
     assert batch["images"].shape == (4, 3, 130, 90)
 
 
+@PROCESSORS.register()
+class Reversing(HuggingFaceProcessor):
+    def text(self, text, max_length=None):
+        return super().text(" ".join(reversed(text.split())), max_length)
+
+
+@PROCESSORS.register()
+class Unrelated:
+    def __init__(self, path):
+        pass
+
+
+def test_a_users_processor_is_a_subclass(tmp_path, tiny):
+    def ids(caption, name):
+        cfg = config(tmp_path, tiny("clip"), "Retrieval", [[caption]], PROCESSOR={"NAME": name})
+        return train_batches(cfg)[0]["inputs"]["input_ids"].tolist()
+
+    assert ids("red cat", "Reversing") == ids("cat red", "HuggingFaceProcessor")
+    with pytest.raises(ConfigError, match="Derive that from"):
+        ids("cat", "Unrelated")
+
+
+def test_a_hub_name_alone_is_told_its_key(tmp_path):
+    cfg = config(tmp_path, "", "Retrieval")
+    cfg.PROCESSOR = "google/siglip-base-patch16-224"
+    with pytest.raises(ConfigError, match="Write {PATH: "):
+        train_batches(cfg)
+
+
+def test_pixels_are_not_padded_behind_the_models_back(tmp_path, tiny):
+    cfg = config(tmp_path, tiny("clip"), "Retrieval", PROCESSOR={"OPTIONS": {"do_center_crop": False}})
+    with pytest.raises(ConfigError, match="images of different sizes"):
+        train_batches(cfg)
+
+
 def test_an_image_that_the_processor_refuses_costs_only_itself(tmp_path, real_data):
     path, limit = real_data / "vlm-configs/qwen2.5-vl", {"MAX_FAILURE_RATE": 1}
     cfg = config(tmp_path, path, {"TYPE": "Caption", "BATCH_SIZE": 2}, CAPTIONS, DATALOADER=limit)
@@ -77,7 +112,7 @@ def test_an_image_that_the_processor_refuses_costs_only_itself(tmp_path, real_da
         ("bert", "Retrieval", {}, "cannot serve Retrieval.*takes no images"),
         ("vit", "Caption", {}, "cannot serve Caption.*takes no text"),
         ("llava", "MaskedLM", {}, "cannot serve MaskedLM.*no mask token"),
-        ("bert", {"NAME": "MaskedLM", "MAX_LENGTH": 99}, {}, "takes 64 tokens"),
+        ("llava", {"NAME": "Caption", "TEMPLATE": {"MASK_POSITION": "append"}}, {}, "no use for MASK_POS"),
         ("bert", {"NAME": "MaskedLM", "MASK_PROBA": 1}, {}, "Did you mean MASK_PROB"),
         ("clip", "Matching", {}, "Matching cannot be served through a processor"),
         (

@@ -21,6 +21,7 @@ Inputs = dict[str, Any]
 """Keyword arguments of a model's `forward`."""
 
 _NO_LIMIT = 1 << 20  # a tokenizer that has no limit reports 1e30
+_SIGLIP_WIDTH = 64
 _NOT_OF_TOKENS = ("pixel", "patch", "size", "shape", "grid", "ratio", "qformer")  # whatever their length
 
 
@@ -32,7 +33,7 @@ class HuggingFaceProcessor:
     sample depends on another, and one that the processor refuses costs only itself.
 
     Args:
-        options: Further arguments of `from_pretrained`, as transformers spells them.
+        options: Further arguments of `from_pretrained`.
         add_tokens: New tokens for its tokenizer.
     """
 
@@ -52,8 +53,8 @@ class HuggingFaceProcessor:
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         """Read the options. `PATH` becomes absolute if it exists, and is otherwise a hub name."""
         arguments = plain_arguments(cls, cfg)
-        if "options" in arguments:
-            arguments["options"] = cfg.OPTIONS.to_dict()
+        if arguments.get("options"):
+            arguments["options"] = {name.lower(): value for name, value in cfg.OPTIONS.to_dict().items()}
         return arguments | {"path": hub_name_or_path(cfg, arguments["path"])}
 
     @property
@@ -94,7 +95,18 @@ class HuggingFaceProcessor:
         """The most tokens that the model takes."""
         text = self.config and self.config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None) or _NO_LIMIT
-        return min(self.own_tokenizer.model_max_length, positions, _NO_LIMIT)
+        limit = min(self.own_tokenizer.model_max_length, positions, _NO_LIMIT)
+        return _SIGLIP_WIDTH if limit == _NO_LIMIT and self._is_siglip else limit
+
+    @property
+    def _is_siglip(self) -> bool:
+        return type(self.processor).__name__.startswith("Siglip")
+
+    def full_width(self, max_length: int | None) -> int:
+        """Return the width to which to pad every text: `max_length`, or the model's limit if that is less."""
+        if (width := min(max_length or _NO_LIMIT, self.max_length)) == _NO_LIMIT:
+            raise ConfigError(f"{self.path} does not say to how many tokens to pad a text. Set MAX_LENGTH.")
+        return width
 
     def __call__(self, image: Any = None, text: str | None = None, **options: Any) -> Inputs:
         """Return the inputs for an (H, W, 3) `uint8` image, a text, or the two together.
@@ -123,9 +135,9 @@ class HuggingFaceProcessor:
         if inputs["input_ids"].shape[1] > limit:
             inputs = self(text=text, truncation=True, max_length=limit)
         # SigLIP pools the last position, and a model with no mask sees its padding.
-        sees_padding = "attention_mask" not in inputs or type(self.processor).__name__.startswith("Siglip")
-        if sees_padding and self.max_length < _NO_LIMIT:
-            return self.join([inputs], self.own_tokenizer.padding_side == "left", self.max_length)
+        if "attention_mask" not in inputs or self._is_siglip:
+            width = self.max_length if self.max_length < _NO_LIMIT else self.full_width(max_length)
+            return self.join([inputs], self.own_tokenizer.padding_side == "left", width)
         return inputs
 
     def join(self, samples: Sequence[Mapping[str, Any]], left: bool = False, width: int = 0) -> Inputs:
@@ -137,6 +149,7 @@ class HuggingFaceProcessor:
         """
         if len({frozenset(sample) for sample in samples}) > 1:
             raise ConfigError("samples with and without an image meet in one batch. Give each kind a task.")
+        self._refuse_hidden_padding(samples)
         joined: Inputs = {}
         for name in samples[0] if samples else ():
             values = [sample[name] for sample in samples]
@@ -148,6 +161,17 @@ class HuggingFaceProcessor:
             options = (left, width) if per_token else (False, 0)
             joined[name] = _concatenated(values, IGNORE_LABEL if name == "labels" else fill, *options)
         return joined
+
+    def _refuse_hidden_padding(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Pixels can be padded only if a mask or the sizes go with them."""
+        names = {name for sample in samples[:1] for name in sample if not _may_be_of_tokens(name)}
+        if names == {"pixel_values"}:
+            sizes = {tuple(getattr(sample["pixel_values"], "shape", ())[2:]) for sample in samples}
+            if len(sizes) > 1:
+                raise ConfigError(
+                    f"{self.path} gives images of different sizes ({min(sizes)} and {max(sizes)}), and no "
+                    "mask for padding. Let it crop or resize them to one size, or do that in TRANSFORMS."
+                )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write it into `folder`, for `from_pretrained` to load."""
@@ -161,7 +185,11 @@ def has_a_value_per_token(inputs: Mapping[str, Any], name: str) -> bool:
     value, ids = inputs[name], inputs.get("input_ids")
     if ids is None or not isinstance(value, torch.Tensor):
         return False
-    return value.shape[:2] == ids.shape and not any(word in name for word in _NOT_OF_TOKENS)
+    return value.shape[:2] == ids.shape and _may_be_of_tokens(name)
+
+
+def _may_be_of_tokens(name: str) -> bool:
+    return not any(word in name for word in _NOT_OF_TOKENS)
 
 
 def _concatenated(tensors: Sequence[torch.Tensor], fill: int, left: bool, width: int) -> torch.Tensor:

@@ -8,6 +8,9 @@ from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, has_a
 from uniloader.structures import IGNORE_LABEL
 from uniloader.text.encoding import characters_for
 from uniloader.utils.errors import ConfigError
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _ANSWER = "Zq7answer"  # no template writes or changes this
 
@@ -23,6 +26,7 @@ class Prompter:
         own, config = processor.processor, processor.config
         configs = (config, getattr(config, "text_config", None))
         self._has_own_decoder = any(getattr(part, "is_encoder_decoder", False) for part in configs)
+        self._has_own_decoder |= config is None and own is self._tokenizer  # no processor joins the two
         # BLIP's generate puts a token of its own first, and drops the last.
         self._blip_start = config.text_config.bos_token_id if config and config.model_type == "blip" else None
         added = self._tokenizer.added_tokens_decoder
@@ -36,13 +40,23 @@ class Prompter:
         else:
             marker = "" if adds_marker else getattr(own, "image_token", None) or ""
             self._text, self._before, after = f"{marker}{prompt}", " " if prompt else "", ""
+            if config is None and not marker:
+                logger.warning(
+                    "%s has no config.json, so captions are laid out for %s. If that is wrong, or the model "
+                    "is BLIP, set PROCESSOR.PATH to the model's own folder.",
+                    processor.path,
+                    "an encoder-decoder" if self._has_own_decoder else "a decoder",
+                )
+            if not (self._text or adds_marker or self._has_own_decoder or processor.tokenizer.prefix_ids):
+                # The caption's first token is predicted from the one before.
+                self._text = self._tokenizer.bos_token or self._tokenizer.eos_token or "\n"
         self._needs_text = bool(self._text) or adds_marker
         self._prompt_ids = self._ids(self._text)
         # The end token is learnt, and what follows it is not. Without one a model would never learn to stop.
         tail = self._ids(after)
-        end = next(
-            (n for n, token in enumerate(tail, 1) if token in added and added[token].content.strip()), 0
-        )
+        ends = {token for token in added if added[token].content.strip()}
+        ends -= {self._tokenizer.unk_token_id} - {self._tokenizer.eos_token_id}
+        end = next((n for n, token in enumerate(tail, 1) if token in ends), 0)
         self._end, self._unlearnt = (tail[:end], tail[end:]) if end else (processor.tokenizer.suffix_ids, [])
 
     def to_generate(self, image: Any) -> Inputs:

@@ -21,7 +21,7 @@ def processor_spec(cfg: CfgNode, task: CfgNode) -> CfgNode | None:
     for node in (cfg, task):
         if not (own := node.get("PROCESSOR")):
             continue
-        if not isinstance(own, str | Mapping):
+        if not isinstance(own, str | Mapping) or (isinstance(own, str) and "/" in own):
             raise ConfigError.at(
                 node.place("PROCESSOR"),
                 f"expected a mapping, got a {type(own).__name__}. Write {{PATH: a hub name, or a folder from "

@@ -24,12 +24,7 @@ class TextTask:
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         """Read the options, with `TEMPLATE` as a `Template`."""
-        arguments = plain_arguments(cls, cfg)
-        if "template" in arguments:
-            if not isinstance(arguments["template"], CfgNode):
-                raise ConfigError.at(cfg.place("TEMPLATE"), "expected a mapping, such as {PROMPT: a text}.")
-            arguments["template"] = build_options(Template, arguments["template"], "TEMPLATE")
-        return arguments
+        return with_template(plain_arguments(cls, cfg), cfg)
 
     def collate_rows(self, items: list[dict[str, Any]], stage: str) -> Batch:
         """Pad all the items' `rows` of ids into a batch. Evaluation adds `text_to_image`, each row's item."""
@@ -37,6 +32,15 @@ class TextTask:
         if stage != "train":
             batch["text_to_image"] = torch.tensor([i for i, item in enumerate(items) for _ in item["rows"]])
         return batch
+
+
+def with_template(arguments: dict[str, Any], cfg: CfgNode) -> dict[str, Any]:
+    """Return the `arguments` that were read from `cfg`, with any `template` as a `Template`."""
+    if "template" not in arguments:
+        return arguments
+    if not isinstance(arguments["template"], CfgNode):
+        raise ConfigError.at(cfg.place("TEMPLATE"), "expected a mapping, such as {PROMPT: a text}.")
+    return arguments | {"template": build_options(Template, arguments["template"], "TEMPLATE")}
 
 
 def changed(task: _Task, /, **attributes: Any) -> _Task:

@@ -5,6 +5,8 @@ from typing import Any
 
 from uniloader.config import BuildContext, CfgNode, plain_arguments
 from uniloader.processing import HuggingFaceProcessor
+from uniloader.tasks.base import with_template
+from uniloader.text.encoding import Template
 from uniloader.utils.errors import ConfigError
 
 
@@ -27,12 +29,24 @@ class ProcessedTask:
         """Read the options, and add the task's `processor`."""
         if context.processor is None:
             raise ConfigError(f"{cls.__name__} needs a processor. Set PROCESSOR.PATH.")
+        if not isinstance(context.processor, HuggingFaceProcessor):
+            raise ConfigError(
+                f"{cls.objective} cannot use a {type(context.processor).__name__}. Derive that from "
+                "uniloader.processing.HuggingFaceProcessor, or use it in a task of your own."
+            )
         return cls.read_options(cfg) | {"processor": context.processor}
 
     @classmethod
     def read_options(cls, cfg: CfgNode) -> dict[str, Any]:
         """Return the constructor's arguments, but for the processor."""
-        return plain_arguments(cls, cfg, skip=["processor"])
+        return with_template(plain_arguments(cls, cfg, skip=["processor"]), cfg)
+
+
+def prompt_of(template: Template | None) -> str | None:
+    """Return the prompt in the option `TEMPLATE`, if there is one."""
+    if template and template.mask_position:
+        raise ConfigError("a model with a processor has no use for MASK_POSITION here. Remove it.")
+    return template.prompt if template else None
 
 
 def checked_length(max_length: int | None) -> int | None:

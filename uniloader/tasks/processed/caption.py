@@ -9,8 +9,12 @@ from uniloader.processing import HuggingFaceProcessor
 from uniloader.processing.prompts import Prompter, has_chat_template
 from uniloader.structures import Batch, Sample
 from uniloader.tasks.caption import generation_options, references_of, with_references
-from uniloader.tasks.processed.base import ProcessedTask, checked_length
+from uniloader.tasks.processed.base import ProcessedTask, checked_length, prompt_of
+from uniloader.text.encoding import Template
 from uniloader.utils.errors import ConfigError
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _CHAT_PROMPT = "Describe the image in one sentence."
 
@@ -27,13 +31,17 @@ class ProcessedCaption(ProcessedTask):
         prompt: str | None = None,
         max_length: int | None = None,
         generate: Mapping[str, Any] | None = None,
+        template: Template | None = None,
+        pad_to_max: bool = False,
         stage: str = "train",
     ) -> None:
         processor.require(self.objective, images=True, text=True)
         self.processor, self.max_length, self.stage = processor, checked_length(max_length), stage
         self.generate = generation_options(generate)
         self.requires = ("image", "captions") if stage == "train" else ("image",)
-        if prompt is None:
+        if pad_to_max:
+            logger.warning("PAD_TO_MAX is unused: a processor's captions are padded to the batch's longest.")
+        if prompt is None and (prompt := prompt_of(template)) is None:
             prompt = _CHAT_PROMPT if has_chat_template(processor) else ""
         self._prompter = Prompter(processor, prompt)
 

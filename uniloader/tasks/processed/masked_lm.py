@@ -28,10 +28,10 @@ class ProcessedMaskedLM(ProcessedTask):
                 "another PATH, or another TYPE."
             )
         self.processor, self._plain = processor, MaskedLM(processor.tokenizer, **options)
-        if self._plain.text.max_length > processor.max_length:
-            raise ConfigError(
-                f"{processor.path} takes {processor.max_length} tokens. Set MAX_LENGTH to that."
-            )
+        text = self._plain.text
+        limit = processor.max_length - len(text.prompt_ids) - (text.template.mask_position is not None)
+        if text.max_length > limit:
+            self._plain = MaskedLM(processor.tokenizer, **options | {"max_length": limit})
         self.uses_pixels = self._plain.uses_pixels and processor.takes_images
 
     @classmethod
