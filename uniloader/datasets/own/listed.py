@@ -78,7 +78,8 @@ def _records(items: Sequence[Any], reader: ItemReader, data_root: str) -> Iterat
     keys, crowds, problems = Counter[str](), 0, list[str]()
     for number, item in enumerate(items):
         record = reader.record(item, number)
-        changes = {name: paths.absolute(paths.join(root, file)) for name, file in _relative_files(record)}
+        files = _relative_files(record)
+        changes: dict[str, Any] = {name: paths.absolute(paths.join(root, file)) for name, file in files}
         keys[record.key] += 1
         if keys[record.key] > 1:
             changes["key"] = f"{record.key}#{keys[record.key]}"

@@ -85,7 +85,7 @@ def as_records(dataset: Any, reader: ItemReader) -> OwnDataset:
 
 
 @functools.cache
-def _proxy_class(kind: type) -> type[OwnDataset]:
+def _proxy_class(kind: type) -> Any:
     """Python looks for special methods in the class alone, so those of `kind` need one each."""
     defined = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     members = {name: defined[name] and _forwarding(name) for name in _SPECIAL if name in defined}

@@ -49,7 +49,8 @@ class DatasetFolder:
             fields = media_field(path) | self._reader.class_fields(int(self.targets[index]), path)
         else:
             fields = vars(self._reader.record(read_item(self._folder, index), index)) | {"media_id": path}
-        return Record(**fields | {"key": self._reader.prefix + name, "source": path})
+        fields.update(key=self._reader.prefix + name, source=path)
+        return Record(**fields)
 
     def as_paths(self) -> "DatasetFolder":
         """The same files, without the folder's loader and transforms, so that no record decodes one."""
