@@ -22,6 +22,7 @@ from tests.modeling.huggingface.runs import (
     train_batch,
 )
 from uniloader import ConfigError
+from uniloader.cli import main
 from uniloader.engine import run_config
 
 CAPTIONERS = ["llava", "git", "blip", "vit_gpt2"]
@@ -177,6 +178,12 @@ def test_a_new_head_is_not_scored_untrained(tmp_path, classes):
 def test_a_task_that_cannot_be_served_is_named(tiny, tmp_path, name, kind, more, message):
     with pytest.raises(ConfigError, match=message):
         model_of(config(tmp_path, tiny(name), kind, TASKS=more))
+
+
+def test_check_names_it_too(tiny, tmp_path, capsys):
+    (file := tmp_path / "config.yaml").write_text(config(tmp_path, tiny("llava"), "Retrieval").dump())
+    assert main(["check", "--config-file", str(file)]) != 0
+    assert "cannot serve the task t" in "".join(capsys.readouterr())
 
 
 def test_remote_code_runs_only_when_the_config_asks(tiny, tmp_path, monkeypatch):

@@ -57,6 +57,8 @@ class HuggingFaceModel(nn.Module):
         model: The model of transformers, with any LoRA layers inside it.
     """
 
+    _adapted: Any
+
     def __init__(
         self,
         root_cfg: CfgNode,

@@ -35,7 +35,8 @@ class RetrievalObjective(DualEncoderObjective):
     """The model's own loss, sigmoid if it has a `logit_bias` and else softmax, over the global batch."""
 
     def losses(self, network: Any, batch: Batch) -> Losses:
-        pairs = Pairs(*self.predict(network, batch).values(), batch["group_ids"])
+        images, texts = self.predict(network, batch).values()
+        pairs = Pairs(images, texts, batch["group_ids"])
         scale, bias = scale_and_bias(network)
         loss = pairs.softmax_loss(scale) if bias is None else pairs.sigmoid_loss(scale, bias)
         return {"loss_retrieval": (loss, len(batch["group_ids"]))}
