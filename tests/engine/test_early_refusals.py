@@ -14,7 +14,7 @@ from uniloader.utils.errors import UserError
 SHORT = ("SOLVER.MAX_ITER", "4", "SOLVER.CHECKPOINT_PERIOD", "2")
 RENAMED = ("TASKS.one_loss", "null", "TASKS.renamed.TEST.val", "ToyColours")
 OPTIMIZERS = {name for name, _ in inspect.getmembers(torch.optim, inspect.isclass)} - {"Optimizer"}
-SPECIAL = {"LBFGS", "Muon", "SparseAdam"}
+SPECIAL = {"LBFGS", "SparseAdam"}
 
 
 def with_model(folder, model, *overrides):

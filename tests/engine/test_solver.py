@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -144,3 +146,32 @@ def test_a_wrong_option_is_named(tmp_path, name, options, message):
 def test_a_weight_decay_that_the_optimizer_lacks_is_reported(tmp_path, caplog):
     optimizer_of(tmp_path, "Rprop", "{}")
     assert "WEIGHT_DECAY is unused, as Rprop has none" in caplog.text
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_muon_leaves_embeddings_and_vectors_to_adamw(tmp_path):
+    ours = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 3))
+    theirs = copy.deepcopy(ours)
+    options = (
+        "SOLVER.OPTIMIZER",
+        "Muon",
+        "SOLVER.WEIGHT_DECAY",
+        "0",
+        "SOLVER.OPTIMIZER_OPTIONS.NS_STEPS",
+        "2",
+    )
+    cfg, common = toy_cfg(tmp_path, *options), {"lr": 0.01, "weight_decay": 0}
+    separate = [
+        torch.optim.Muon([theirs[1].weight], momentum=0.9, ns_steps=2, **common),
+        torch.optim.AdamW([theirs[0].weight, theirs[1].bias], **common),
+    ]
+    state = DefaultTrainer.build_optimizer(cfg, ours).state_dict()
+    for _ in range(3):  # each step as after a resume
+        (joined := DefaultTrainer.build_optimizer(cfg, ours)).load_state_dict(state)
+        for model, optimizers in ((ours, [joined]), (theirs, separate)):
+            model.zero_grad()
+            model(torch.arange(4)).square().sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        state = joined.state_dict()
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))

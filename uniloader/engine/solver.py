@@ -16,6 +16,7 @@ from uniloader.config.components import annotations_of, located
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice, task_config
 from uniloader.engine.distributed.parallel import unwrapped
+from uniloader.engine.muon import MuonWithAdamW
 from uniloader.engine.train_loop import leaves
 from uniloader.loader import MetaLoader
 from uniloader.utils.errors import ConfigError, suggest
@@ -55,17 +56,21 @@ def build_optimizer(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimiz
         logger.warning("%s is unused, as %s has none.", solver.place("WEIGHT_DECAY"), solver.OPTIMIZER)
     options = {"momentum": solver.MOMENTUM} if "momentum" in takes else {}
     param_groups = [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in groups.items()]
-    if failure := _failure_to_update(partial(kind, **options), model):
+    make = kind
+    if solver.OPTIMIZER == "Muon" and any(p.ndim != 2 for group in groups.values() for p in group):
+        logger.info("Muon updates the matrices, and AdamW the embeddings and all other parameters.")
+        make = partial(MuonWithAdamW, embeddings=[embedding.weight for embedding in _embeddings(model)])
+    if failure := _failure_to_update(partial(make, **options), model):
         raise ConfigError.at(
             solver.place("OPTIMIZER"),
             f"{solver.OPTIMIZER} {failure}. Choose another, such as AdamW or SGD. To combine several, "
             "override DefaultTrainer.build_optimizer.",
         )
     options |= _optimizer_options(solver, kind)
-    if solver.OPTIMIZER_OPTIONS and (failure := _failure_to_update(partial(kind, **options), model)):
+    if solver.OPTIMIZER_OPTIONS and (failure := _failure_to_update(partial(make, **options), model)):
         problem = f"with {options}, {solver.OPTIMIZER} {failure}. Correct these options."
         raise ConfigError.at(solver.place("OPTIMIZER_OPTIONS"), problem)
-    return kind(param_groups, **options)
+    return make(param_groups, **options)
 
 
 def _optimizer_options(solver: CfgNode, kind: Any) -> dict[str, Any]:
@@ -88,8 +93,7 @@ def _optimizer_options(solver: CfgNode, kind: Any) -> dict[str, Any]:
 
 def _failure_to_update(make: Callable[..., Any], model: torch.nn.Module) -> str:
     """Update a copy of the smallest parameter of each kind, as an optimiser may object only when it steps."""
-    embeddings = (m for m in model.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag))
-    sparse = {id(embedding.weight) for embedding in embeddings if embedding.sparse}
+    sparse = {id(embedding.weight) for embedding in _embeddings(model) if embedding.sparse}
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad and not is_lazy(p)]
     by_size = sorted(trainable, key=lambda entry: -entry[1].numel())
     for name, parameter in {(p.ndim, p.dtype, id(p) in sparse): (n, p) for n, p in by_size}.values():
@@ -102,6 +106,10 @@ def _failure_to_update(make: Callable[..., Any], model: torch.nn.Module) -> str:
             shape = list(parameter.shape)
             return f"cannot update {name}, of the shape {shape}, from a step's gradient ({errors[0]})"
     return ""
+
+
+def _embeddings(model: torch.nn.Module) -> list[torch.nn.Embedding | torch.nn.EmbeddingBag]:
+    return [m for m in model.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag)]
 
 
 def _failure_of_a_step(make: Callable[..., Any], parameter: torch.Tensor, gradient: torch.Tensor) -> str:
