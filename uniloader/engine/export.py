@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from uniloader.config import MODELS, CfgNode
-from uniloader.config.components import located
+from uniloader.config.components import factory_of, located
 from uniloader.config.imports import run_imports
 from uniloader.engine.kept_data import without_training_data
 from uniloader.engine.restore import restore_model
@@ -22,9 +22,9 @@ def export_model(cfg: CfgNode, folder: Path, merge_lora: bool = False) -> str:
 
     run_imports(cfg)
     with located(cfg.MODEL.place("NAME")):
-        if not ModelTraits.of(MODELS.get(cfg.MODEL.NAME)).export_pretrained:
+        if not ModelTraits.of(factory_of(MODELS, name := cfg.component("MODEL").NAME)).export_pretrained:
             raise ConfigError(
-                f"a {cfg.MODEL.NAME} has no form that from_pretrained loads; a HuggingFaceModel has. "
+                f"a {name} has no form that from_pretrained loads; a HuggingFaceModel has. "
                 "Use this run with `uniloader predict` or DefaultPredictor."
             )
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
