@@ -38,6 +38,22 @@ def test_captions_are_learnt_and_written_with_or_without_a_start_token(make_cfg,
         assert head.eval().predict(batch)["captions"] == texts
 
 
+@torch.no_grad()
+def test_an_untrained_decoder_does_not_favour_the_word_that_it_has_just_read(make_model):
+    """Its word vectors are also its classifier. If they favoured themselves, it would long write "a a a"."""
+    head = make_model("caption").head("caption")
+    ids = torch.randint(head.tokenizer.vocab_size, (64, 12))
+    memory = head.decoder.memory(head.encoders.images({"images": torch.randn(64, 3, 16, 16)}))
+
+    def lead_of_that_word():
+        logits = head.words(head._decode(ids, *memory)[:, 1:])
+        return (logits.gather(2, ids[..., None]).mean() - logits.mean()) / logits.std()
+
+    assert abs(lead_of_that_word()) < 0.5
+    head.decoder.norm.reset_parameters()
+    assert lead_of_that_word() > 3
+
+
 def test_captions_are_written_on_from_the_prompt_of_training(make_cfg):
     kind = {"NAME": "Caption", "TEMPLATE": {"PROMPT": "a red circle"}}
     cfg = make_cfg("caption", TASKS={"caption": {"TYPE": kind}})

@@ -68,6 +68,9 @@ class CaptionHead(nn.Module):
         self.no_repeat_size = generate.get("no_repeat_ngram_size", 0)
         self.decoder = Fusion(dim, encoders.image_dim, layers, dropout)
         self.words = nn.Linear(dim, tokenizer.vocab_size)  # its weights also embed the input
+        # Untrained layers pass a word's vector on, and that scores highest against itself: "a a a a". With
+        # half of the channels' signs turned, a word starts out no likelier than others to follow itself.
+        nn.init.constant_(self.decoder.norm.weight[::2], -1)
         # A vector rather than a token, since not every tokenizer has one to start with.
         self.start = nn.Parameter(torch.randn(1, 1, dim))
 
