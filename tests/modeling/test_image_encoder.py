@@ -15,6 +15,18 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+@torch.no_grad()
+def test_pooled_features_are_timms_own(name):
+    encoder, images = ImageEncoder(name, False, {}, pooled=True).eval(), torch.randn(2, 3, 64, 64)
+    features = encoder(images, torch.tensor([[64, 64], [32, 64]]))
+    expected = torch.cat([encoder.backbone(images[:1]), encoder.backbone(images[1:, :, :32])])
+    torch.testing.assert_close(features.pooled(), expected, atol=1e-4, rtol=1e-4)
+    assert features.mask.tolist() == [[True], [True]]
+    with pytest.raises(ConfigError, match="global_pool"):
+        ImageEncoder(name, False, {"global_pool": ""}, pooled=True)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

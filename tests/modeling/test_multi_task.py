@@ -104,6 +104,23 @@ def test_a_frozen_backbone_keeps_weights_and_statistics(make_cfg):
     torch.testing.assert_close(model.image_encoder.backbone.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("frozen", "megabytes", "computed"), [(True, 1, 3), (True, 0.005, 5), (False, 1, 6)])
+def test_a_frozen_backbones_features_are_cached(make_model, frozen, megabytes, computed):
+    keys = {"FREEZE_BACKBONE": frozen, "FEATURE_CACHE_MB": megabytes}  # a map takes 0.0044
+    cached, plain = make_model("retrieval", MODEL=keys).image_encoder, make_model("retrieval").image_encoder
+    images, seen = torch.randn(3, 3, 48, 48), []
+    cached.backbone.conv1.register_forward_pre_hook(lambda _, given: seen.extend(given[0]))
+    for rows in ([0, 1], [1, 2, 0, 2]):
+        torch.testing.assert_close(cached(images[rows]).maps, plain(images[rows]).maps, atol=1e-4, rtol=1e-4)
+    assert len(seen) == computed
+    with torch.autocast("cpu"):
+        cached(images[:1])
+    assert len(seen) == computed + 1
+    torch.nn.init.normal_(plain.backbone.conv1.weight)
+    cached.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(cached(images).maps, plain(images).maps, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_deterministic_losses_add_up_over_the_parts_of_a_batch(make_cfg, deterministic):
     options = {"BACKBONE": "test_resnet", "TEXT_OPTIONS": {"hidden_dropout_prob": 0.5}}

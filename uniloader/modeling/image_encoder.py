@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from uniloader.modeling.feature_cache import FeatureCache
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -76,14 +77,19 @@ def masked_mean(tokens: Tensor, mask: Tensor) -> Tensor:
 
 
 class ImageEncoder(nn.Module):
-    """Turns images or clips into the backbone's last feature map, which has `dim` channels."""
+    """Turns images or clips into the backbone's last feature map, which has `dim` channels.
+
+    If `pooled`, a map has one cell: the vector that the backbone would classify, such as a ViT's class token.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, pretrained: bool, options: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, pretrained: bool, options: Mapping[str, Any], pooled: bool = False) -> None:
         super().__init__()
+        self.pooled = pooled
         self.backbone = _create_backbone(name, pretrained, options)
+        self._cache: FeatureCache | None = None
         described = self.backbone.pretrained_cfg
         for statistic in ("mean", "std"):
             values = 255 * torch.tensor(described[statistic]).view(3, 1, 1)
@@ -122,6 +128,11 @@ class ImageEncoder(nn.Module):
         padded = [functional.pad(m, (0, width - m.shape[-1], 0, height - m.shape[-2])) for m in own]
         return ImageFeatures(torch.stack(padded), grids, grids / sizes)
 
+    def cache_features(self, megabytes: float) -> None:
+        """Let the backbone, which must be frozen, see each picture only once until weights are loaded."""
+        self._cache = FeatureCache(megabytes)
+        self.register_load_state_dict_post_hook(self._cache.clear)
+
     def expects(self, normalize: Normalize) -> bool:
         """Return whether `normalize` gives RGB with the backbone's own statistics."""
         pixels = torch.tensor([[0, 255], [60, 200], [120, 10]], device=self.mean.device)[:, None]
@@ -150,10 +161,21 @@ class ImageEncoder(nn.Module):
         return (still + self.motion(frames - still)).mean(2)
 
     def _frame_maps(self, frames: Tensor) -> Tensor:
+        if self._cache is None or self._needs_whole_batch():
+            return self._backbone_maps(frames)
+        return self._cache.maps(self._backbone_maps, frames)
+
+    def _backbone_maps(self, frames: Tensor) -> Tensor:
         if self._only_size not in (None, frames.shape[-2:]):
             frames = functional.interpolate(frames, self._only_size, mode="bilinear", antialias=True)
         frames = frames.contiguous(memory_format=torch.channels_last)
-        return self.backbone.forward_intermediates(frames, indices=1, norm=True, intermediates_only=True)[-1]
+        if not self.pooled:
+            maps = self.backbone.forward_intermediates(frames, indices=1, norm=True, intermediates_only=True)
+            return maps[-1]
+        vectors = self.backbone.forward_head(self.backbone.forward_features(frames), pre_logits=True)
+        if vectors.ndim != 2:
+            raise ConfigError("POOLED_FEATURES needs a backbone that pools. Set its option global_pool.")
+        return vectors[..., None, None]
 
 
 def _create_backbone(name: str, pretrained: bool, options: Mapping[str, Any]) -> Any:

@@ -35,6 +35,10 @@ class MultiTaskModel(nn.Module):
         text_options: Changes to the text encoder's configuration, as transformers spells them.
         deterministic: Train without dropout and batch statistics, so that it does not matter how a batch
             is split among ranks.
+        feature_cache_mb: With `freeze_backbone`, the memory for keeping its features. Then a picture that
+            comes again with the same pixels does not go through the backbone.
+        pooled_features: Give the heads the backbone's own vector for a picture, such as a ViT's class token,
+            in place of its feature map. Heads then cannot tell regions apart by their pixels.
     """
 
     def __init__(
@@ -48,13 +52,19 @@ class MultiTaskModel(nn.Module):
         pretrained_text: bool = True,
         text_options: dict[str, Any] | None = None,
         deterministic: bool = False,
+        feature_cache_mb: float = 0,
+        pooled_features: bool = False,
     ) -> None:
         super().__init__()
         self.freeze_backbone, self.deterministic = freeze_backbone, deterministic
         if pretrained_backbone is None:
             pretrained_backbone = "." in backbone or ":" in backbone
-        self.image_encoder = ImageEncoder(backbone, pretrained_backbone, backbone_options or {})
+        self.image_encoder = ImageEncoder(
+            backbone, pretrained_backbone, backbone_options or {}, pooled_features
+        )
         self.image_encoder.backbone.requires_grad_(not freeze_backbone)
+        if freeze_backbone and feature_cache_mb > 0:
+            self.image_encoder.cache_features(feature_cache_mb)
         self.text_encoders = nn.ModuleList()
         self.heads = nn.ModuleDict()
         source = hub_name_or_path(root_cfg, text_encoder)
