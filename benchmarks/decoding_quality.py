@@ -1,4 +1,4 @@
-"""Whether fast decoding or a cache costs retrieval quality: configs/coco_mini.yaml, trained in each way.
+"""Whether fast decoding or a cache costs retrieval quality: configs/coco_mini.yaml's data, in each way.
 
 Evaluation decodes exactly in every case, so only the training pixels differ. The exit status is 1 if a case's
 mean is more than five points from that of exact decoding.
@@ -16,6 +16,18 @@ from uniloader import get_cfg
 from uniloader.engine import run_config
 
 CONFIG = Path(__file__).resolve().parents[1] / "configs/coco_mini.yaml"
+# More pixels than the recipe's, and new ones in each pass, so that a loss in decoding can show.
+RESNET = {
+    "MODEL": {"BACKBONE": "resnet18.a1_in1k", "POOLED_FEATURES": False, "FEATURE_CACHE_MB": 0},
+    "TASK_DEFAULTS": {
+        "TRANSFORMS": [
+            {"NAME": "ResizeShortestEdge", "SIZE": 224, "INTERPOLATION": "bicubic"},
+            {"NAME": "RandomCrop", "SIZE": 224},
+            "RandomFlip",
+            "Normalize",
+        ]
+    },
+}
 METRIC, TOLERANCE = "t2i_R@5", 5.0
 CASES = {
     "exact": ["DATALOADER.DECODE", "exact"],
@@ -27,6 +39,7 @@ CASES = {
 def score(case: str, seed: int, data: Path, scratch: Path, overrides: list[str]) -> float:
     cfg = get_cfg()
     cfg.merge_from_file(CONFIG)
+    cfg.merge_from_other_cfg(RESNET)
     cfg.DATA_ROOT, cfg.CACHE_DIR = str(data), str(scratch / "cache")
     cfg.merge_from_list(overrides)
     cfg.merge_from_list(CASES[case])

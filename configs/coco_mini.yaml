@@ -1,19 +1,21 @@
-# Three tasks on a sliver of real data, in minutes on a CPU. It downloads two small pretrained models.
+# Three tasks on a sliver of real data, in minutes on a CPU. It downloads two small pretrained encoders.
 # DATA_ROOT holds coco-mini/ (160 training and 79 held-out COCO images) and wikitext-2/valid.txt.
-# Retrieval learns in that time. The caption decoder starts untrained, and needs many more steps to make sense.
+# The caption decoder starts untrained. docs/model.md has the scores.
 _BASE_: base.yaml
 OUTPUT_DIR: output/coco_mini
 TOKENIZER: {NAME: HuggingFaceTokenizer, PATH: google/bert_uncased_L-2_H-128_A-2}
 MODEL:
   NAME: MultiTaskModel
-  BACKBONE: resnet18.a1_in1k
+  BACKBONE: vit_small_patch14_dinov2.lvd142m
   FREEZE_BACKBONE: true
+  POOLED_FEATURES: true   # its class token
+  FEATURE_CACHE_MB: 64
   TEXT_ENCODER: google/bert_uncased_L-2_H-128_A-2
 DATALOADER: {NUM_WORKERS: 1}
 SOLVER:
-  MAX_ITER: 150
+  MAX_ITER: 512
   BASE_LR: 1e-3
-  LR_FACTORS: {text_encoders: 0.2, heads.mlm: 0.2, heads.caption: 6}
+  LR_FACTORS: {text_encoders: 0.2, heads.mlm: 0.2, heads.caption: 3}
   WARMUP_ITERS: 10
 
 DATASETS:
@@ -31,9 +33,22 @@ DATASETS:
     IMAGE_ROOT: coco-mini/val2017
   wikitext: {NAME: TextCorpus, FILES: wikitext-2/valid.txt}
 
-TASK_DEFAULTS: {BATCH_SIZE: 32}
+TASK_DEFAULTS:
+  BATCH_SIZE: 32
+  TRANSFORMS:   # no random crop, so that the backbone sees each picture only twice
+    - {NAME: ResizeShortestEdge, SIZE: 224, INTERPOLATION: bicubic}
+    - {NAME: CenterCrop, SIZE: 224}
+    - RandomFlip
+    - Normalize
+
 TASKS:
-  caption: {TYPE: Caption, WEIGHT: 2, BATCH_SIZE: 16, TRAIN: [coco_train, coco_extra], TEST: {val: coco_val}}
+  caption:
+    TYPE: {NAME: Caption, GENERATE: {NO_REPEAT_NGRAM_SIZE: 2}}
+    HEAD: {LAYERS: 1, DROPOUT: 0.2, BEAM_SIZE: 3}
+    WEIGHT: 13
+    BATCH_SIZE: 16
+    TRAIN: [coco_train, coco_extra]
+    TEST: {val: coco_val}
   retrieval: {TYPE: Retrieval, WEIGHT: 2, TRAIN: [coco_train, coco_extra], TEST: {val: coco_val}}
   mlm:   # there is one file of text, so it is scored on the held-out captions
     TYPE: {NAME: MaskedLM, USE_IMAGE: false}
