@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.engine.runs import trainer_of
 from tests.tasks.class_data import COLOURS, class_folders, config, picture, table
 from uniloader import DATASETS
 from uniloader.cli import main
@@ -240,6 +241,16 @@ def test_weights_elsewhere_bring_their_runs_classes(colours, tmp_path):
     table(Path(colours.DATA_ROOT, "moved/a.csv"), [(name, f"a {name}") for name in NAMES], "answer")
     (tmp_path / "moved").rename(tmp_path / "data")
     assert [r["classes"][0] for r in DefaultPredictor(colours)("t", map(picture, NAMES))] == NAMES
+
+
+def test_a_trainers_model_has_its_own_classes_and_not_those_of_its_first_weights(colours, tmp_path):
+    (folder := tmp_path / "second").mkdir()
+    cfg = colour_config(folder, table(folder / "a.csv", [(name, f"a {name}") for name in NAMES], "answer"))
+    cfg.MODEL.WEIGHTS = f"{colours.OUTPUT_DIR}/model_final.pth"
+    trainer = trainer_of(cfg)
+    trainer.resume_or_load(resume=False)
+    trainer.train()
+    assert DefaultPredictor(cfg, trainer.model)("t", picture("red"))["classes"][0] == "a red"
 
 
 @pytest.mark.parametrize("labels", [NAMES, ["1", "2", "3"]])

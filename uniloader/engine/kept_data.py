@@ -9,6 +9,8 @@ from uniloader.config import TASKS, CfgNode
 from uniloader.config.components import factory_of, located
 from uniloader.config.tasks import task_configs
 from uniloader.engine import startup
+from uniloader.engine.checkpoint.checkpointer import FORMATS
+from uniloader.engine.checkpoint.newest import CheckpointFolder
 from uniloader.engine.reporting import history
 from uniloader.io.parsing.json_files import field, read_json
 from uniloader.loader.run_setup import RunSetup
@@ -16,19 +18,23 @@ from uniloader.structures import Dataset, Metadata
 from uniloader.structures.contracts import Wrapper
 from uniloader.structures.traits import DatasetTraits
 from uniloader.tasks import Classification
-from uniloader.utils import paths
-from uniloader.utils.errors import DataError
+from uniloader.utils import comm, paths
+from uniloader.utils.errors import DataError, WrongPathError
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _NAMES = ("class_names", "predicate_names", "attribute_names")
 
 
-def without_training_data(cfg: CfgNode) -> CfgNode:
+def without_training_data(cfg: CfgNode, resume: bool = False) -> CfgNode:
     """Return a copy of `cfg` whose `TRAIN` sets have the names that the run of its weights has saved.
 
     The data itself is opened only if a component reads its records. So it need not be there, and a class
     that was added to it since shifts no name. Weights that lie in no run's folder need the data.
+    With `resume`, the run is that in `OUTPUT_DIR`, whatever `MODEL.WEIGHTS` says.
     """
-    folder, copy = _folder_of_weights(cfg), cfg.clone()
+    folder, copy = _folder_of_weights(cfg, resume), cfg.clone()
     copy.defrost()
     copy.EXCLUDE, copy.DATALOADER.NUM_WORKERS = None, 0
     has_trained = bool(history.attempt_folders(folder))
@@ -37,12 +43,15 @@ def without_training_data(cfg: CfgNode) -> CfgNode:
     return _with_kept_data(copy, folder, {*trained, *saved})
 
 
-def with_saved_classes(cfg: CfgNode, resume: bool = False) -> CfgNode:
-    """Like `without_training_data`, for scoring: only `Classification` needs no more than the names.
+def for_scoring(cfg: CfgNode, resume: bool = False) -> CfgNode:
+    """Like `without_training_data`, for `--eval-only`, where only `Classification` can do with the names.
 
-    With `resume`, the run is that in `OUTPUT_DIR`, whatever `MODEL.WEIGHTS` says.
+    Call it on every rank.
     """
-    folder, tasks = startup.output_dir(cfg) if resume else _folder_of_weights(cfg), []
+    has_checkpoint = comm.broadcast(bool(CheckpointFolder(startup.output_dir(cfg), FORMATS).saved()))
+    if not has_checkpoint and not cfg.MODEL.get("WEIGHTS"):
+        return _without_missing_training_data(cfg)
+    folder, tasks = _folder_of_weights(cfg, resume and has_checkpoint), []
     for name, task in task_configs(cfg).items():
         if startup.vocabulary_file(folder, name).exists():
             with located(task.place("TYPE")):
@@ -50,8 +59,26 @@ def with_saved_classes(cfg: CfgNode, resume: bool = False) -> CfgNode:
     return _with_kept_data(cfg, folder, tasks) if tasks else cfg
 
 
-def _folder_of_weights(cfg: CfgNode) -> Path:
-    weights = cfg.MODEL.get("WEIGHTS")
+def _without_missing_training_data(cfg: CfgNode) -> CfgNode:
+    """For a model as published. A task that would take its classes from TRAIN then has its test sets'."""
+    run, copy = RunSetup(cfg, comm.current_topology()), cfg.clone()
+    copy.defrost()
+    for name in cfg.TASKS:
+        setup = run.task(name, for_model=True)
+        try:
+            _ = setup.cfg.TRAIN and setup.processor and setup.task
+        except WrongPathError as error:
+            logger.warning("Task %s goes without its TRAIN. %s", name, error)
+            if setup.cfg.TEST:
+                copy.TASKS[name].TRAIN = None
+            else:
+                del copy.TASKS[name]
+    copy.freeze()
+    return copy
+
+
+def _folder_of_weights(cfg: CfgNode, resume: bool) -> Path:
+    weights = None if resume else cfg.MODEL.get("WEIGHTS")
     return Path(paths.absolute(weights)).parent if weights else startup.output_dir(cfg)
 
 

@@ -16,8 +16,10 @@ from uniloader.datasets.base import media_field
 from uniloader.datasets.own.items import ItemReader
 from uniloader.engine.distributed.parallel import current_device, unwrapped
 from uniloader.engine.kept_data import KeptData, without_training_data
+from uniloader.engine.reporting import history
 from uniloader.engine.restore import restore_model
 from uniloader.engine.scoring_checks import require_predict
+from uniloader.engine.startup import output_dir
 from uniloader.evaluation.evaluator import evaluating
 from uniloader.evaluation.results import Result, by_record, plain
 from uniloader.loader.build import build_device_stage, build_pipeline
@@ -57,7 +59,9 @@ class DefaultPredictor:
     """
 
     def __init__(self, cfg: CfgNode, model: torch.nn.Module | None = None) -> None:
-        self._run = RunSetup(without_training_data(cfg), comm.current_topology())
+        # A trainer's model has the classes of its own run, not those of the weights that it started from.
+        is_trained_here = model is not None and bool(history.attempt_folders(output_dir(cfg)))
+        self._run = RunSetup(without_training_data(cfg, is_trained_here), comm.current_topology())
         with self._run.active():
             self.model: Any = restore_model(self._run.cfg) if model is None else unwrapped(model)
         self.model.to(current_device())

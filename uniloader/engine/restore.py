@@ -69,7 +69,7 @@ def load_to_score(cfg: CfgNode, model: nn.Module, resume: bool = False) -> Check
         rest = checkpointer.resume()
     elif weights:
         rest = startup.load_weights(cfg, checkpointer)
-    elif traits.base_weights is None:
+    elif traits.published_checksums is None:
         logger.warning("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is untrained.")
     else:
         logger.info("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is as published.")
@@ -94,7 +94,7 @@ def restore_model(cfg: CfgNode, whole: bool = False) -> nn.Module:
         seed_globals(hash_key(cfg.SEED, "model"))
         model = build_model(cfg)
     has_weights = cfg.MODEL.get("WEIGHTS") or Checkpointer(model, str(folder)).has_checkpoint()
-    if not has_weights and ModelTraits.of(model).base_weights is None:
+    if not has_weights and ModelTraits.of(model).published_checksums is None:
         raise ConfigError(
             f"{folder} has no checkpoint, so the model is untrained. Train it, or set MODEL.WEIGHTS."
         )

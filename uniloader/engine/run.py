@@ -6,22 +6,16 @@ from uniloader.config import CfgNode
 from uniloader.config.arguments import load_config
 from uniloader.engine import startup
 from uniloader.engine.checkpoint import earlier_runs
-from uniloader.engine.checkpoint.checkpointer import FORMATS
-from uniloader.engine.checkpoint.newest import CheckpointFolder
 from uniloader.engine.distributed.parallel import unwrapped
 from uniloader.engine.distributed.restarts import is_restart
-from uniloader.engine.kept_data import with_saved_classes
+from uniloader.engine.kept_data import for_scoring
 from uniloader.engine.reporting.exclusions import with_kept_exclusions
 from uniloader.engine.reporting.terminal import Results, show_results
 from uniloader.engine.restore import load_to_score
 from uniloader.engine.scoring_checks import require_predict
 from uniloader.engine.trainer import DefaultTrainer
-from uniloader.loader.run_setup import RunSetup
 from uniloader.utils import comm
-from uniloader.utils.errors import ConfigError, WrongPathError
-from uniloader.utils.logs import get_logger
-
-logger = get_logger(__name__)
+from uniloader.utils.errors import ConfigError
 
 
 def run_config(cfg: CfgNode, resume: bool = False, eval_only: bool = False) -> Results:
@@ -87,11 +81,7 @@ def evaluate_only(trainer: type[DefaultTrainer], cfg: CfgNode, resume: bool = Fa
     cfg = with_kept_exclusions(cfg, startup.output_dir(cfg))
     if not (test_sets := startup.all_test_sets(cfg)):
         raise ConfigError.at(cfg.place("TASKS"), "no task has a test set. Add TEST: {val: my_data} to one.")
-    has_checkpoint = comm.broadcast(bool(CheckpointFolder(startup.output_dir(cfg), FORMATS).saved()))
-    if not has_checkpoint and not cfg.MODEL.get("WEIGHTS"):
-        cfg = _without_missing_training_data(cfg)
-    else:
-        cfg = with_saved_classes(cfg, resume and has_checkpoint)
+    cfg = for_scoring(cfg, resume)
     model = trainer.build_parallel_model(cfg)
     require_predict(unwrapped(model), test_sets[0][0])
     load_to_score(cfg, model, resume)
@@ -99,21 +89,3 @@ def evaluate_only(trainer: type[DefaultTrainer], cfg: CfgNode, resume: bool = Fa
     if comm.is_main_process():
         show_results(results)
     return results
-
-
-def _without_missing_training_data(cfg: CfgNode) -> CfgNode:
-    """For a model as published. A task that would take its classes from TRAIN then has its test sets'."""
-    run, copy = RunSetup(cfg, comm.current_topology()), cfg.clone()
-    copy.defrost()
-    for name in cfg.TASKS:
-        setup = run.task(name, for_model=True)
-        try:
-            _ = setup.cfg.TRAIN and setup.processor and setup.task
-        except WrongPathError as error:
-            logger.warning("Task %s goes without its TRAIN. %s", name, error)
-            if setup.cfg.TEST:
-                copy.TASKS[name].TRAIN = None
-            else:
-                del copy.TASKS[name]
-    copy.freeze()
-    return copy

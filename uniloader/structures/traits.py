@@ -152,12 +152,14 @@ class ModelTraits(Traits):
 
     default_processor: Callable[[Any], Mapping[str, Any]] | None = None
     """Of its class: takes the config, and gives the options of the `PROCESSOR` that the model needs."""
-    base_weights: Mapping[str, str] | None = None
+    published_checksums: Mapping[str, str] | None = None
     """A checksum of each parameter that it loads by itself, by name. Checkpoints omit the frozen ones."""
     new_weights: Collection[str] = ()
     """The parameters beside those that start at random, and so must not be scored without a checkpoint."""
     weight_settings: Mapping[str, Any] | None = None
     """What the meaning of its trained weights depends on, by name. A checkpoint keeps that to compare."""
+    check_passed_over: Callable[[Collection[str]], None] | None = None
+    """Takes the names of a checkpoint's weights that do not fit, and raises if it cannot do without them."""
     export_pretrained: Callable[[Path, bool], str] | None = None
     """Takes a folder and whether to merge adapters, writes what `from_pretrained` loads, and says what."""
 

@@ -26,6 +26,7 @@ from tests.modeling.huggingface.runs import (
 from uniloader import ConfigError
 from uniloader.cli import main
 from uniloader.engine import run_config
+from uniloader.engine.checkpoint.checkpointer import Checkpointer
 
 ANY_LORA = {"R": 2, "TARGET_MODULES": "all-linear"}
 
@@ -89,6 +90,28 @@ def test_weights_from_an_earlier_stage_stay_in_the_checkpoints_once_frozen(tiny,
     assert_same_weights(exported.vision_model.state_dict(), first.model.vision_model.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [({}, {"LORA": LORA}), ({"LORA": LORA}, {"LORA": {**LORA, "TARGET_MODULES": ["q_proj"]}})],
+)
+def test_weights_are_not_lost_to_another_lora(tiny, tmp_path, first, second):
+    run_config(config(tmp_path / "a", tiny("clip"), "Retrieval", first))
+    options = {**second, "WEIGHTS": str(tmp_path / "a/run/model_final.pth")}
+    for eval_only in (False, True):
+        with pytest.raises(ConfigError, match="MODEL.WEIGHTS.*another MODEL.LORA.*v_proj"):
+            run_config(config(tmp_path / "b", tiny("clip"), "Retrieval", options), eval_only=eval_only)
+
+
+def test_only_a_checkpoint_that_omits_weights_has_the_new_version(tiny, tmp_path):
+    Checkpointer(model_of(config(tmp_path, tiny("clip"), "Retrieval", {"LORA": LORA})), tmp_path).save("part")
+    own, teacher, restored = (torch.nn.Linear(2, 2) for _ in range(3))
+    own.base_weights = torch.ones(2)  # users' names for things of their own
+    Checkpointer(own, tmp_path, base_model=teacher).save("whole")
+    Checkpointer(own, tmp_path, base_model=restored).resume()
+    assert_same_weights(restored.state_dict(), teacher.state_dict())
+    assert [torch.load(tmp_path / f"{name}.pth")["version"] for name in ("whole", "part")] == [1, 2]
+
+
 def test_batch_statistics_change_and_are_saved_only_where_the_norm_trains(tmp_path):
     sizes = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}
     images = hf.ConvNextImageProcessor(size={"shortest_edge": 32})
@@ -108,6 +131,7 @@ def test_batch_statistics_change_and_are_saved_only_where_the_norm_trains(tmp_pa
         ("siglip", "Retrieval", {"LORA": LORA, "ADD_TOKENS": ["a red"]}, ("--merge-lora",), False),
         ("clip", "Retrieval", {"LORA": {**LORA, "INIT_LORA_WEIGHTS": "pissa"}}, (), False),
         ("clip", "Retrieval", {"LORA": {**LORA, "USE_DORA": True}}, (), False),
+        ("llava", SHORT_CAPTION, {"LORA": LORA, "OPTIONS": {"vision_feature_layer": -2}}, (), False),
         ("vit", "Classification", {"LORA": ANY_LORA}, (), False),
         ("llava", SHORT_CAPTION, {"LORA": LORA}, (), True),
         ("llava", SHORT_CAPTION, {"LORA": LORA, "ADD_TOKENS": ["a red"]}, (), False),

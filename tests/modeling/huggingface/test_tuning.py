@@ -25,6 +25,11 @@ def test_a_frozen_part_gets_no_lora(tiny, tmp_path):
     assert len(names) == 4 and all(name.startswith("model.text_model.") and "lora_" in name for name in names)
 
 
+def test_lora_needs_no_targets_on_a_model_that_peft_does_not_know(tiny, tmp_path):
+    names = trainable(model_of(config(tmp_path, tiny("siglip"), "Retrieval", {"LORA": {}})))
+    assert len(names) == 8 and {name.split(".")[-4] for name in names} == {"q_proj", "v_proj"}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -102,4 +107,11 @@ def test_a_text_with_an_added_token_is_still_read_at_its_end(tiny, tmp_path):
 def test_added_tokens_that_lora_would_train_only_as_inputs_are_refused(tiny, tmp_path):
     options = {"LORA": {"TARGET_MODULES": ["c_attn"]}, "ADD_TOKENS": ["<new>"]}
     with pytest.raises(ConfigError, match="decoder.lm_head.weight is tied"):
+        model_of(config(tmp_path, tiny("vit_gpt2"), "Caption", options))
+
+
+@pytest.mark.parametrize("layer", ["wte", "lm_head"])
+def test_added_tokens_need_both_of_two_tied_layers_saved(tiny, tmp_path, layer):
+    options = {"LORA": {"TARGET_MODULES": ["c_attn"], "MODULES_TO_SAVE": [layer]}, "ADD_TOKENS": ["<new>"]}
+    with pytest.raises(ConfigError, match="List both in MODULES_TO_SAVE"):
         model_of(config(tmp_path, tiny("vit_gpt2"), "Caption", options))

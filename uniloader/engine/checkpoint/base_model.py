@@ -11,9 +11,10 @@ from uniloader.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-BASE_MODEL = "base_model"
+OMITTED = "omitted_weights"
 """The entry with the `checksums` of the weights that were left out, and the model's `settings`."""
-_VERSION = 1
+VERSION_WITH_OMITTED = 2
+"""Of a checkpoint with that entry. An earlier release would take those weights for missing."""
 
 
 def without_base(
@@ -21,19 +22,16 @@ def without_base(
 ) -> dict[str, Any]:
     """Return the entries of a checkpoint that stand in for all `weights`; none if `model` has no base."""
     traits = ModelTraits.of(model)
-    if traits.base_weights is None:
+    if (published := traits.published_checksums) is None:
         return {}
     updated = optimizer.state if optimizer else ()  # a hook may have frozen what has trained before
     parameters = model.named_parameters(remove_duplicate=False)
     frozen = (name for name, p in parameters if not p.requires_grad and p not in updated)
-    checksums = {name: traits.base_weights[name] for name in frozen if name in traits.base_weights}
+    checksums = {name: published[name] for name in frozen if name in published}
     return {
+        "version": VERSION_WITH_OMITTED,
         "model": {name: weight for name, weight in weights.items() if name not in checksums},
-        BASE_MODEL: {
-            "version": _VERSION,
-            "checksums": checksums,
-            "settings": dict(traits.weight_settings or {}),
-        },
+        OMITTED: {"checksums": checksums, "settings": dict(traits.weight_settings or {})},
     }
 
 
@@ -43,12 +41,10 @@ def given_by_base(model: torch.nn.Module, entry: Any, path: str, resuming: bool)
     Raises:
         ConfigError: The checkpoint's `entry` tells of another base model or, if `resuming`, other settings.
     """
-    if not isinstance(entry, Mapping) or "checksums" not in entry:  # another program's file may use the name
+    if entry is None:
         return set()
-    if entry["version"] > _VERSION:
-        raise ConfigError(f"{path} has the later version {entry['version']}. Upgrade uniloader.")
     traits, saved = ModelTraits.of(model), entry["checksums"]
-    own = traits.base_weights or {}
+    own = traits.published_checksums or {}
     # Adding or dropping LoRA renames weights, so one whose name is unknown is looked for by its checksum.
     at_hand, renamed = set(own.values()), {value for name, value in saved.items() if name not in own}
     used = {name: value for name, value in saved.items() if value}

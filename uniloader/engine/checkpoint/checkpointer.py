@@ -15,11 +15,12 @@ from uniloader.engine.checkpoint.base import (
     on_main_rank,
     remove,
 )
-from uniloader.engine.checkpoint.base_model import BASE_MODEL, given_by_base, without_base
+from uniloader.engine.checkpoint.base_model import OMITTED, VERSION_WITH_OMITTED, given_by_base, without_base
 from uniloader.engine.checkpoint.newest import RESUMABLE_NAME, CheckpointFolder
 from uniloader.engine.checkpoint.sharded_folder import ShardedFolder
 from uniloader.engine.checkpoint.torch_file import TorchFile
 from uniloader.loader import MetaLoader
+from uniloader.structures.traits import ModelTraits
 from uniloader.utils import comm
 from uniloader.utils.atomic import PARTIAL_SUFFIX, write_text
 from uniloader.utils.errors import ConfigError, DataError
@@ -130,9 +131,10 @@ class Checkpointer(FvcoreCheckpointer):
             raise DataError(f"{error} Restore it from a copy, or name another checkpoint.") from error
         _lay_out(content, current)
         version, resuming = content.get("version"), checkpointables is None
-        if "tasks" in content and isinstance(version, int) and version > CHECKPOINT_VERSION:
+        if "tasks" in content and isinstance(version, int) and version > VERSION_WITH_OMITTED:
             raise ConfigError(f"{path} has the later version {version}. Upgrade uniloader.")
-        kept = given_by_base(self.model, content.pop(BASE_MODEL, None), path, resuming)
+        omitted = content.pop(OMITTED, None) if version == VERSION_WITH_OMITTED else None
+        kept = given_by_base(self.model, omitted, path, resuming)
         self._load_weights(content.pop("model"), kept, path, resuming, content.get("tasks") == self._tasks)
         if self._optimizer is not None and "optimizer_kind" in content and resuming:
             self._load_optimizer(self._optimizer, content, path)
@@ -220,6 +222,9 @@ class Checkpointer(FvcoreCheckpointer):
                 f"{_examples(current)}. Use the MODEL that it was saved with, or give MODEL.WEIGHTS a file "
                 "with this model's state_dict(), alone or under the key model."
             )
+        self.passed_over = [name for name in saved if name not in fitting]
+        if check := ModelTraits.of(self.model).check_passed_over:
+            check(self.passed_over)
         for problem, names in problems.items():
             report = f"{path}: {len(names)} weights {problem}, such as {names[0] if names else ''}"
             if names and resuming and (same_tasks or names is misfits):
@@ -230,7 +235,6 @@ class Checkpointer(FvcoreCheckpointer):
             if names:
                 logger.warning("%s; these are passed over.", report)
         self.left_out = [name for name in current if name not in fitting]
-        self.passed_over = [name for name in saved if name not in fitting]
         self.model.load_state_dict(fitting, strict=False)
 
     def _load_optimizer(self, optimizer: torch.optim.Optimizer, content: dict[str, Any], path: str) -> None:

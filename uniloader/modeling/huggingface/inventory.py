@@ -1,7 +1,7 @@
 """Telling which of a model's weights are the published ones, and which are new."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from uniloader.utils.logs import get_logger
 logger = get_logger(__name__)
 
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.)")
+_OF_PEFT = re.compile(r"\.(lora_|trainable_tokens_)")
 
 
 class Inventory:
@@ -27,7 +28,7 @@ class Inventory:
         self._network, self._new = network, new
         self._checksums = {name: _checksum(p) for name, p in network.named_parameters() if name not in new}
 
-    def base_weights(self, lora: Any) -> dict[str, str]:
+    def checksums(self, lora: Any) -> dict[str, str]:
         """Return the checksum of each published parameter, by its name now, given any `LoraConfig`."""
         alters_base = lora and lora.init_lora_weights not in (True, False, "gaussian")  # as PiSSA does
         parameters = self._parameters()
@@ -57,6 +58,13 @@ class Inventory:
         """Each one's name, its name as it was loaded, and itself."""
         parameters = self._network.named_parameters(remove_duplicate=False)
         return [(name, _WRAPPERS.sub("", name), parameter) for name, parameter in parameters]
+
+
+def lost_to_lora(passed_over: Collection[str], own: Collection[str]) -> list[str]:
+    """Return those of a checkpoint's weights that a model with the `own` ones would take, but for LoRA."""
+    plain = {_WRAPPERS.sub("", name) for name in own}
+    renamed = {name for name in passed_over if name not in own and _WRAPPERS.sub("", name) in plain}
+    return [name for name in passed_over if name in renamed or _OF_PEFT.search(name)]
 
 
 def _checksum(weight: torch.Tensor) -> str:

@@ -59,7 +59,14 @@ def load(path: str, objectives: Mapping[str, Objective], options: Mapping[str, A
             raise _cannot_serve(path, config, task, own)
     lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     new_weights = {name for name, _ in network.named_parameters() if name in lacking}
-    return Loaded(network, new_weights, not new_weights and not wanted[first_task])
+    for layer in sorted({name.rpartition(".")[0] for name in new_weights}):
+        if type(network.get_submodule(layer)).__module__.startswith("bitsandbytes"):
+            raise ConfigError(
+                f"{layer} is new, and so cannot be quantised. "
+                f"Add llm_int8_skip_modules: [{layer}] to OPTIONS.quantization_config."
+            )
+    changes_config = any(hasattr(config, name) for name in options.keys() - {"dtype"})
+    return Loaded(network, new_weights, not (new_weights or wanted[first_task] or changes_config))
 
 
 def _load_adapted(path: str, objectives: Mapping[str, Objective], options: Mapping[str, Any]) -> Loaded:

@@ -1,7 +1,7 @@
 """A model of transformers, with the `Model` contract."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,7 +16,7 @@ from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.modeling.huggingface import loading, tuning
 from uniloader.modeling.huggingface.caption import CaptionObjective
 from uniloader.modeling.huggingface.classification import ClassificationObjective
-from uniloader.modeling.huggingface.inventory import Inventory
+from uniloader.modeling.huggingface.inventory import Inventory, lost_to_lora
 from uniloader.modeling.huggingface.masked_lm import MaskedLMObjective
 from uniloader.modeling.huggingface.objective import Losses, Objective
 from uniloader.modeling.huggingface.retrieval import RetrievalObjective
@@ -76,6 +76,8 @@ class HuggingFaceModel(nn.Module):
         self._objectives = {name: _objective_of(setup) for name, setup in setups.items()}
         options = _arguments(options)
         options.setdefault("dtype", options.pop("torch_dtype", dtype))
+        if isinstance(options.get("quantization_config"), Mapping):
+            options["quantization_config"] = _arguments(options["quantization_config"])
         with located(place("PATH")):
             self.model, new, self._is_as_published = loading.load(
                 hub_name_or_path(root_cfg, path), self._objectives, options
@@ -101,7 +103,7 @@ class HuggingFaceModel(nn.Module):
         self.__dict__["_adapted"] = adapted
         with located(place("FREEZE")):
             inventory.report(tokens)
-        self.base_weights = {f"model.{n}": value for n, value in inventory.base_weights(self._lora).items()}
+        self.published_checksums = {f"model.{n}": v for n, v in inventory.checksums(self._lora).items()}
         self.new_weights = [f"model.{name}" for name in inventory.new_weights()]
         if gradient_checkpointing:
             with located(place("GRADIENT_CHECKPOINTING")):
@@ -149,7 +151,7 @@ class HuggingFaceModel(nn.Module):
         """
         parameters = self.named_parameters()
         is_intact = self._is_as_published and all(
-            p.requires_grad or n in self.base_weights for n, p in parameters
+            p.requires_grad or n in self.published_checksums for n, p in parameters
         )
         self._reshape_scalars(())
         for objective in reversed(self._objectives.values()):  # the first task's settings win
@@ -170,6 +172,15 @@ class HuggingFaceModel(nn.Module):
         first.task.processor.save(folder)
         is_shared = all(other.task.processor is first.task.processor for _, other in others)
         return f"{written}, and {'its processor' if is_shared else f'the processor of the task {task}'}"
+
+    def check_passed_over(self, names: Collection[str]) -> None:
+        """Refuse a checkpoint of which only a part would load, as its `LORA` was another."""
+        if lost := lost_to_lora(names, self.state_dict().keys()):
+            raise ConfigError(
+                f"the checkpoint was trained with another MODEL.LORA, or none, so {len(lost)} of its weights "
+                f"would be lost, such as {lost[0]}. Use the LORA that it was trained with. To go on with "
+                "another, write its run with `uniloader export`, and make that folder MODEL.PATH."
+            )
 
     @property
     def weight_settings(self) -> dict[str, Any]:
@@ -210,7 +221,7 @@ class HuggingFaceModel(nn.Module):
     def _before_loading(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
         """A weight that a checkpoint has given must be in the later ones too, even if it is frozen now."""
         for name in state:
-            self.base_weights.pop(name.removeprefix(prefix), None)
+            self.published_checksums.pop(name.removeprefix(prefix), None)
         self._forget()
 
     def _reshape_scalars(self, shape: tuple[int, ...]) -> None:

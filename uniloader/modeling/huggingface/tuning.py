@@ -7,6 +7,11 @@ from typing import Any
 
 from uniloader.utils.errors import ConfigError, nearest, suggest
 from uniloader.utils.extras import import_extra
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+_USUAL_TARGETS = ["q_proj", "v_proj"]
 
 
 def freeze(network: Any, prefixes: Sequence[str]) -> None:
@@ -70,17 +75,29 @@ def add_lora(
     _require_matches(network, "TARGET_MODULES", () if isinstance(targets, str) else targets or (), frozen)
     if isinstance(targets, str) and targets.isidentifier():  # peft would take it for a pattern of whole names
         options["target_modules"] = [targets]
+    has_default = network.config.model_type in peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    is_chosen = targets or options.get("target_parameters") or has_default
+    if not is_chosen and set(_USUAL_TARGETS) <= set(_linear_layers(network)):
+        logger.info("MODEL.LORA has no TARGET_MODULES, so they are %s.", " and ".join(_USUAL_TARGETS))
+        options["target_modules"] = _USUAL_TARGETS
     options["modules_to_save"] = saved = [
         *saved,
         *(name for name in sorted(whole) if not _named(name, saved)),
     ]
+    embeddings = {id(network.get_submodule(layer).weight) for layer in tokens}
+    tied = [name for name, m in network.named_modules() if id(getattr(m, "weight", None)) in embeddings]
+    is_split = len(tied) > len(tokens) and len({_named(layer, saved) for layer in tied}) > 1
+    if is_split and not options.get("ensure_weight_tying"):
+        raise ConfigError(
+            f"{' and '.join(tied)} are tied, and added tokens need both. "
+            "List both in MODULES_TO_SAVE, or neither."
+        )
     if rows := {layer: ids for layer, ids in tokens.items() if not _named(layer, saved)}:
         options.setdefault("trainable_token_indices", rows)
     if frozen:
         excluded = options.get("exclude_modules") or ()
         patterns = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(n)}" for n in excluded]
         options["exclude_modules"] = "|".join([*patterns, *(rf"{re.escape(n)}(\..*)?" for n in frozen)])
-    embeddings = {id(network.get_submodule(layer).weight) for layer in rows}
     try:
         adapted = peft.get_peft_model(
             network, peft.LoraConfig(**{**options, "modules_to_save": saved or None})
@@ -91,7 +108,7 @@ def add_lora(
             f"peft refuses it ({reason}). The model's linear layers are {', '.join(_linear_layers(network))}."
         ) from error
     for name, weight in network.named_parameters(remove_duplicate=False):
-        if id(weight) in embeddings and not re.search(r"\.(token_adapter|original_module)\.", name):
+        if rows and id(weight) in embeddings and not re.search(r"\.(token_adapter|original_module)\.", name):
             raise ConfigError(
                 f"peft does not see that {name} is tied to the embeddings, so the model would read added "
                 "tokens, but never learn to write them. Use FREEZE in place of LORA, or remove ADD_TOKENS."
