@@ -103,7 +103,9 @@ def test_siglip_learns_survives_a_kill_and_is_exported(real_data, tmp_path):
     exported, model = alone(tmp_path / "out", file, real_data), restore_model(config_of_run(whole))
     assert exported["recalls"].items() <= results(whole)["retrieval"]["val"].items()
     with torch.no_grad(), build_test_loader(cfg, "retrieval", "val") as loader:
-        inputs = next(iter(loader))["inputs"]
+        batch = next(iter(loader))
+        rows = [batch["keys"].index(str(image["id"])) for image in json.loads(file.read_text())["images"]]
+        inputs = {name: values[rows] for name, values in batch["inputs"].items()}
         trained = model.model(**inputs, return_loss=True)
         published = hf.AutoModel.from_pretrained(cfg.MODEL.PATH)(**inputs, return_loss=True)
     torch.testing.assert_close(torch.tensor(exported["scores"]), trained.logits_per_text, atol=1e-3, rtol=0)
