@@ -1,8 +1,12 @@
 """Looking inside a config that has a processor."""
 
+import base64
 import html
+import io
+import re
 
 import pytest
+from PIL import Image
 
 from tests.processing.data import config
 from uniloader.inspection import bench
@@ -32,3 +36,11 @@ def test_bench_times_the_processor_as_a_stage(tmp_path, tiny):
     measurement = bench.measure(config(tmp_path, tiny("clip"), "Retrieval"), seconds=0, model=False)
     assert measurement.tasks[0].stages["process"] > 0
     assert "  process " in bench.report(measurement)
+
+
+def test_preview_shows_the_colours_that_the_processor_has_normalised(tmp_path, tiny):
+    cfg = config(tmp_path, tiny("clip"), "Retrieval", [["a cup"]])
+    Image.new("RGB", (40, 40), (150, 90, 30)).save(tmp_path / "0.png")
+    shown = re.findall(r"data:image/png;base64,([\w+/=]+)", preview_page(cfg, "config"))
+    colours = [Image.open(io.BytesIO(base64.b64decode(data))).getpixel((5, 5)) for data in shown]
+    assert colours == [(150, 90, 30)] * 2

@@ -6,8 +6,10 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from uniloader.config import get_cfg
 from uniloader.config.arguments import load_config
 from uniloader.utils.credentials import redact
 from uniloader.utils.documents import json_text
@@ -25,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", metavar="T", help="a key of TASKS; not needed if there is only one")
     add("--text", action="append", default=[], help="a question, or a candidate text; may be repeated")
     add("--checkpoint", default="", metavar="NAME", help="with --run: such as model_best; default: the last")
-    add("words", nargs="*", metavar="FILE", help="pictures and videos, and any overrides as KEY VALUE")
+    add(
+        "words", nargs="*", metavar="FILE", help="pictures, videos or folders, and any overrides as KEY VALUE"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -69,7 +73,13 @@ def _files_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
     files, overrides, rest = [], [], iter(words)
     for word in rest:
         key = word.partition("=")[0]
-        if not _OVERRIDE.fullmatch(word) or is_media(key) or os.path.isfile(word):
+        is_key = _OVERRIDE.fullmatch(word)
+        if os.path.isdir(word) and not (is_key and key.partition(".")[0] in get_cfg()):
+            inside = sorted(str(file) for file in Path(word).rglob("[!.]*") if is_media(file.name))
+            if not inside:
+                raise ConfigError(f"{word} has no pictures or videos. Check the path.")
+            files += inside
+        elif not is_key or is_media(key) or os.path.isfile(word):
             files.append(word)
         elif "=" in word:
             overrides.append(word)

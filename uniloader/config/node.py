@@ -299,8 +299,12 @@ class CfgNode(FvcoreCfgNode):
 
     def _merged_declared(self, key: str, new: Any, place: str) -> Any:
         if key not in self:
-            own = "" if nearest(str(key), self) else " To add a key, use @add_config in a file of IMPORTS."
-            raise ConfigError.at(place, f"unknown key. {suggest(str(key), self)}{own}")
+            hint = suggest(str(key), self)
+            if not nearest(str(key), self):
+                for options in (name for name in self if name.endswith("_OPTIONS")):
+                    hint = f"An argument of {options.removesuffix('_OPTIONS')} goes under {options}. {hint}"
+                hint += " To add a key, use @add_config in a file of IMPORTS."
+            raise ConfigError.at(place, f"unknown key. {hint}")
         old, default = self[key], self._defaults.get(key)
         if isinstance(old, CfgNode):
             if new is None:

@@ -1,5 +1,6 @@
 """The model of a run, with the weights that the run has left."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from torch import nn
 
 from uniloader.config import CfgNode
 from uniloader.config.arguments import load_config
+from uniloader.config.components import hub_name_or_path
+from uniloader.config.tasks import task_configs
 from uniloader.engine import startup
 from uniloader.engine.checkpoint.checkpointer import FORMATS, Checkpointer
 from uniloader.engine.checkpoint.newest import CheckpointFolder
@@ -34,6 +37,7 @@ def config_of_run(run: str | Path, overrides: Sequence[str] = (), checkpoint: st
     """
     run = Path(paths.absolute(run))
     if not (run / "config.yaml").is_file():
+        _refuse_what_trainer_saved(run)
         raise ConfigError(f"{run} has no config.yaml. Name the OUTPUT_DIR of a run.")
     saved = {name: path for path in CheckpointFolder(run, FORMATS).saved() for name in (path.stem, path.name)}
     cfg = load_config(run / "config.yaml")
@@ -72,10 +76,31 @@ def load_to_score(cfg: CfgNode, model: nn.Module, resume: bool = False) -> Check
     elif traits.published_checksums is None:
         logger.warning("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is untrained.")
     else:
-        logger.info("There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR: the model is as published.")
+        path, folder = cfg.MODEL.get("PATH", ""), startup.output_dir(cfg)
+        if not Path(hub_name_or_path(cfg, path)).is_relative_to(folder):
+            _refuse_what_trainer_saved(folder)
+        is_meant_to_train = any(task.TRAIN for task in task_configs(cfg).values())
+        report = logger.warning if is_meant_to_train else logger.info
+        report(
+            "There is no MODEL.WEIGHTS and no checkpoint in OUTPUT_DIR, so the model is %s as it is.", path
+        )
         checkpointer.left_out = list(traits.new_weights)
+    if checkpointer.loaded and traits.new_weights and not checkpointer.left_out and comm.is_main_process():
+        logger.warning("%s has set the weights that were missing.", checkpointer.loaded)  # after theirs
     refuse_untrained(unwrapped(model), checkpointer.left_out, checkpointer.loaded, rest.get("tasks"))
     return checkpointer
+
+
+def _refuse_what_trainer_saved(folder: Path) -> None:
+    """Or the model that a `StreamTrainer` started from would be taken for its result."""
+    found = [*folder.glob("training_args.bin"), *folder.glob("checkpoint-*/training_args.bin")]
+    if found:
+        newest = max(found, key=lambda file: file.stat().st_mtime).parent
+        raise ConfigError(
+            f"{folder} holds a model that transformers' Trainer saved. To use it, give the config with "
+            f"--config-file, and MODEL.PATH {shlex.quote(str(newest))}. For the model that it started from, "
+            "set another OUTPUT_DIR."
+        )
 
 
 def restore_model(cfg: CfgNode, whole: bool = False) -> nn.Module:

@@ -159,7 +159,9 @@ def _prefix_factors(cfg: CfgNode, model: torch.nn.Module) -> dict[str, float]:
             advice = f"The tasks are {', '.join(cfg.TASKS)}. Set the task's own LR_FACTOR instead."
             logger.warning("%s: %s is unused, as the model has no such head. %s", place, prefix, advice)
         elif prefix not in known:
-            hint = suggest(prefix, (name for name in known if name.count(".") == prefix.count(".")))
+            whole = min((name for name in known if name.endswith(f".{prefix}")), key=len, default=None)
+            alike = (name for name in known if name.count(".") == prefix.count("."))
+            hint = f"Did you mean {whole}?" if whole else suggest(prefix, alike)
             raise ConfigError.at(place, f"the model has no {prefix}. {hint}")
     return factors
 

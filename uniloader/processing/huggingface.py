@@ -14,6 +14,7 @@ from uniloader.processing.loading import load_parts
 from uniloader.structures import IGNORE_LABEL, Tokenizer
 from uniloader.text.encoding import characters_for
 from uniloader.text.huggingface import wrap_tokenizer
+from uniloader.transforms.normalize import Normalize
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -66,6 +67,14 @@ class HuggingFaceProcessor:
     def takes_text(self) -> bool:
         """Whether it has a tokenizer."""
         return self._tokenizer is not None
+
+    @property
+    def normalize(self) -> Normalize | None:
+        """How it normalises pixels, if it says so."""
+        own = self._image_processor
+        if not all(getattr(own, name, None) for name in ("do_normalize", "do_rescale", "image_std")):
+            return None
+        return Normalize(own.image_mean, own.image_std, own.rescale_factor)
 
     def require(self, task: str, images: bool = False, text: bool = False) -> None:
         """Raise a `ConfigError` unless it takes what the `task` gives it."""

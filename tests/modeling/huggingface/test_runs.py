@@ -27,6 +27,7 @@ from uniloader import ConfigError
 from uniloader.cli import main
 from uniloader.engine import run_config
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
+from uniloader.integrations.transformers import StreamTrainer
 
 ANY_LORA = {"R": 2, "TARGET_MODULES": "all-linear"}
 
@@ -196,3 +197,38 @@ def test_export_takes_the_last_checkpoint_or_the_one_named(tiny, tmp_path, capsy
     run_config(toy_cfg(tmp_path / "toy/run", "SOLVER.MAX_ITER", "1"))
     assert "has no form that from_pretrained loads" in refusal(tmp_path / "toy")
     assert not (tmp_path / "out").exists()
+
+
+def test_what_trainer_saved_is_not_passed_over_for_the_published_model(tiny, tmp_path, capsys, caplog):
+    cfg = config(tmp_path, tiny("siglip"), "Retrieval")
+    (file := tmp_path / "config.yaml").write_text(cfg.dump())
+
+    def predict(*arguments):
+        status = main(["predict", *arguments, str(tmp_path / "classes/cat")])
+        out, err = capsys.readouterr()
+        return [json.loads(line)["image_embedding"] for line in out.splitlines()] if status == 0 else err
+
+    published = predict("--config-file", str(file))
+    assert len(published) == 2 and "no checkpoint in OUTPUT_DIR" in caplog.text
+    arguments = hf.TrainingArguments(max_steps=1, learning_rate=0.1, use_cpu=True, report_to=[])
+    StreamTrainer(hf.AutoModel.from_pretrained(tiny("siglip")), arguments, cfg=cfg).train()
+    capsys.readouterr()
+    for source in (("--run", cfg.OUTPUT_DIR), ("--config-file", str(file))):
+        (advised,) = re.findall(r"MODEL.PATH (\S+)\. ", predict(*source))
+    tuned = predict("--config-file", str(file), "MODEL.PATH", advised)
+    assert isinstance(tuned, list) and len(tuned) == 2 and tuned != published
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("SOLVER.LR_FACTORS={text_model: 2}", "Did you mean model.text_model?"),
+        ("MODEL.FREEZE=[model.text_model]", "Did you mean text_model?"),
+        ("SOLVER.BETAS=[0.9, 0.95]", "goes under OPTIMIZER_OPTIONS"),
+    ],
+)
+def test_a_name_in_the_wrong_place_is_pointed_to_the_right_one(tiny, tmp_path, override, hint):
+    cfg = config(tmp_path, tiny("siglip"), "Retrieval")
+    with pytest.raises(ConfigError, match=re.escape(hint)):
+        cfg.merge_from_list([override])
+        trainer_of(cfg)

@@ -85,10 +85,12 @@ class HoldOut(Selection):
             note(f"puts {len(lost):,} unreadable records, such as number {lost[0]}, in neither part.", True)
         outcome = f"holds out {len(held):,} of {len(hashes):,} records"
         if len(kept) and len(held) and 0.5 < len(held) / len(hashes) / fraction < 2:
-            note(f"{outcome}, chosen by {by}.")
+            note(f"{outcome} (BY: {by}).")
             return
-        outcome += f", which have {len(np.unique(hashes)):,} different names. Change FRACTION or SEED"
-        outcome += ", or set BY: key if different pictures share a name." if by == "picture" else "."
+        names = len(np.unique(hashes))
+        outcome += f", which have {names:,} different names. Each name falls by chance, so try another SEED"
+        shares_names = by == "picture" and names < len(hashes)
+        outcome += ", or set BY: key if different pictures share a name." if shares_names else " or FRACTION."
         if not len(kept) or not len(held):
             raise ConfigError(f"a part is empty, as HoldOut {outcome}")
         note(outcome, warn=True)

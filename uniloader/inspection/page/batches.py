@@ -176,12 +176,9 @@ class _InputsCard(_Card):
         return _token_rows(self._text, [*range(len(self._text["input_ids"]))], self._setup.tokenizer)
 
     def _take_images(self, regions: Regions) -> Iterator[Html]:
-        pixels = self._values.get("pixel_values")
-        if (
-            isinstance(pixels, torch.Tensor)
-            and pixels.ndim > 3
-            and (frames := tensor_frames(pixels)) is not None
-        ):
+        pixels, normalize = self._values.get("pixel_values"), self._setup.processor.normalize
+        is_whole = isinstance(pixels, torch.Tensor) and pixels.ndim > 3
+        if is_whole and (frames := tensor_frames(self._values["pixel_values"], normalize)) is not None:
             del self._values["pixel_values"]
             yield figure("pixel_values", frames)
         elif self._sample.image is not None:  # it has been cut into patches

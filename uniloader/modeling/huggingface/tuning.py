@@ -21,6 +21,7 @@ def freeze(network: Any, prefixes: Sequence[str]) -> None:
         if not (matched := [p for name, p in parameters.items() if f"{name}.".startswith(f"{prefix}.")]):
             modules = [name for name, _ in network.named_modules() if name]
             whole = next((name for name in modules if name.endswith(f".{prefix}")), None)
+            whole = whole or next((name for name in modules if prefix == f"model.{name}"), None)
             alike = (name for name in modules if name.count(".") <= max(1, prefix.count(".")))
             hint = f"Did you mean {whole}?" if whole else suggest(prefix, alike)
             raise ConfigError(f"{type(network).__name__} has no weights under {prefix}. {hint}")
