@@ -50,8 +50,9 @@ TASKS:
     TRAIN: [coco_train, coco_extra]
     TEST: {val: coco_val}
   retrieval: {TYPE: Retrieval, WEIGHT: 2, TRAIN: [coco_train, coco_extra], TEST: {val: coco_val}}
-  mlm:   # there is one file of text, so it is scored on the held-out captions
+  mlm:   # it is scored on the held-out captions, so it trains on captions too
     TYPE: {NAME: MaskedLM, USE_IMAGE: false}
     WEIGHT: 1
-    TRAIN: wikitext
+    TRAIN: [coco_train, coco_extra, wikitext]
+    SAMPLER: {NAME: MixtureSampler, WEIGHTS: [7, 7, 2]}
     TEST: {val: coco_val}

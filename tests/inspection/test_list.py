@@ -41,7 +41,7 @@ def test_options_and_defaults_without_the_context(capsys):
     assert "Did you mean Caption?" in capsys.readouterr().err
 
 
-def test_the_hidden_parameters_are_just_those_that_a_run_fills_in(tmp_path, monkeypatch):
+def test_the_hidden_parameters_are_just_those_that_a_run_fills_in(tmp_path, monkeypatch, tiny):
     registries = {kind: value for kind, value in vars(config).items() if isinstance(value, Registry)}
     given, options_of = {kind: set() for kind in registries}, Options.of
 
@@ -54,9 +54,10 @@ def test_the_hidden_parameters_are_just_those_that_a_run_fills_in(tmp_path, monk
     cfg = get_cfg()
     cfg.merge_from_file(write_demo(tmp_path, 4, 2))
     cfg.merge_from_list(["TASK_DEFAULTS.CACHE", "OriginalCache", "DATALOADER.NUM_WORKERS", "0"])
+    cfg.merge_from_list(["HOOKS", "[WandbWriter]", "OUTPUT_DIR", str(tmp_path / "run")])
+    DefaultTrainer(cfg).data_loader.close()
+    cfg.TASKS.retrieval.PROCESSOR = {"PATH": tiny("clip")}
     build_train_loader(cfg).close()
-    DefaultTrainer.build_model(cfg)
-    DefaultTrainer.build_evaluator(cfg, "caption", "val")
     assert given == CONTEXT
 
 

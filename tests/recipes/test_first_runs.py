@@ -56,7 +56,8 @@ def commonest_predicate(cfg):
 
 
 def test_coco_mini_describes_and_finds_held_out_pictures(real_data, tmp_path):
-    results = run_config(recipe("coco_mini.yaml", real_data, tmp_path))
+    results = run_config(cfg := recipe("coco_mini.yaml", real_data, tmp_path))
+    assert results["mlm"]["val"]["accuracy"] > commonest_token(cfg)
     assert results["caption"]["val"]["CIDEr"] >= 0.3
     assert results["retrieval"]["val"]["t2i_R@5"] >= 45
     written = [entry["caption"] for entry in json.loads(next(tmp_path.rglob("captions.json")).read_text())]

@@ -53,7 +53,9 @@ def stream(cfg):
 
 
 def test_every_recipe_that_trains_has_a_layout():
-    assert {file.stem for file in CONFIGS.glob("*.yaml")} - set(LAYOUTS) == {"base", "vg150_own_pictures"}
+    """Those of published models run with stand-ins, in test_huggingface.py and the manual."""
+    own_models = (file for file in CONFIGS.glob("*.yaml") if "HuggingFaceModel" not in file.read_text())
+    assert {file.stem for file in own_models} - set(LAYOUTS) == {"base", "vg150_own_pictures"}
 
 
 @pytest.mark.parametrize(("name", "publish"), MOVED, ids=lambda value: getattr(value, "__name__", value))
