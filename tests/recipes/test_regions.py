@@ -191,7 +191,7 @@ def test_multiple_choice_on_clips(tmp_path):
 def test_four_tasks_on_two_ranks(real_data, tmp_path):
     command = [sys.executable, CONFIGS.parent / "tools/train_net.py", "--num-gpus", "2"]
     command += ["--config-file", CONFIGS / "four_tasks_mini.yaml", "DATA_ROOT", real_data]
-    subprocess.run([*command, "OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", "16"], check=True, timeout=600)
+    subprocess.run([*command, "OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", "64"], check=True, timeout=600)
     results = json.loads((tmp_path / "results.json").read_text())
     assert "CIDEr" in results["caption"]["val"] and "t2i_R@5" in results["retrieval"]["val"]
     assert results["mlm"]["val"]["perplexity"] > 1 and results["scene_graph"]["fit"]["PredCls_R@100"] > 0

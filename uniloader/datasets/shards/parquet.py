@@ -105,8 +105,7 @@ class ParquetDataset(GroupedDataset):
         }
         self._classless, self._bad_rows = Fields(fields, _ORDER, older, any_case=True), BadRows(skip_bad_rows)
         self._footers: RecentValues[Any] = RecentValues(_FOOTERS_KEPT)
-        with self._open(0) as table:
-            self._classes = classes_in(table.schema_arrow, self._classless.given)
+        self._classes = classes_in(self._first_schema(), self._classless.given)
         self._fields = Fields(fields, _ORDER, older, any_case=True, classes=self._classes)
         if self._classes:
             self.metadata = self._classes.metadata(self._fields.given)
@@ -164,6 +163,18 @@ class ParquetDataset(GroupedDataset):
                 buffer_size=0 if stamp else _BUFFER_BYTES,  # a scan may want only a column's first rows
                 page_checksum_verification=True,
             )
+
+    def _first_schema(self) -> pa.Schema:
+        """It is kept like an index, so that a warm start reads no file."""
+
+        def read() -> Iterator[dict[str, bytes]]:
+            with self._open(0) as table:
+                yield {"schema": table.schema_arrow.serialize().to_pybytes()}
+
+        kept = open_index(
+            "parquet-schema-1", pa.schema({"schema": pa.binary()}), read, containers=self.files[:1]
+        )
+        return pa.ipc.read_schema(pa.py_buffer(kept[0]["schema"]))
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
         with self._open(0) as table:
