@@ -15,6 +15,7 @@ from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
 from PIL import Image
 
 from tests.datasets.caption_files import build
+from tests.text.vocabularies import write_bert
 from uniloader import ConfigError, DataError, build_train_loader, get_cfg
 from uniloader.datasets import HuggingFaceDataset, ParquetDataset
 from uniloader.io.images.media import media_identity
@@ -157,14 +158,14 @@ def test_parquet_files_with_other_classes_are_not_mixed(tmp_path):
 def test_tables_with_other_classes_share_a_task_unless_it_needs_these(tmp_path):
     labelled([0, 1]).to_parquet(tmp_path / "a.parquet")
     labelled([0, 1], NAMES[::-1]).to_parquet(tmp_path / "b.parquet")
+    tokenizer = {"PATH": write_bert(tmp_path / "bert")}
 
     def first_batch(kind, **options):
         tables = [{"NAME": "ParquetDataset", "FILES": f"{name}.parquet", **options} for name in "ab"]
         cfg = get_cfg()
         cfg.merge_from_other_cfg({"DATA_ROOT": str(tmp_path), "DATALOADER": {"NUM_WORKERS": 0}})
-        cfg.TASKS = {
-            "it": {"TYPE": kind, "BATCH_SIZE": 4, "TRAIN": {"NAME": "Subset", "DATASET": tables, "COUNT": 4}}
-        }
+        train = {"NAME": "Subset", "DATASET": tables, "COUNT": 4}
+        cfg.TASKS = {"it": {"TYPE": kind, "BATCH_SIZE": 4, "TRAIN": train, "TOKENIZER": tokenizer}}
         with build_train_loader(cfg) as loader:
             return next(loader)[1]
 
