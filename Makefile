@@ -17,6 +17,10 @@ docs: setup
 	$(BIN)/uniloader list --markdown > docs/components.md
 	$(BIN)/python tools/api_reference.py > docs/api.md
 
+# An empty cache and no hub, so that a quick test cannot come to rely on a download.
+test test-floors: export HF_HUB_OFFLINE := 1
+test test-floors: export HF_HOME := $(CURDIR)/.tools/no-hub
+
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 

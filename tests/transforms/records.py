@@ -6,6 +6,7 @@ import itertools
 from PIL import ExifTags, Image
 
 from tests.loader.parts import config
+from tests.text.vocabularies import write_bert
 from uniloader import DATASETS, build_test_loader, build_train_loader
 
 _TO_STORED = {
@@ -46,6 +47,7 @@ def load(folder, records, transforms, kind="Echo", mode="fast", metadata=None, p
     task = {"TYPE": kind, "TRAIN": "Given", "TEST": {"val": "Given"}, "SAMPLER": "SequentialSampler"}
     task.update(BATCH_SIZE=batch, TRANSFORMS=list(transforms))
     cfg = config(folder, {"t": task}, DECODE="fast" if mode == "test" else mode, MAX_FAILURE_RATE=0)
+    cfg.merge_from_other_cfg({"TOKENIZER": {"PATH": write_bert(folder / "bert")}})
     if mode == "test":
         return list(build_test_loader(cfg, "t", "val"))
     with build_train_loader(cfg) as loader:

@@ -11,6 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from tests.datasets.caption_files import build
 from tests.samplers.sharded import Plain, Runs
+from tests.text.vocabularies import write_bert
 from uniloader import ConfigError, DataError, Record, build_test_loader, build_train_loader, get_cfg
 from uniloader.datasets import HoldOut, JsonLinesCaptions
 from uniloader.datasets.base import fingerprint_of
@@ -190,6 +191,7 @@ def test_one_name_serves_training_and_evaluation(tmp_path):
     cfg.merge_from_other_cfg(
         {
             "DATALOADER": {"NUM_WORKERS": 1},
+            "TOKENIZER": {"PATH": write_bert(tmp_path / "bert")},
             "DATASETS": {
                 "mine": {
                     "NAME": "HoldOut",

@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.io.video.painted import numbers_in, write_video
 from tests.loader.parts import config
+from tests.text.vocabularies import write_bert
 from uniloader import (
     DATASETS,
     TASKS,
@@ -143,8 +144,9 @@ def test_a_batch_with_no_image_at_all_has_only_the_counts(albums):
     assert "images" not in batch and batch["image_counts"].tolist() == [0] * 6
 
 
-def test_a_text_transform_runs_once_however_many_images(albums):
-    (batch,) = batches(albums([*CHAIN, {"NAME": "JoinText", "SEPARATOR": "|"}], TYPE="Describe"), 1)
+def test_a_text_transform_runs_once_however_many_images(albums, tmp_path):
+    tokenizer = {"PATH": write_bert(tmp_path / "bert")}
+    (batch,) = batches(albums([*CHAIN, {"NAME": "JoinText", "SEPARATOR": "|"}], TOKENIZER=tokenizer), 1)
     assert set(batch["text"]) == {"an album | tag"}
 
 
