@@ -2,12 +2,22 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
 import torch.distributed.run
 
-from tests.engine.distributed.pauses import SGD, TORCHRUN, go_on, paused_ranks, pausing, read_until, steps_of
+from tests.engine.distributed.pauses import (
+    SGD,
+    TORCHRUN,
+    go_on,
+    paused_ranks,
+    pausing,
+    read_until,
+    steps_of,
+    wait_until,
+)
 from tests.engine.runs import assert_same_weights, finish, free_port, results, toy_cfg, trainer_of, weights
 from uniloader.engine import HookBase, run_config
 
@@ -52,6 +62,11 @@ def assert_clean_exit(process, launcher):
         err = err.partition("uniloader: interrupted.")[0]
     assert "Traceback" not in err
     return out
+
+
+def catches(pid, number):
+    mask = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    return bool(int(mask, 16) >> (number - 1) & 1)
 
 
 class CtrlC(HookBase):
@@ -109,6 +124,8 @@ def test_the_first_ctrl_c_saves(tmp_path, alone, interrupted, launcher, at):
 def test_the_second_ctrl_c_stops_a_step_that_never_ends(tmp_path, interrupted, launcher):
     process = interrupted("step7")
     read_until(process.stderr, "Press Ctrl-C again")
+    if launcher == "torchrun":  # rank 0 can say so before rank 1 has acted, by giving up its handlers
+        wait_until(lambda: not catches(paused_ranks(tmp_path, 2)[1], signal.SIGTERM))
     os.killpg(process.pid, signal.SIGINT)
     _, err = finish(process, 1 if launcher == "torchrun" else 130)
     assert "forcefully" not in err  # as torchrun says when it has waited in vain
