@@ -53,6 +53,10 @@ class Record:
     question: str | None = None
     choices: Sequence[str] | None = None
     answer: int | str | None = None
+    answers: Sequence[str] | None = None
+    """The reference answers to `question`."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """A conversation, as transformers has it. Its n-th `image` part is the n-th of `images`."""
     referent: int | None = None
     """The box that the caption refers to."""
     extra: Mapping[str, Any] = field(default_factory=dict)

@@ -22,6 +22,7 @@ from uniloader.utils.keyed import hash_key
 
 LIST_FIELDS = frozenset({"images", "videos"})
 
+_ONCE_IN_EXTRA = LIST_FIELDS | {"answers", "messages"}  # where users kept them before `Record` had them
 _MAX_PARTS_REMEMBERED = 4096
 _PROBES_PER_PART = 8
 
@@ -106,8 +107,9 @@ def missing_fields(record: Record, required: Iterable[str], as_lists: bool = Fal
             return record.image is not None or bool(split_media(record))
         if field == "captions":
             return len(record.captions) > 0
-        # Users kept things of these names in `extra` before `Record` had such fields.
-        if field in LIST_FIELDS and (as_lists or record.extra.get(field) is not None):
+        if field in LIST_FIELDS and as_lists:
+            return True
+        if field in _ONCE_IN_EXTRA and record.extra.get(field) is not None:
             return True
         return getattr(record, field, record.extra.get(field)) is not None
 
