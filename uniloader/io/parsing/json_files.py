@@ -16,7 +16,7 @@ import pyarrow.json
 
 from uniloader.io import storage
 from uniloader.io.parsing.bad_rows import BadRows
-from uniloader.io.parsing.lines import MAX_LINE_LENGTH, read_lines
+from uniloader.io.parsing.lines import MAX_LINE_LENGTH, open_unpacked, read_lines
 from uniloader.utils.errors import DataError, printable
 
 Line = tuple[int, str]
@@ -27,6 +27,7 @@ _EXACT_FLOATS = 2**53
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SHAPES = {"start_array": "a list", "start_map": "an object"}
 _BLOCK_LENGTH = 1 << 21
+_HEAD_BYTES = 4096
 _MAX_DEPTH = 512
 _STREAM_BYTES = 1 << 19
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -132,6 +133,16 @@ def stream_object(location: str) -> Iterator[tuple[str, Any]]:
         yield from ijson.kvitems(file, "", buf_size=_STREAM_BYTES, use_float=True)
 
 
+def stream_rows(location: str) -> Iterator[tuple[str, Any]]:
+    """The rows of a JSON list or of JSON lines, gzipped or not, each after its place, such as "line 7"."""
+    with open_unpacked(location) as file:
+        head = file.read(_HEAD_BYTES)
+    if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("["):
+        return ((f"row {number}", row) for number, row in enumerate(stream_list(location)))
+    lines = read_lines(location, opener=open_unpacked)
+    return ((f"line {number}", row) for number, row in read_objects(location, lines))
+
+
 def first_key(location: str) -> str | None:
     """The document's first key, if it is an object that has one."""
     return next((value for event, value in _opening(location) if event == "map_key"), None)
@@ -177,7 +188,7 @@ class _Bounded:
 @contextmanager
 def _utf8(location: str) -> Iterator[Any]:
     """The file as UTF-8 without a byte order mark, which is the only input that ijson takes."""
-    with storage.open_binary(location) as file:
+    with open_unpacked(location) as file:
         encoding = json.detect_encoding(file.read(4))
         file.seek(0)
         try:

@@ -1,0 +1,1 @@
+"""Formats that hold conversations, or questions with their answers."""

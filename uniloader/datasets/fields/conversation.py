@@ -1,0 +1,234 @@
+"""What a row with a conversation gives a record, alike for every format that has such rows."""
+
+import base64
+import os
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from uniloader.datasets.base import IMAGES, extension, is_video
+from uniloader.datasets.fields.turns import (
+    SOURCE,
+    first_of,
+    is_exchange,
+    listed_turns,
+    plain,
+    read_tools,
+    read_turns,
+)
+from uniloader.datasets.fields.values import MEDIA, parsed
+from uniloader.io.images.media import DECODED, location_of, plain_media
+from uniloader.structures.messages import (
+    MarkerError,
+    Message,
+    UnreadableMessages,
+    with_media_placed,
+    without_markers,
+)
+from uniloader.utils.errors import DataError
+
+TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
+PREFERENCE_COLUMNS = (
+    *("rejected", "rejected_response", "rejected_messages", "rejected_conversations", "rejected_answer"),
+    *("response_rejected", "rejected_images", "non_preferred_output", "kto_tag"),
+)
+COMPANIONS = ("system", "system_prompt", "tools", "functions", "audio", "audios", *PREFERENCE_COLUMNS)
+"""The columns that belong to a conversation, beside its turns and its media."""
+
+Locate = Callable[[str], Any]
+_KINDS = ("image", "video")
+
+
+def turns_of(row: Mapping[str, Any]) -> list[Any] | None:
+    """The turns under the first of the usual names that holds some."""
+    return next(filter(None, (listed_turns(row.get(name)) for name in TURN_COLUMNS)), None)
+
+
+def preference_column(row: Mapping[str, Any]) -> str | None:
+    """The column that shows a row to be of preference data. A flag such as `rejected: false` does not."""
+    for name in filter(row.__contains__, PREFERENCE_COLUMNS):
+        value = plain(row[name])
+        if value is not None if name == "kto_tag" else isinstance(value, str | list | dict) and value:
+            return name
+    return None
+
+
+def preference_error(column: str, where: str) -> DataError:
+    """The refusal of preference data, which has this `column`."""
+    return DataError(
+        f'{where}: "{column}" shows that these are preference pairs (chosen and rejected answers), which are '
+        "not read as conversations. To train on the chosen answers, write a file whose conversations end in "
+        "them, without the rejected ones."
+    )
+
+
+def read_conversation(row: Mapping[str, Any], where: str, locate: Locate) -> dict[str, Any]:
+    """The `messages`, `images`, `videos` and `extra` of the record for a `row`.
+
+    Args:
+        where: The file and the row, for messages.
+        locate: Turns a file's name into what a record holds.
+
+    Raises:
+        MarkerError: Its markers do not match its files.
+        DataError: It has no conversation, or one that cannot be served.
+    """
+    turns = turns_of(row)
+    entries = [row, *(turn for turn in turns or () if isinstance(turn, Mapping))]
+    if column := next(filter(None, map(preference_column, entries)), None):
+        raise preference_error(column, where)
+    if turns is None:
+        raise DataError(
+            f'{where}: there is no conversation. Give "messages" as a list of {{"role", "content"}}, or '
+            f'"conversations" as one of {{"from", "value"}}. The row has: {", ".join(map(str, row)):.200}.'
+        )
+    if any(_listed(row.get(name)) for name in ("audio", "audios")):
+        raise DataError(f"{where}: it has audio, but only text, images and videos can be read. Remove it.")
+    messages = read_turns(turns, where)
+    if (system := first_of(row, "system", "system_prompt")) and messages[0]["role"] != "system":
+        messages = read_turns([{"role": "system", "content": system}], where) + messages
+    if is_exchange(turns[0]):  # their pictures come first, whatever the texts say
+        messages = without_markers(messages, "image")
+    listed = _media_in(row)
+    try:
+        messages, media = _with_files(messages, listed)
+    except MarkerError as error:
+        raise MarkerError(f"{where}: {error}") from None
+    tools = read_tools(first_of(row, "tools", "functions"), where)
+    return {
+        "messages": messages,
+        **_located(media, where, locate),
+        "extra": {"tools": tools} if tools else {},
+    }
+
+
+def with_conversation(
+    fields: dict[str, Any], row: Mapping[str, Any], where: str, locate: Locate, has_other_use: bool
+) -> dict[str, Any]:
+    """The arguments of a `Record`, with the conversation in `row` added to the `fields` that it has anyway.
+
+    A record that has captions or a lone `image` or `video` keeps that form, which other tasks rely on. Its
+    conversation's fault is then raised only by a look at its `messages`, as it is if it `has_other_use`.
+    """
+    own = {name: fields[name] for name in MEDIA if fields.get(name) is not None}
+    keeps_form = bool(fields.get("captions")) or not own.keys().isdisjoint(_KINDS)
+    row = {**row, **own}
+    try:
+        read = read_conversation(row, where, locate)
+    except DataError as error:
+        if not keeps_form and not has_other_use:
+            raise
+        media = {} if own else _located(_media_in(row), where, locate)
+        return fields | (media if any(media.values()) else {}) | {"messages": UnreadableMessages(error)}
+    extra = {**fields.get("extra", {}), **read.pop("extra")}
+    if keeps_form and len(read["images"]) + len(read["videos"]) == len(own):
+        return fields | {"messages": read["messages"], "extra": extra}
+    return {name: fields[name] for name in fields.keys() - MEDIA} | read | {"extra": extra}
+
+
+def media_names(row: Mapping[str, Any], where: str) -> list[Any]:
+    """The images and then the videos that a row lists or, if it lists none, that its parts name."""
+    listed = _media_in(row)
+    if not any(listed.values()):
+        messages = read_turns(turns_of(row) or [], where)
+        listed = {kind: [part[SOURCE] for part in _parts(messages, kind)] for kind in _KINDS}
+    return [*listed["image"], *listed["video"]]
+
+
+def _media_in(row: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The row's files by kind. A list of pictures in `video` is one video's frames."""
+    media: dict[str, list[Any]] = {"image": [], "video": []}
+    for item in _listed(row.get("images")) or _listed(row.get("image")):
+        media["video" if is_video(_name(item)) else "image"].append(item)
+    videos = _listed(row.get("videos"))
+    if not videos and (videos := _listed(row.get("video"))) and _is_list(row["video"]):
+        videos = [videos] if all(map(_is_frame, videos)) else videos
+    media["video"] += [_listed(video) if _is_list(video) else video for video in videos]
+    return media
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(plain(_decoded_list(value)), list | tuple)
+
+
+def _decoded_list(value: Any) -> Any:
+    """A table holds a list as text."""
+    return parsed(value) if isinstance(value, str) and value.startswith(('["', "['", "[]", "[[")) else value
+
+
+def _listed(value: Any) -> list[Any]:
+    """One file or a list of them, as a list without the empty ones."""
+    items = map(plain, plain(_decoded_list(value)) if _is_list(value) else [value])
+    return [item for item in items if not _is_empty(item)]
+
+
+def _is_empty(item: Any) -> bool:
+    if isinstance(item, dict):
+        return not any(item.values())
+    return item is None or (isinstance(item, str | list) and not item)
+
+
+def _is_frame(item: Any) -> bool:
+    name = _name(item)
+    return isinstance(item, DECODED) or name.startswith("data:image") or extension(name) in IMAGES
+
+
+def _name(item: Any) -> str:
+    """What a file is called, or "" if it is in memory."""
+    item = plain_media(item)
+    return os.fspath(item) if isinstance(item, str | os.PathLike) else location_of(item) or ""
+
+
+def _parts(messages: list[Message], kind: str) -> Iterator[dict[str, Any]]:
+    return (part for message in messages for part in message["content"] if part["type"] == kind)
+
+
+def _with_files(
+    messages: list[Message], listed: dict[str, list[Any]]
+) -> tuple[list[Message], dict[str, list[Any]]]:
+    """The `messages` with a bare part for each file, and the files by kind in the order of those parts."""
+    counts = {}
+    for kind in _KINDS:
+        parts, files = list(_parts(messages, kind)), listed[kind]
+        indices = [part.pop("index") for part in parts]
+        if set(indices) == set(range(len(files))) and all(type(index) is int for index in indices):
+            files[:] = [files[index] for index in indices]
+        are_listed = len(parts) == len(files) and all(map(_may_be_same, (p[SOURCE] for p in parts), files))
+        for part in parts:
+            if are_listed or _is_empty(part[SOURCE]):
+                del part[SOURCE]
+        counts[kind] = len(files) + sum(SOURCE in part for part in parts)
+    messages, media = with_media_placed(messages, counts["image"], counts["video"]), {}
+    for kind in _KINDS:
+        rest = iter(listed[kind])
+        media[kind] = [part.pop(SOURCE) if SOURCE in part else next(rest) for part in _parts(messages, kind)]
+    return messages, media
+
+
+def _may_be_same(named: Any, listed: Any) -> bool:
+    """Whether a part's file may be the one that the row lists in its place."""
+    if not isinstance(named, str) or not isinstance(listed, str) or not named:
+        return True
+    return posixpath.basename(named.replace("\\", "/")) == posixpath.basename(listed.replace("\\", "/"))
+
+
+def _located(media: dict[str, list[Any]], where: str, locate: Locate) -> dict[str, list[Any]]:
+    def located(item: Any) -> Any:
+        if isinstance(item, dict):
+            item = item.get("bytes") or first_of(item, "path", "url") or item
+        if isinstance(item, list | tuple):
+            return [located(frame) for frame in item]
+        if isinstance(item, dict | int | float):
+            raise DataError(f"{where}: expected the name of a file, got {item!r:.60}. Fix the row.")
+        if not isinstance(item, str):
+            return item
+        return _data_in(item, where) if item.startswith("data:") else locate(item.removeprefix("file://"))
+
+    return {f"{kind}s": [located(item) for item in media[kind]] for kind in _KINDS}
+
+
+def _data_in(uri: str, where: str) -> bytes:
+    try:
+        return base64.b64decode("".join(uri.partition(";base64,")[2].split()) or "?", validate=True)
+    except ValueError as error:
+        raise DataError(f"{where}: {uri!r:.40} is not base64 ({error}). Write the data URI again.") from None
