@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from uniloader.utils.errors import ConfigError, DataError, suggest
