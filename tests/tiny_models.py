@@ -156,6 +156,38 @@ def smolvlm(folder):
     return saved(folder, hf.Idefics3ForConditionalGeneration, config, processor)
 
 
+def qwen_vl(folder):
+    """A decoder that takes images of any size, and videos. Its tower has two blocks, for FSDP to find."""
+    marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    tokenizer = byte_tokenizer(marks)
+    media = "'<|vision_start|><|' + part.type + '_pad|><|vision_end|>' if part.type != 'text'"
+    template = CHAT_TEMPLATE.replace("'<image>' if part.type == 'image'", media)
+    size = {"size": {"shortest_edge": 28 * 28, "longest_edge": 84 * 84}}
+    images, videos = hf.Qwen2VLImageProcessor(**size), hf.Qwen2VLVideoProcessor(**size)
+    processor = hf.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=template)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = {**LAYERS, **ids_of(tokenizer), "num_hidden_layers": 2, "num_key_value_heads": 2}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    names = ("vision_start", "vision_end", "image", "video")
+    config = hf.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope},
+        vision_config=vision | {"fullatt_block_indexes": [1]},
+        **{f"{n}_token_id": tokenizer.convert_tokens_to_ids(m) for n, m in zip(names, marks, strict=True)},
+    )
+    return saved(folder, hf.Qwen2_5_VLForConditionalGeneration, config, processor)
+
+
+def llama(folder):
+    """A chat model for text alone, whose template takes only strings."""
+    template = (
+        "{% for m in messages %}{{ '<|start|>' + m.role + '\\n' + m.content + '<|end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    )
+    tokenizer = byte_tokenizer(chat_template=template)
+    config = hf.LlamaConfig(**LAYERS, **ids_of(tokenizer), num_key_value_heads=2)
+    return saved(folder, hf.LlamaForCausalLM, config, tokenizer)
+
+
 def git(folder):
     """A decoder with no template, and no token for the image."""
     tokenizer = bert_tokenizer(model_input_names=["input_ids", "attention_mask"])

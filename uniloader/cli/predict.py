@@ -5,11 +5,11 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from uniloader.config import get_cfg
+from uniloader.config import CfgNode, get_cfg
 from uniloader.config.arguments import load_config
 from uniloader.utils.credentials import redact
 from uniloader.utils.documents import json_text
@@ -28,13 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", action="append", default=[], help="a question, or a candidate text; may be repeated")
     add("--checkpoint", default="", metavar="NAME", help="with --run: such as model_best; default: the last")
     add(
-        "words", nargs="*", metavar="FILE", help="pictures, videos or folders, and any overrides as KEY VALUE"
+        "words",
+        nargs="*",
+        metavar="FILE",
+        help="pictures, videos, folders or JSON files of conversations, and any overrides as KEY VALUE",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     """Print the results. Each file that cannot be read is named on stderr, and makes the status 2."""
-    output, status = sys.stdout, 0
+    output, errors = sys.stdout, list[DataError]()
+
+    def report(error: DataError) -> None:
+        errors.append(error)
+        print(f"uniloader: {printable(redact(str(error)))}")
+
     with contextlib.redirect_stdout(sys.stderr):  # whatever a user's code or a library prints
         from uniloader.config.tasks import task_config
         from uniloader.engine.predictor import DefaultPredictor
@@ -53,17 +61,36 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"name the task with --task: one of {', '.join(cfg.TASKS) or 'none'}.")
         task = next(iter(cfg.TASKS)) if args.task is None else args.task
         task_config(cfg, task)  # a wrong name shows before the model loads
-        for result in DefaultPredictor(cfg).each(task, files or None, args.text):
+        for result in DefaultPredictor(cfg).each(
+            task, _inputs(cfg, files, report) if files else None, args.text
+        ):
             if isinstance(result, DataError):
-                status = 2
-                print(f"uniloader: {printable(redact(str(result)))}")
+                report(result)
                 continue
             try:
                 print(json_text(_without_pixels(result)), end="", file=output, flush=True)
             except BrokenPipeError:  # as after `| head`. Python would flush again at its exit
                 os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
                 break
-    return status
+    return 2 if errors else 0
+
+
+def _inputs(cfg: CfgNode, files: Sequence[str], report: Callable[[DataError], None]) -> Iterator[Any]:
+    """Each file or, for one of JSON, each of its conversations."""
+    from uniloader.datasets import Conversations
+    from uniloader.io.storage.settings import StorageSettings
+
+    for file in files:
+        if not file.lower().removesuffix(".gz").endswith((".json", ".jsonl")):
+            yield file
+            continue
+        with StorageSettings.from_config(cfg).in_use():
+            conversations = Conversations(file)
+        for index in range(len(conversations)):
+            try:
+                yield conversations[index]
+            except DataError as error:
+                report(error)
 
 
 def _files_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:

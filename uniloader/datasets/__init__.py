@@ -10,6 +10,8 @@ from uniloader.datasets.captions.table import TableCaptions
 from uniloader.datasets.captions.text_corpus import TextCorpus
 from uniloader.datasets.captions.video_captions import VideoCaptions
 from uniloader.datasets.captions.visual_genome import VisualGenomeCaptions
+from uniloader.datasets.conversations.conversations import Conversations
+from uniloader.datasets.conversations.vqa_questions import VqaQuestions
 from uniloader.datasets.regions.coco_instances import CocoInstances
 from uniloader.datasets.regions.gqa import GqaSceneGraphs
 from uniloader.datasets.regions.refcoco import RefCoco
@@ -31,6 +33,7 @@ __all__ = [
     "ArrowChunks",
     "CocoCaptions",
     "CocoInstances",
+    "Conversations",
     "FlickrCaptions",
     "FrameFolder",
     "GqaSceneGraphs",
@@ -53,5 +56,6 @@ __all__ = [
     "VisualGenomeCaptions",
     "VisualGenomeH5",
     "VisualGenomeJson",
+    "VqaQuestions",
     "WebDataset",
 ]

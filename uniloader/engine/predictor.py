@@ -38,6 +38,7 @@ from uniloader.utils.logs import get_logger
 logger = get_logger(__name__)
 
 _ONE_INPUT = (str, bytes, os.PathLike, Record, Mapping, Image.Image, np.ndarray, torch.Tensor)
+_ASKED = frozenset({"messages", "question"})
 _BLANKS: dict[str, Any] = {
     "captions": [""],
     "boxes": np.zeros((0, 4), np.float32),
@@ -72,10 +73,10 @@ class DefaultPredictor:
 
         Args:
             task_name: A key of `TASKS`.
-            inputs: A path, URL, PIL image, array, tensor, `Record` or dict of its fields; or a list of
-                these. Without any, each text is an input.
+            inputs: A path, URL, PIL image, array, tensor, `Record` or dict of its fields, or a
+                conversation's messages; or a list of these. Without any, each text is an input.
             text: One or several, for every input: the texts to compare it with, to find or to fill in; the
-                classes of a zero-shot task; or a question, followed by its choices.
+                classes of a zero-shot task; a question, followed by its choices; or the user's next turn.
 
         Raises:
             DataError: An input cannot be read, or lacks what the task needs.
@@ -172,7 +173,13 @@ class _Setup(TaskSetup):
         """Return `record` with the `texts` in the task's fields, and stand-ins for annotations."""
         task = self._evaluated
         if texts and not self.options:
-            if "question" in task.requires:
+            takes_one = task.is_built_in and _ASKED & {*task.requires} and "choices" not in task.requires
+            if takes_one and len(texts) > 1:
+                raise ConfigError(f"task {self.name} takes one question, but got {len(texts)}. Give one.")
+            if "messages" in task.requires and "captions" not in task.requires:
+                asked = {"role": "user", "content": texts[0]}
+                record = replace(record, messages=[*(record.messages or ()), asked])
+            elif "question" in task.requires:
                 record = replace(record, question=texts[0], choices=texts[1:] or record.choices)
             elif "captions" in task.requires or not task.is_built_in:
                 record = replace(record, captions=texts)
@@ -214,7 +221,7 @@ class _Setup(TaskSetup):
         return self._describe(batch, outputs, BuildContext(self._context()))
 
     def _error(self, problem: str, record: Record) -> DataError:
-        if {"captions", "question", "choices"}.intersection(missing_fields(record, self.traits.requires)):
+        if {"captions", "choices", *_ASKED}.intersection(missing_fields(record, self.traits.requires)):
             problem = f"{record.key}: task {self.name} needs a text. Give it as text=, or with --text."
             problem += " Any choices follow the question." if "choices" in self.traits.requires else ""
         return DataError(problem)
@@ -228,12 +235,16 @@ class _Setup(TaskSetup):
 
 
 def _is_one(inputs: Any) -> bool:
-    return isinstance(inputs, _ONE_INPUT) or not (
-        isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
-    )
+    is_several = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    return isinstance(inputs, _ONE_INPUT) or _are_messages(inputs) or not is_several
+
+
+def _are_messages(item: Any) -> bool:
+    return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping) and "role" in item[0]
 
 
 def _record_of(item: Any, number: int) -> Record:
+    item = {"messages": item} if _are_messages(item) else item
     if isinstance(item, str | os.PathLike):
         return Record(key=redact(os.fspath(item)), **media_field(paths.absolute(item)))
     if isinstance(item, Record | tuple) or (

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from uniloader.config import PROCESSORS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import hub_name_or_path
-from uniloader.processing.loading import load_parts
+from uniloader.processing.conversation import Video
+from uniloader.processing.loading import load_parts, read_chat_template
 from uniloader.structures import IGNORE_LABEL, Tokenizer
 from uniloader.text.encoding import characters_for
 from uniloader.text.huggingface import wrap_tokenizer
@@ -36,11 +38,16 @@ class HuggingFaceProcessor:
     Args:
         options: Further arguments of `from_pretrained`.
         add_tokens: New tokens for its tokenizer.
+        chat_template: In place of its own: Jinja text, or a file such as `chat_template.jinja` or `.json`.
     """
 
     @configurable
     def __init__(
-        self, path: str, options: dict[str, Any] | None = None, add_tokens: Sequence[str] = ()
+        self,
+        path: str,
+        options: dict[str, Any] | None = None,
+        add_tokens: Sequence[str] = (),
+        chat_template: str | None = None,
     ) -> None:
         self.path = os.fspath(path)
         self.processor, self._tokenizer, self._image_processor, self.config = load_parts(
@@ -49,6 +56,8 @@ class HuggingFaceProcessor:
         self.add_tokens = list(add_tokens)
         if add_tokens:
             self.own_tokenizer.add_tokens(self.add_tokens)
+        if chat_template is not None:
+            self.processor.chat_template = read_chat_template(chat_template)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -56,12 +65,19 @@ class HuggingFaceProcessor:
         arguments = plain_arguments(cls, cfg)
         if arguments.get("options"):
             arguments["options"] = {name.lower(): value for name, value in cfg.OPTIONS.to_dict().items()}
+        if (template := arguments.get("chat_template")) and "{" not in template:
+            arguments["chat_template"] = hub_name_or_path(cfg, template)
         return arguments | {"path": hub_name_or_path(cfg, arguments["path"])}
 
     @property
     def takes_images(self) -> bool:
         """Whether it has an image processor."""
         return self._image_processor is not None
+
+    @property
+    def takes_videos(self) -> bool:
+        """Whether it has a video processor."""
+        return getattr(self.processor, "video_processor", None) is not None
 
     @property
     def takes_text(self) -> bool:
@@ -117,17 +133,26 @@ class HuggingFaceProcessor:
             raise ConfigError(f"{self.path} does not say to how many tokens to pad a text. Set MAX_LENGTH.")
         return width
 
-    def __call__(self, image: Any = None, text: str | None = None, **options: Any) -> Inputs:
-        """Return the inputs for an (H, W, 3) `uint8` image, a text, or the two together.
+    def __call__(
+        self, image: Any = None, text: str | None = None, videos: Sequence[Video] = (), **options: Any
+    ) -> Inputs:
+        """Return the inputs for an (H, W, 3) `uint8` image or a list of these, a text, or them together.
 
         Raises:
             DataError: The processor refuses them.
         """
-        if image is not None and image.ndim > 3:
-            raise ConfigError("it is a video, and a processor gets only images. Give the task other data.")
+        if getattr(image, "ndim", 3) > 3:
+            raise ConfigError("it is a video, which only a chat model gets. Give the task other data.")
         activity.enter("process")
-        given = {"text": [text]} if text is not None else {}
-        images = {"images": [Image.fromarray(image)]} if image is not None else {}
+        given: dict[str, Any] = {"text": [text]} if text is not None else {}
+        images = {}
+        if image is not None:  # a sample's several images are one entry of a batch
+            images["images"] = [
+                [*map(Image.fromarray, image)] if isinstance(image, list) else Image.fromarray(image)
+            ]
+        if videos:
+            given["videos"] = [np.require(video.frames, requirements=["C", "W"]) for video in videos]
+            given |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
         try:
             if self.processor is self._tokenizer and images:  # it came with an image processor beside it
                 inputs = {**self._image_processor(**images, return_tensors="pt")}
@@ -135,6 +160,14 @@ class HuggingFaceProcessor:
             return dict(self.processor(**images, **given, **options, return_tensors="pt"))
         except ValueError as error:
             raise DataError(f"{type(self.processor).__name__} refuses it ({error}).") from error
+
+    def unended(self, inputs: Inputs, text: str) -> Inputs:
+        """Return the inputs of `text` less the end token that a tokenizer such as BERT's puts after any."""
+        end = self.tokenizer.suffix_ids
+        if not end or inputs["input_ids"][0, -len(end) :].tolist() != end:
+            return inputs
+        own = self.own_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return inputs if own[-len(end) :] == end else with_tokens(inputs, slice(-len(end)))
 
     def text(self, text: str, max_length: int | None = None) -> Inputs:
         """Return the inputs for a text that is encoded alone, cut to `max_length` or to the model's limit."""
@@ -157,22 +190,42 @@ class HuggingFaceProcessor:
             width: Pad them to at least this many.
         """
         if len({frozenset(sample) for sample in samples}) > 1:
-            raise ConfigError("samples with and without an image meet in one batch. Give each kind a task.")
+            samples = self._with_blanks(samples)
         self._refuse_hidden_padding(samples)
         joined: Inputs = {}
-        for name in samples[0] if samples else ():
-            values = [sample[name] for sample in samples]
+        for name in dict.fromkeys(name for sample in samples for name in sample):
+            having = [sample for sample in samples if name in sample]
+            values = [sample[name] for sample in having]
             if not isinstance(values[0], torch.Tensor):
                 joined[name] = [item for value in values for item in value]
                 continue
             fill = self.tokenizer.pad_id if name.endswith("input_ids") else 0
-            per_token = all(has_a_value_per_token(sample, name) for sample in samples)
+            per_token = all(has_a_value_per_token(sample, name) for sample in having)
             options = (left, width) if per_token else (False, 0)
             joined[name] = _concatenated(values, IGNORE_LABEL if name == "labels" else fill, *options)
         return joined
 
+    def _with_blanks(self, samples: Sequence[Mapping[str, Any]]) -> list[Inputs]:
+        """Give zeros to the samples that lack an entry which has a row for each sample, not each image."""
+        if not hasattr(self.processor, "image_token") or not all("input_ids" in sample for sample in samples):
+            raise ConfigError("samples with and without an image meet in one batch. Give each kind a task.")
+        examples = {name: sample for sample in samples for name in sample}
+        filled = [dict(sample) for sample in samples]
+        for name, example in examples.items():
+            per_token = has_a_value_per_token(example, name)
+            for sample in filled if per_token or name in self._with_a_row_per_sample else ():
+                shape = [1, sample["input_ids"].shape[1] * per_token, *example[name].shape[2:]]
+                sample.setdefault(name, example[name].new_zeros(shape))
+        return filled
+
+    @cached_property
+    def _with_a_row_per_sample(self) -> set[str]:
+        two = self._image_processor(images=[[Image.new("RGB", (64, 64))] * 2], return_tensors="pt")
+        return {name for name, value in two.items() if isinstance(value, torch.Tensor) and len(value) == 1}
+
     def _refuse_hidden_padding(self, samples: Sequence[Mapping[str, Any]]) -> None:
         """Pixels can be padded only if a mask or the sizes go with them."""
+        samples = [sample for sample in samples if "pixel_values" in sample]
         names = {name for sample in samples[:1] for name in sample if not _may_be_of_tokens(name)}
         if names == {"pixel_values"}:
             sizes = {tuple(getattr(sample["pixel_values"], "shape", ())[2:]) for sample in samples}
@@ -195,6 +248,13 @@ def has_a_value_per_token(inputs: Mapping[str, Any], name: str) -> bool:
     if ids is None or not isinstance(value, torch.Tensor):
         return False
     return value.shape[:2] == ids.shape and _may_be_of_tokens(name)
+
+
+def with_tokens(inputs: Mapping[str, Any], kept: Any) -> Inputs:
+    """Return one sample's `inputs` with only the tokens in the slice or mask `kept`."""
+    return {
+        name: own[:, kept] if has_a_value_per_token(inputs, name) else own for name, own in inputs.items()
+    }
 
 
 def _may_be_of_tokens(name: str) -> bool:

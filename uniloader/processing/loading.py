@@ -1,7 +1,9 @@
 """Loading a processor of transformers, whichever of its parts a model has."""
 
 import inspect
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from uniloader.utils.errors import ConfigError, suggest
@@ -71,6 +73,20 @@ def load_parts(path: str, options: Mapping[str, Any]) -> Parts:
     parts = Parts(processor, tokenizer, images, config)
     _refuse_unknown(options, parts)
     return parts
+
+
+def read_chat_template(template: str) -> str:
+    """Return `template` if it is Jinja text, and else that in the file of this name."""
+    if "{" in template:
+        return template
+    try:
+        text = Path(template).read_text("utf-8-sig")
+        return json.loads(text)["chat_template"] if template.endswith(".json") else text
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"cannot read the CHAT_TEMPLATE {template} ({error!r}). Give Jinja text, a file of it, or a "
+            ".json file that has it as chat_template."
+        ) from error
 
 
 def _refuse_unknown(options: Mapping[str, Any], parts: Parts) -> None:

@@ -1,22 +1,95 @@
 """The inputs with which a model answers a prompt about an image, and those from which it learns to."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 
+from uniloader.processing.chat import ChatEncoder
+from uniloader.processing.chat_template import turn
+from uniloader.processing.conversation import Conversation, videos_of
 from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, has_a_value_per_token
-from uniloader.structures import IGNORE_LABEL
+from uniloader.processing.literal_text import LiteralText
+from uniloader.structures import IGNORE_LABEL, Sample
+from uniloader.structures.messages import text_part, with_media_placed
 from uniloader.text.encoding import characters_for
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-_ANSWER = "Zq7answer"  # no template writes or changes this
+QUESTION = "{question}"
+"""In a prompt, the place of the record's question."""
 
 
-class Prompter:
-    """Lays out an image, a `prompt` and an answer as a model expects them: by its chat template, if any.
+class Prompter(Protocol):
+    """Lays out a sample's image, a prompt with any `question` in it, and an answer, as a model expects."""
+
+    def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
+        """Return the arguments of `generate`."""
+
+    def to_train(
+        self, sample: Sample, answer: str, max_length: int | None, question: str | None = None
+    ) -> Inputs:
+        """Return the arguments of `forward`, with `labels` for the answer and its end.
+
+        `max_length` limits the answer's own tokens; by default the model's limit does.
+        """
+
+
+def has_chat_template(processor: HuggingFaceProcessor) -> bool:
+    """Whether it has a template for turns with images. One that only its tokenizer has is for text."""
+    own = processor.processor
+    return own is not processor.own_tokenizer and bool(getattr(own, "chat_template", None))
+
+
+def prompter_for(processor: HuggingFaceProcessor, prompt: str) -> Prompter:
+    """Return the prompter that suits the processor."""
+    return (ChatPrompter if has_chat_template(processor) else PlainPrompter)(processor, prompt)
+
+
+def _filler(question: str | None) -> Callable[[str], str]:
+    return lambda prompt: prompt if question is None else prompt.replace(QUESTION, question)
+
+
+class ChatPrompter:
+    """A `Prompter` that makes a conversation of one exchange. Media go first, or at the prompt's markers."""
+
+    def __init__(self, processor: HuggingFaceProcessor, prompt: str) -> None:
+        self._processor, self._encoder, self._prompt = processor, ChatEncoder(processor, "last"), prompt
+
+    def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
+        return self._encoder.to_generate(self._asking(sample, question))
+
+    def to_train(
+        self, sample: Sample, answer: str, max_length: int | None, question: str | None = None
+    ) -> Inputs:
+        asking, limit = self._asking(sample, question), self._processor.max_length
+        answer = answer[: characters_for(min(max_length or limit, limit))].strip()
+        options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
+        offsets = self._processor.own_tokenizer(answer, verbose=False, **options)["offset_mapping"]
+
+        def with_answer(tokens: int) -> Inputs:
+            own = turn(
+                "assistant", answer[: offsets[tokens][0]].rstrip() if tokens < len(offsets) else answer
+            )
+            return self._encoder.to_train(replace(asking, messages=[*asking.messages, own])).inputs
+
+        inputs = with_answer(kept := min(len(offsets), max_length or limit))
+        surplus = inputs["input_ids"].shape[1] - limit
+        return with_answer(max(1, kept - surplus)) if surplus > 0 else inputs
+
+    def _asking(self, sample: Sample, question: str | None) -> Conversation:
+        # The question is filled in last, so that a marker in it stays text.
+        bare = {"role": "user", "content": [text_part(self._prompt)] if self._prompt else []}
+        (placed,), fill = with_media_placed([bare], len(sample.images), len(sample.videos)), _filler(question)
+        parts = [text_part(fill(part["text"])) if "text" in part else part for part in placed["content"]]
+        return Conversation([{**placed, "content": parts}], sample.images, videos_of(sample))
+
+
+class PlainPrompter:
+    """A `Prompter` for a model with no chat template.
 
     Training extends the very inputs that generation starts from, so the two cannot differ.
     """
@@ -29,125 +102,80 @@ class Prompter:
         self._has_own_decoder |= config is None and own is self._tokenizer  # no processor joins the two
         # BLIP's generate puts a token of its own first, and drops the last.
         self._blip_start = config.text_config.bos_token_id if config and config.model_type == "blip" else None
-        added = self._tokenizer.added_tokens_decoder
-        self._special = {token.content for token in added.values() if token.special}
-        self._options: dict[str, Any] = {}
+        self._literal = LiteralText(processor)
         adds_marker = hasattr(own, "num_query_tokens")  # BLIP-2 and its like, but only to a text
-        if has_chat_template(processor):
-            self._text, self._before, after = self._by_template(prompt)
-            if self._tokenizer.bos_token and self._text.startswith(self._tokenizer.bos_token):
-                self._options["add_special_tokens"] = False  # as in transformers' apply_chat_template
-        else:
-            marker = "" if adds_marker else getattr(own, "image_token", None) or ""
-            self._text, self._before, after = f"{marker}{prompt}", " " if prompt else "", ""
-            if config is None and not marker:
-                logger.warning(
-                    "%s has no config.json, so captions are laid out for %s. If that is wrong, or the model "
-                    "is BLIP, set PROCESSOR.PATH to the model's own folder.",
-                    processor.path,
-                    "an encoder-decoder" if self._has_own_decoder else "a decoder",
-                )
-            if not (self._text or adds_marker or self._has_own_decoder or processor.tokenizer.prefix_ids):
-                # The caption's first token is predicted from the one before.
-                self._text = self._tokenizer.bos_token or self._tokenizer.eos_token or "\n"
+        marker = "" if adds_marker else getattr(own, "image_token", None) or ""
+        self._text, self._before = f"{marker}{prompt}", " " if prompt else ""
+        if config is None and not marker:
+            logger.warning(
+                "%s has no config.json, so captions are laid out for %s. If that is wrong, or the model "
+                "is BLIP, set PROCESSOR.PATH to the model's own folder.",
+                processor.path,
+                "an encoder-decoder" if self._has_own_decoder else "a decoder",
+            )
+        if not (self._text or adds_marker or self._has_own_decoder or processor.tokenizer.prefix_ids):
+            # The caption's first token is predicted from the one before.
+            self._text = self._tokenizer.bos_token or self._tokenizer.eos_token or "\n"
         self._needs_text = bool(self._text) or adds_marker
-        self._prompt_ids = self._ids(self._text)
-        # The end token is learnt, and what follows it is not. Without one a model would never learn to stop.
-        tail = self._ids(after)
-        ends = {token for token in added if added[token].content.strip()}
-        ends -= {self._tokenizer.unk_token_id} - {self._tokenizer.eos_token_id}
-        end = next((n for n, token in enumerate(tail, 1) if token in ends), 0)
-        self._end, self._unlearnt = (tail[:end], tail[end:]) if end else (processor.tokenizer.suffix_ids, [])
 
-    def to_generate(self, image: Any) -> Inputs:
-        """Return the arguments of `generate`."""
+    def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
         if not self._needs_text:
-            return self.processor(image)
+            return self.processor(sample.image)
+        text = self._asking(question)
         if self._has_own_decoder or self._blip_start is not None:
-            return self._with_own_start(self.processor(image, self._text, **self._options))
-        inputs = self._unended(image)
+            return self._with_own_start(self._literal.unwedged(self.processor(sample.image, text), text))
+        inputs = self._unended(sample.image, text)
         inputs.pop("labels", None)
         return inputs
 
-    def to_train(self, image: Any, answer: str, max_length: int | None) -> Inputs:
-        """Return the arguments of `forward`, with `labels` for the answer and its end.
-
-        `max_length` limits the answer's own tokens; by default the model's limit does.
-        """
+    def to_train(
+        self, sample: Sample, answer: str, max_length: int | None, question: str | None = None
+    ) -> Inputs:
         room = min(max_length or self.processor.max_length, self.processor.max_length)
         answer = answer[: characters_for(room)].strip()
+        start, end = self.processor.tokenizer.prefix_ids, self.processor.tokenizer.suffix_ids
         if self._has_own_decoder:
-            ends = self.processor.tokenizer.prefix_ids, self.processor.tokenizer.suffix_ids
-            ids = self._ids(answer, split_special_tokens=True)[: room - sum(map(len, ends))]
-            return self.to_generate(image) | {"labels": torch.tensor([[*ends[0], *ids, *ends[1]]])}
-        inputs = self._unended(image)
-        end, unlearnt = self._end, self._unlearnt
+            ids = self._ids(answer, split_special_tokens=True)[: room - len(start) - len(end)]
+            return self.to_generate(sample, question) | {"labels": torch.tensor([[*start, *ids, *end]])}
+        inputs = self._unended(sample.image, text := self._asking(question))
         given = inputs["input_ids"].shape[1]
-        left = max(1, self.processor.max_length - given - len(end) - len(unlearnt))
-        learnt = [*self._answer_ids(answer)[: min(room, left)], *end]
-        added = len(learnt) + len(unlearnt)
+        left = max(1, self.processor.max_length - given - len(end))
+        learnt = [*self._answer_ids(text, answer)[: min(room, left)], *end]
         # A processor that makes labels marks the prompt, which its model reads in both directions.
         marks_answer = inputs.pop("labels", None) is not None
         for name in [name for name in inputs if has_a_value_per_token(inputs, name)]:
-            tail = inputs[name][:, -1:].repeat_interleave(added, 1)
+            tail = inputs[name][:, -1:].repeat_interleave(len(learnt), 1)
             if name == "input_ids":
-                tail = torch.tensor([learnt + unlearnt])
+                tail = torch.tensor([learnt])
             elif name.endswith("token_type_ids"):
                 tail.fill_(marks_answer and name == "token_type_ids")
             inputs[name] = torch.cat([inputs[name], tail], 1)
-        inputs["labels"] = torch.tensor([[IGNORE_LABEL] * given + learnt + [IGNORE_LABEL] * len(unlearnt)])
+        inputs["labels"] = torch.tensor([[IGNORE_LABEL] * given + learnt])
         return self._with_own_start(inputs)
 
-    def _unended(self, image: Any) -> Inputs:
-        """The prompt's inputs, less the end token that a tokenizer such as BERT's puts after any text."""
-        inputs = self.processor(image, self._text, **self._options)
+    def _asking(self, question: str | None) -> str:
+        return _filler(self._literal.wedged(question))(self._text)
+
+    def _unended(self, image: Any, text: str) -> Inputs:
+        inputs = self.processor(image, text)
         if "input_ids" not in inputs:
             raise ConfigError(
                 f"{self.processor.path} has no config.json, which tells how its model reads a text. Set "
                 "PROCESSOR.PATH to the model's own folder."
             )
-        end = self.processor.tokenizer.suffix_ids
-        ends_so = end and inputs["input_ids"][0, -len(end) :].tolist() == end
-        if ends_so and self._prompt_ids[-len(end) :] != end:
-            per_token = [name for name in inputs if has_a_value_per_token(inputs, name)]
-            inputs |= {name: inputs[name][:, : -len(end)] for name in per_token}
-        return inputs
+        return self._literal.unwedged(self.processor.unended(inputs, text), text)
 
     def _with_own_start(self, inputs: Inputs) -> Inputs:
         if self._blip_start is not None:
             inputs["input_ids"][:, 0] = self._blip_start
         return inputs
 
-    def _answer_ids(self, answer: str) -> list[int]:
+    def _answer_ids(self, text: str, answer: str) -> list[int]:
         """As they come after the prompt in one text, unless that would merge tokens or make special ones."""
-        whole, given = self._ids(self._text + self._before + answer), len(self._prompt_ids)
-        if whole[:given] == self._prompt_ids and not any(token in answer for token in self._special):
-            return whole[given:]
-        before = self._before.rstrip(" ")
-        return self._ids(before) + self._ids(self._before[len(before) :] + answer, split_special_tokens=True)
-
-    def _by_template(self, prompt: str) -> tuple[str, str, str]:
-        """The prompt's text, and what the template writes before and after an answer to it."""
-        render = self.processor.processor.apply_chat_template
-        question = [{"type": "image"}, *([{"type": "text", "text": prompt}] if prompt else [])]
-        turns = [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]},
-        ]
-        asked, answered = render(turns[:1], add_generation_prompt=True), render(turns)
-        before, found, after = answered.removeprefix(asked).partition(_ANSWER)
-        if not (found and answered.startswith(asked)):
-            raise ConfigError(
-                f"the chat template of {self.processor.path} does not write an answer after its own prompt "
-                "for one. Give another, as PROCESSOR.OPTIONS.chat_template."
-            )
-        return asked, before, after
+        given, whole = self._ids(text), self._ids(text + self._before + answer)
+        if whole[: len(given)] == given and self._literal.wedged(answer) == answer:
+            return whole[len(given) :]
+        return self._ids(self._before + answer, split_special_tokens=True)
 
     def _ids(self, text: str, **options: Any) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
-
-
-def has_chat_template(processor: HuggingFaceProcessor) -> bool:
-    """Whether it has a template for turns with images. One that only its tokenizer has is for text."""
-    own = processor.processor
-    return own is not processor.own_tokenizer and bool(getattr(own, "chat_template", None))

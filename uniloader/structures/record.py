@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 
 @runtime_checkable
@@ -112,6 +112,13 @@ class Metadata:
     extra: Mapping[str, Any] = field(default_factory=dict)
 
 
+class ClipTimes(NamedTuple):
+    """When each of a clip's `frames` is shown, or NaN for padding, and its `duration`; from its start."""
+
+    frames: Any
+    duration: float
+
+
 @dataclass(kw_only=True)
 class Sample:
     """What transforms change and tasks encode. A transform may change it in place, and returns it."""
@@ -124,6 +131,8 @@ class Sample:
     images: list[Any] = field(default_factory=list)
     videos: list[Any] = field(default_factory=list)
     """For the task: all the record's images and clips, transformed. `image` is then the first of them."""
+    clip_times: list[ClipTimes | None] = field(default_factory=list)
+    """For each of `videos`, the (`frames`' times, `duration`) in seconds, or None if they are not known."""
     text: str | None = None
     """The caption drawn for this visit; in evaluation, the first."""
     texts: list[str] = field(default_factory=list)

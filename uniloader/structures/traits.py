@@ -101,6 +101,8 @@ class TaskTraits(Traits):
     """Whether it takes at most one image or clip per record, even if it does not require `image`."""
     keeps_frames: bool = False
     """Whether it gets all frames of a clip where no `SampleFrames` chooses some."""
+    keeps_stills: bool = False
+    """Whether an image stays an image beside videos, and under `SampleFrames`."""
     stacks_images: bool = True
     """Whether the loader adds `images` and their sizes to its batches."""
     size_divisor: int = 0
@@ -160,6 +162,8 @@ class ModelTraits(Traits):
     """What the meaning of its trained weights depends on, by name. A checkpoint keeps that to compare."""
     check_passed_over: Callable[[Collection[str]], None] | None = None
     """Takes the names of a checkpoint's weights that do not fit, and raises if it cannot do without them."""
+    skippable_parameters: Callable[[], Collection[Any]] | None = None
+    """Gives those of the layers that ranks may run unequally often, which FSDP must not gather one by one."""
     export_pretrained: Callable[[Path, bool], str] | None = None
     """Takes a folder and whether to merge adapters, writes what `from_pretrained` loads, and says what."""
 

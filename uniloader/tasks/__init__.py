@@ -6,13 +6,16 @@ from uniloader.tasks.frame_sequence import FrameSequence
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.matching import Matching
 from uniloader.tasks.multiple_choice import MultipleChoice
+from uniloader.tasks.processed.chat import Chat
 from uniloader.tasks.referring_expression import ReferringExpression
 from uniloader.tasks.retrieval import Retrieval
 from uniloader.tasks.scene_graph import SceneGraph
 from uniloader.tasks.uni_perceiver import UniPerceiverLayout
+from uniloader.tasks.vqa import Vqa
 
 __all__ = [
     "Caption",
+    "Chat",
     "Classification",
     "FrameSequence",
     "MaskedLM",
@@ -22,4 +25,5 @@ __all__ = [
     "Retrieval",
     "SceneGraph",
     "UniPerceiverLayout",
+    "Vqa",
 ]

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from fractions import Fraction
 from typing import Literal
 
@@ -38,8 +39,10 @@ class SampleFrames(Deferred):
 
     Args:
         fps: Take them this many a second instead, from a random time on. Evaluation takes the middle.
-        stored_fps: The rate of clips that are lists of frames, which `fps` needs to know.
-        short: Repeat the frames of a clip that has too few, or pad it with black and add `frame_mask`.
+        stored_fps: The rate of clips that are lists of frames, which `fps` and a chat model need to know.
+        short: Repeat the frames of a clip that has too few, or pad it with black and add `frame_mask`, or
+            `keep` just those, for a chat model.
+        long: Of a clip that has more at `fps`, take a `window`, or `spread` them over all of it.
         test_clips: Evaluate this many clips of each video, or `all`: one from each possible start, or with
             `fps` as many as cover it. `images` is then (B, clips, T, 3, H, W), with a `frame_mask`.
     """
@@ -49,15 +52,18 @@ class SampleFrames(Deferred):
         num_frames: int = DEFAULT_FRAMES,
         fps: float | None = None,
         stored_fps: float | None = None,
-        short: Literal["repeat", "pad"] = "repeat",
+        short: Literal["repeat", "pad", "keep"] = "repeat",
         test_clips: int | Literal["all"] = 1,
+        long: Literal["window", "spread"] = "window",
     ) -> None:
         numbers = {"NUM_FRAMES": num_frames, "FPS": fps, "STORED_FPS": stored_fps, "TEST_CLIPS": test_clips}
         for name, value in numbers.items():
             if isinstance(value, int | float) and not 0 < value < math.inf:
                 raise ConfigError(f"{name} is {value}. Give a number above 0.")
+        if short == "keep" and test_clips != 1:
+            raise ConfigError("several TEST_CLIPS must be of one length. Set SHORT to pad or repeat.")
         self.num_frames, self.fps, self.stored_fps = num_frames, fps, stored_fps
-        self.short, self.test_clips = short, test_clips
+        self.short, self.long, self.test_clips = short, long, test_clips
         self._training = True
 
     def for_test(self) -> "SampleFrames":
@@ -69,12 +75,14 @@ class SampleFrames(Deferred):
     def draw(self, canvas: Canvas, sample: Sample, rng: Generator) -> Sample:
         if canvas.source is None:
             return sample
-        clip = _as_clip(canvas.source)
+        clip = replace(_as_clip(canvas.source), stored_fps=self.stored_fps)
         count = len(clip.span)
         places = np.array(
             self._by_rate(clip, self.fps, rng) if self.fps and count > 1 else self._by_stride(count, rng)
         )
-        canvas.source = clip.choose(places.ravel().tolist())
+        canvas.source = clip.choose(
+            (places[places != BLANK] if self.short == "keep" else places.ravel()).tolist()
+        )
         if self._takes_several_clips or self.short == "pad":
             sample.extra["frame_mask"] = (places if self._takes_several_clips else places[0]) != BLANK
         sample.extra["frames"] = canvas.source.chosen
@@ -88,7 +96,7 @@ class SampleFrames(Deferred):
         """For each clip to take, the positions of frames that are spread evenly over all `count`."""
         wanted, stride = self.num_frames, -(-count // self.num_frames)
         starts = self._starts(stride, stride, rng)
-        if count < wanted and self.short == "pad":
+        if count < wanted and self.short != "repeat":
             return [[*range(count), *[BLANK] * (wanted - count)] for _ in starts]
         if not self._training and self.test_clips == 1:
             return [spread(0, count - 1, wanted)]
@@ -96,18 +104,17 @@ class SampleFrames(Deferred):
 
     def _by_rate(self, clip: Clip, fps: float, rng: Generator) -> list[list[int]]:
         """For each clip to take, the positions of the frames on screen at evenly spaced times."""
-        times = clip.times
-        if times is None:
-            if self.stored_fps is None:
-                raise ConfigError("a list of frames has no times for FPS to go by. Set STORED_FPS as well.")
-            times = np.arange(len(clip.span)) / self.stored_fps
+        if (times := clip.times) is None:
+            raise ConfigError("a list of frames has no times for FPS to go by. Set STORED_FPS as well.")
         offsets, end = np.arange(self.num_frames) / fps, 2 * times[-1] - times[-2]
         choices = max(1, int(np.searchsorted(times, times[-1] - offsets[-1] + TIME_SLACK)))
         to_cover = math.ceil((end - times[0] - TIME_SLACK) * fps / self.num_frames)
+        if self.long == "spread" and to_cover > 1:
+            return self._by_stride(len(times), rng)
         starts = self._starts(choices, max(1, min(choices, to_cover)), rng)
         moments = times[starts, None] + offsets + TIME_SLACK
         places = np.searchsorted(times, moments) - 1
-        if self.short == "pad":
+        if self.short != "repeat":
             places[moments > end + TIME_SLACK / 2] = BLANK
         return places.tolist()
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from uniloader.structures.traits import ModelTraits
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 
@@ -82,8 +83,17 @@ def _shard(model: nn.Module, device: torch.device) -> nn.Module:
             )
     mesh = init_device_mesh(device.type, (comm.get_world_size(),))
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    for block in (*_of_another_dtype(model), *_repeated_blocks(model)):
-        if all(uses[id(parameter)] == 1 for parameter in block.parameters()):  # tied weights stay in the root
+    skippable = set(map(id, (ModelTraits.of(model).skippable_parameters or list)()))
+    apart = _of_another_dtype(model)
+    if any(id(parameter) in skippable for layer in apart for parameter in layer.parameters()):
+        raise ConfigError.at(
+            "SOLVER.PARALLELISM",
+            "fsdp cannot train the images' layers in half precision beside others in float32. Set "
+            "MODEL.DTYPE float32, or use ddp.",
+        )
+    for block in (*apart, *_repeated_blocks(model)):
+        # Tied weights stay in the root, as do layers that a rank may skip, leaving the others to wait for it.
+        if all(uses[id(p)] == 1 and id(p) not in skippable for p in block.parameters()):
             fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
     if device.type == "cpu":  # asked for an average, the gloo of torch 2.8 gives the sum

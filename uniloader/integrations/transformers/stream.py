@@ -26,7 +26,8 @@ def loss_count(inputs: Mapping[str, Any], batch: Batch) -> int:
     """Return what a model's loss is the mean over: the labels that count, or else the samples."""
     labels = inputs.get("labels")
     if isinstance(labels, torch.Tensor) and not labels.is_floating_point():
-        return int(labels.ne(IGNORE_LABEL).sum())
+        # Nothing predicts a conversation's first token.
+        return int((labels[:, 1:] if "whole_lengths" in batch else labels).ne(IGNORE_LABEL).sum())
     return len(batch["keys"])
 
 

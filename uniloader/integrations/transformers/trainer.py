@@ -25,8 +25,11 @@ from uniloader.integrations.transformers.stream import Stream, last_whole_checkp
 from uniloader.loader.build import build_train_parts, evaluation_loader
 from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.loader.run_setup import RunSetup
+from uniloader.modeling.huggingface.mixed_batches import with_all_parameters_used
+from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
-from uniloader.tasks.processed import ProcessedCaption, ProcessedClassification, ProcessedRetrieval
+from uniloader.tasks.processed import ProcessedClassification, ProcessedRetrieval
+from uniloader.tasks.processed.base import GeneratingTask
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.extras import import_extra
@@ -87,8 +90,9 @@ class StreamTrainer(Trainer):
         self._mean_loss = self.compute_loss
         self.__dict__["compute_loss"] = self._weighted_loss
         settings.report()
-        for stream in source.streams.values():
-            self._check_classes(stream.pipeline.collate.task.component)
+        self._tasks = {name: s.pipeline.collate.task.component for name, s in source.streams.items()}
+        for task in self._tasks.values():
+            self._check_classes(task)
 
     @property
     def task(self) -> str:
@@ -195,7 +199,15 @@ class StreamTrainer(Trainer):
         if not model.training:
             return self._mean_loss(model, inputs, *args, **kwargs)
         self.current_gradient_accumulation_steps = 1  # Trainer divides by this, but the share covers it
-        result = self._mean_loss(model, inputs, *args, **kwargs)
+        network = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        task = self._tasks[self.task]
+        is_chat = isinstance(task, GeneratingTask) and has_chat_template(task.processor)
+        with (
+            with_all_parameters_used(network)
+            if is_chat and hasattr(network, "get_decoder")
+            else nullcontext()
+        ):
+            result = self._mean_loss(model, inputs, *args, **kwargs)
         loss, *outputs = result if isinstance(result, tuple) else (result,)
         # The ranks' gradients are averaged, but should be added.
         loss = self._stream.share_of(loss) * self._loss_weights[self.task] * self.args.world_size
@@ -218,7 +230,9 @@ class StreamTrainer(Trainer):
     def _test_loader(self, task: str, split: str, args: Any) -> EvaluationLoader:
         with self._setup.active():
             setup = self._setup.task(task, split)
-            if isinstance(setup.task, ProcessedCaption | ProcessedRetrieval):  # their test forms give no loss
+            if isinstance(
+                setup.task, GeneratingTask | ProcessedRetrieval
+            ):  # their test forms may give no loss
                 setup.task = self._setup.task(task).task
             return evaluation_loader(setup, args.device)
 

@@ -19,6 +19,7 @@ from uniloader.io.video.decoding import Decoding
 from uniloader.io.video.files import VideoFile, is_read_by_ranges
 from uniloader.io.video.index import index_of
 from uniloader.structures import Record
+from uniloader.structures.record import ClipTimes
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.first_warning import warn_of_first
 
@@ -126,6 +127,8 @@ class Clip:
     frames: VideoFrames | ImageFrames
     span: range
     chosen: Sequence[int]
+    stored_fps: float | None = None
+    """The rate of frames that have no times of their own."""
     orientation, is_animated = 1, False
 
     @classmethod
@@ -140,8 +143,17 @@ class Clip:
     @property
     def times(self) -> NDArray[np.float64] | None:
         """The timestamps of the span's frames in seconds, if they are known."""
-        times = self.frames.times
-        return None if times is None else times[self.span.start : self.span.stop]
+        if (times := self.frames.times) is not None:
+            return times[self.span.start : self.span.stop]
+        return np.arange(len(self.span)) / self.stored_fps if self.stored_fps else None
+
+    def chosen_times(self) -> ClipTimes | None:
+        """The times of the chosen frames, counted from the span's first, if they are known."""
+        if (times := self.times) is None:
+            return None
+        times, chosen = times - times[0], np.asarray(self.chosen)
+        own = np.where(chosen == BLANK, np.nan, times[(chosen - self.span.start).clip(0)])
+        return ClipTimes(own, float(2 * times[-1] - times[-2:][0]))
 
     def choose(self, places: Sequence[int]) -> "Clip":
         """The clip of the frames at these places in the span, which may repeat, or be `BLANK`."""

@@ -90,15 +90,20 @@ class Plan(Stage):
             if media:
                 sample = _for_another_image(item.sample, source)
             media.append(Media(single, Canvas(source, self.exact, is_first=not media), sample))
-            is_still = item.as_lists and single.video is None  # beside videos, it stays an image
+            is_still = self._keeps_stills(item) and single.video is None
             media[-1].transform(self.transforms if is_still else self._chain, item.rng)
+            if isinstance(clip := media[-1].canvas.source, Clip):
+                media[-1].times = clip.chosen_times()
         if self._may_draw and self.chain_goes_on:
             item.global_rng_state = global_rng_state()
 
     def _makes_clips(self, item: Item) -> bool:
-        """Whether the item's image becomes a clip. In a list of images it never does."""
+        """Whether the item's image becomes a clip."""
         is_among_videos = isinstance(self.frames, DefaultFrames) and self.frames.video_frames > 0
-        return (self.samples_frames or is_among_videos) and not item.as_lists
+        return (self.samples_frames or is_among_videos) and not self._keeps_stills(item)
+
+    def _keeps_stills(self, item: Item) -> bool:
+        return item.as_lists or self.read.task.keeps_stills
 
     def to_read_ahead(self, records: Iterable[Record]) -> list[Any]:
         """The files that opening these records' media will read whole."""

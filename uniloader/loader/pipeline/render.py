@@ -40,6 +40,7 @@ class Render(Stage):
 def gather_media(item: Item) -> None:
     """Hand the rendered images and clips, and the notes on the clips, to the sample that the task encodes."""
     sample = item.sample
+    sample.clip_times = [media.times for media in item.media if getattr(media.sample.image, "ndim", 0) > 3]
     if item.as_lists:
         rendered = [media for media in item.media if media.sample.image is not None]
         clips = [media for media in rendered if media.sample.image.ndim > 3]

@@ -9,6 +9,7 @@ from numpy.random import Generator
 from uniloader.loader.workers.limits import shortage_behind
 from uniloader.loader.workers.request import Fault, WorkerError
 from uniloader.structures import Record, Sample, Transform
+from uniloader.structures.record import ClipTimes
 from uniloader.transforms.canvas import Canvas, run_chain
 from uniloader.utils import activity
 from uniloader.utils.credentials import redact
@@ -30,6 +31,7 @@ class Media:
     """As the transforms see it while they work on this canvas."""
     notes: dict[str, Any] = field(default_factory=dict)
     """Its own `CLIP_NOTES`, which are in the sample's `extra` only during its turn."""
+    times: ClipTimes | None = None
 
     def transform(self, transforms: Sequence[Transform], rng: Generator) -> None:
         """Run `transforms` on this image or clip."""

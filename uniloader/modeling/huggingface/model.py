@@ -14,10 +14,11 @@ from uniloader.config.components import hub_name_or_path, located
 from uniloader.config.conversion import convert
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.modeling.huggingface import loading, tuning
-from uniloader.modeling.huggingface.caption import CaptionObjective
 from uniloader.modeling.huggingface.classification import ClassificationObjective
+from uniloader.modeling.huggingface.generation import CaptionObjective, ChatObjective, VqaObjective
 from uniloader.modeling.huggingface.inventory import Inventory, lost_to_lora
 from uniloader.modeling.huggingface.masked_lm import MaskedLMObjective
+from uniloader.modeling.huggingface.mixed_batches import media_parameters
 from uniloader.modeling.huggingface.objective import Losses, Objective
 from uniloader.modeling.huggingface.retrieval import RetrievalObjective
 from uniloader.modeling.huggingface.zero_shot import ZeroShotObjective
@@ -32,9 +33,11 @@ logger = get_logger(__name__)
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "Caption": CaptionObjective,
+    "Chat": ChatObjective,
     "Classification": ClassificationObjective,
     "MaskedLM": MaskedLMObjective,
     "Retrieval": RetrievalObjective,
+    "Vqa": VqaObjective,
 }
 """By the `objective` of a task."""
 
@@ -43,7 +46,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 class HuggingFaceModel(nn.Module):
     """The model of transformers at `path`, a hub name or a folder. The tasks choose its `Auto` class.
 
-    It serves `Retrieval`, `Caption`, `MaskedLM` and `Classification`, and gives them its processor.
+    It serves `Chat`, `Caption`, `Vqa`, `Retrieval`, `MaskedLM` and `Classification`, with its own processor.
 
     Args:
         freeze: The modules that do not train and get no LoRA, by their whole names in transformers.
@@ -172,6 +175,11 @@ class HuggingFaceModel(nn.Module):
         first.task.processor.save(folder)
         is_shared = all(other.task.processor is first.task.processor for _, other in others)
         return f"{written}, and {'its processor' if is_shared else f'the processor of the task {task}'}"
+
+    def skippable_parameters(self) -> list[torch.Tensor]:
+        """Return those of the layers that a rank runs only if its batch has images or videos."""
+        mixes_media = any(objective.mixes_media for objective in self._objectives.values())
+        return media_parameters(self.model) if mixes_media else []
 
     def check_passed_over(self, names: Collection[str]) -> None:
         """Refuse a checkpoint of which only a part would load, as its `LORA` was another."""

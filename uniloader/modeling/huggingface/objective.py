@@ -19,6 +19,8 @@ class Objective:
     """The table of transformers that tells which models that class loads."""
     needs: str
     """The kind of model that serves it, for messages."""
+    mixes_media = False
+    """Whether one rank's batch may have images or videos where another's has none."""
 
     def __init__(self, task: Any) -> None:
         self.task = task

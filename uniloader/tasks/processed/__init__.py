@@ -8,17 +8,22 @@ from uniloader.tasks.classification import Classification
 from uniloader.tasks.masked_lm import MaskedLM
 from uniloader.tasks.processed.base import ProcessedTask
 from uniloader.tasks.processed.caption import ProcessedCaption
+from uniloader.tasks.processed.chat import Chat
 from uniloader.tasks.processed.classification import ProcessedClassification
 from uniloader.tasks.processed.masked_lm import ProcessedMaskedLM
 from uniloader.tasks.processed.retrieval import ProcessedRetrieval
+from uniloader.tasks.processed.vqa import ProcessedVqa
 from uniloader.tasks.retrieval import Retrieval
+from uniloader.tasks.vqa import Vqa
 from uniloader.utils.errors import ConfigError
 
 _FORMS: dict[type, type[ProcessedTask]] = {
     Caption: ProcessedCaption,
+    Chat: Chat,
     Classification: ProcessedClassification,
     MaskedLM: ProcessedMaskedLM,
     Retrieval: ProcessedRetrieval,
+    Vqa: ProcessedVqa,
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from uniloader.config import BuildContext, CfgNode, plain_arguments
 from uniloader.processing import HuggingFaceProcessor
+from uniloader.structures import Batch
 from uniloader.tasks.base import with_template
 from uniloader.text.encoding import Template
 from uniloader.utils.errors import ConfigError
@@ -40,6 +41,17 @@ class ProcessedTask:
     def read_options(cls, cfg: CfgNode) -> dict[str, Any]:
         """Return the constructor's arguments, but for the processor."""
         return with_template(plain_arguments(cls, cfg, skip=["processor"]), cfg)
+
+
+class GeneratingTask(ProcessedTask):
+    """A task for a model that writes text. An item's `inputs` have `labels`, unless it is to generate."""
+
+    generate: dict[str, Any]
+    keeps_stills = True
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        samples = [item["inputs"] for item in items]
+        return {"inputs": self.processor.join(samples, left="labels" not in samples[0])}
 
 
 def prompt_of(template: Template | None) -> str | None:

@@ -6,10 +6,10 @@ from typing import Any
 from numpy.random import Generator
 
 from uniloader.processing import HuggingFaceProcessor
-from uniloader.processing.prompts import Prompter, has_chat_template
+from uniloader.processing.prompts import has_chat_template, prompter_for
 from uniloader.structures import Batch, Sample
 from uniloader.tasks.caption import generation_options, references_of, with_references
-from uniloader.tasks.processed.base import ProcessedTask, checked_length, prompt_of
+from uniloader.tasks.processed.base import GeneratingTask, checked_length, prompt_of
 from uniloader.text.encoding import Template
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.logs import get_logger
@@ -19,7 +19,7 @@ logger = get_logger(__name__)
 _CHAT_PROMPT = "Describe the image in one sentence."
 
 
-class ProcessedCaption(ProcessedTask):
+class ProcessedCaption(GeneratingTask):
     """Gives the image, the prompt and the caption with its `labels` or, in evaluation, no caption."""
 
     objective = "Caption"
@@ -43,7 +43,7 @@ class ProcessedCaption(ProcessedTask):
             logger.warning("PAD_TO_MAX is unused: a processor's captions are padded to the batch's longest.")
         if prompt is None and (prompt := prompt_of(template)) is None:
             prompt = _CHAT_PROMPT if has_chat_template(processor) else ""
-        self._prompter = Prompter(processor, prompt)
+        self._prompter = prompter_for(processor, prompt)
 
     def options_for_texts(self, texts: list[str]) -> dict[str, Any]:
         """Return the options by which a predictor's question takes the place of the prompt."""
@@ -53,10 +53,9 @@ class ProcessedCaption(ProcessedTask):
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         if self.stage == "train":
-            return {"inputs": self._prompter.to_train(sample.image, sample.text or "", self.max_length)}
-        return {"inputs": self._prompter.to_generate(sample.image), **references_of(sample)}
+            return {"inputs": self._prompter.to_train(sample, sample.text or "", self.max_length)}
+        return {"inputs": self._prompter.to_generate(sample), **references_of(sample)}
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
-        is_training = self.stage == "train"
-        batch = {"inputs": self.processor.join([item["inputs"] for item in items], left=not is_training)}
-        return batch if is_training else with_references(batch, items)
+        batch = super().collate(items)
+        return batch if self.stage == "train" else with_references(batch, items)

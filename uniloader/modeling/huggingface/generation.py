@@ -1,17 +1,18 @@
-"""Captioning with an image-to-text model, be it a decoder or an encoder-decoder."""
+"""Captions, answers and conversations, with a model that writes text."""
 
 import copy
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
+from uniloader.modeling.huggingface.mixed_batches import with_all_parameters_used
 from uniloader.modeling.huggingface.objective import Losses, Objective
+from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import ConfigError, nearest
-
-_DEFAULT_NEW_TOKENS = 64
 
 
 class CaptionObjective(Objective):
@@ -22,6 +23,12 @@ class CaptionObjective(Objective):
 
     auto_class, auto_mapping = "AutoModelForImageTextToText", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING"
     needs = "an image-to-text model, such as SmolVLM or BLIP"
+    result, new_tokens = "captions", 64
+    """What `predict` calls the texts, and how long they may be unless the model or the task says."""
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self.mixes_media = has_chat_template(task.processor)
 
     def prepare(self, network: Any, new_weights: set[str]) -> list[str]:
         from transformers import GenerationConfig, GenerationMixin
@@ -29,7 +36,7 @@ class CaptionObjective(Objective):
         self._settings = settings = {"do_sample": False, **self.task.generate}
         published = network.generation_config
         if "max_length" not in settings:  # the model's own would count the image's tokens
-            settings.setdefault("max_new_tokens", published.max_new_tokens or _DEFAULT_NEW_TOKENS)
+            settings.setdefault("max_new_tokens", published.max_new_tokens or self.new_tokens)
         known = {*vars(GenerationConfig()), *vars(published)}
         for name in settings.keys() - known - inspect.signature(GenerationMixin.generate).parameters.keys():
             hint = f"Did you mean {near.upper()}?" if (near := nearest(name, known)) else "Remove it."
@@ -39,17 +46,14 @@ class CaptionObjective(Objective):
         except (TypeError, ValueError) as error:
             raise ConfigError(f"transformers refuses GENERATE ({error}).") from error
         if (settings.get("num_return_sequences") or 1) > 1:
-            raise ConfigError("an image gets one caption. Remove NUM_RETURN_SEQUENCES from GENERATE.")
+            raise ConfigError("a sample gets one text. Remove NUM_RETURN_SEQUENCES from GENERATE.")
         return []
 
     def losses(self, network: Any, batch: Batch) -> Losses:
-        # With the labels, from which an encoder-decoder makes its decoder's input.
-        labels, logits = batch["inputs"]["labels"], network(**batch["inputs"]).logits
-        if not network.config.is_encoder_decoder:  # GIT's logits start with those of the image
-            labels, logits = labels[:, 1:], logits[:, -labels.shape[1] : -1]
-        scored = labels != IGNORE_LABEL
-        loss = functional.cross_entropy(logits[scored].float(), labels[scored], reduction="sum")
-        return {"loss_caption": (loss, scored.sum())}
+        with with_all_parameters_used(network) if self.mixes_media else nullcontext():
+            _, logits, labels = _scored(network, batch["inputs"])
+        loss = functional.cross_entropy(logits, labels, reduction="sum")
+        return {f"loss_{self.task.objective.lower()}": (loss, len(labels))}
 
     def predict(self, network: Any, batch: Batch) -> dict[str, Any]:
         from transformers import LogitsProcessorList
@@ -64,7 +68,7 @@ class CaptionObjective(Objective):
         # A sharded model is gathered to be evaluated, so no rank need wait for another's tokens.
         ids = network.generate(**{**arguments, "return_dict_in_generate": False, "synced_gpus": False})
         texts = tokenizer.batch_decode(ids[:, start.position :], skip_special_tokens=True)
-        return {"captions": [text.strip() for text in texts]}
+        return {self.result: [text.strip() for text in texts]}
 
     def before_export(self, network: Any) -> None:
         config = network.generation_config
@@ -72,6 +76,50 @@ class CaptionObjective(Objective):
             config.temperature = config.top_k = config.top_p = config.min_p = config.typical_p = None
         config.update(**self._settings)
         config._from_model_config = False  # or `from_pretrained` may rebuild it from the model's config
+
+
+class VqaObjective(CaptionObjective):
+    """The same for answers to questions."""
+
+    result = "answers"
+
+
+class ChatObjective(CaptionObjective):
+    """The same for conversations, also with a language model. Given labels, `predict` scores each."""
+
+    result, new_tokens = "answers", 256
+    needs = "a chat model, such as SmolVLM or SmolLM2"
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self.mixes_media = task.processor.takes_images
+        if not task.processor.takes_images:
+            self.auto_class, self.auto_mapping = "AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"
+
+    def is_served_by(self, network: Any) -> bool:
+        return not network.config.is_encoder_decoder
+
+    def predict(self, network: Any, batch: Batch) -> dict[str, Any]:
+        if "labels" not in batch["inputs"]:
+            return super().predict(network, batch)
+        scored, logits, labels = _scored(network, batch["inputs"])
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        return {
+            "predictions": batch["inputs"]["input_ids"].masked_scatter(scored, logits.argmax(-1)),
+            "losses": losses.new_zeros(scored.shape).masked_scatter(scored, losses),
+        }
+
+
+def _scored(network: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """Which labels are predicted, and the logits and the labels of just those."""
+    # With the labels, from which an encoder-decoder makes its decoder's input.
+    labels, logits = inputs["labels"], network(**inputs).logits
+    scored = labels != IGNORE_LABEL
+    if network.config.is_encoder_decoder:
+        return scored, logits[scored].float(), labels[scored]
+    scored[:, 0] = False
+    # GIT's logits start with those of the image.
+    return scored, logits[:, -labels.shape[1] : -1][scored[:, 1:]].float(), labels[scored]
 
 
 class _FirstNewToken:

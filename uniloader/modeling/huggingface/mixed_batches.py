@@ -1,0 +1,31 @@
+"""Keeping ranks in step when only some of them have images."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+
+def media_parameters(network: Any) -> list[Tensor]:
+    """Return the parameters outside the language model, which a batch of text alone does not use."""
+    of_text = (network.get_decoder(), network.get_input_embeddings(), network.get_output_embeddings())
+    always = {id(parameter) for part in of_text if part is not None for parameter in part.parameters()}
+    return [parameter for parameter in network.parameters() if id(parameter) not in always]
+
+
+@contextmanager
+def with_all_parameters_used(network: Any) -> Iterator[None]:
+    """Give the `media_parameters` a gradient in the block's forward passes, if only one of zeros.
+
+    A zero that depends on them joins the words' embeddings. So on every rank the backward pass goes through
+    the same layers and ends at the same parameters, even where only the images' side trains.
+    """
+
+    def add_zero(module: Any, arguments: Any, embeddings: Tensor) -> Tensor:
+        # Only now, when FSDP has gathered them.
+        zeros = [p.flatten()[:0].sum() for p in media_parameters(network) if p.requires_grad]
+        return embeddings + sum(zeros).to(embeddings) if zeros else embeddings  # type: ignore[union-attr]
+
+    with network.get_input_embeddings().register_forward_hook(add_zero):
+        yield

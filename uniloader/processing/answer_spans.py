@@ -1,0 +1,233 @@
+"""Finding the assistant's turns in the text that a chat template has written.
+
+A turn is found by rendering the whole conversation again with other words in that turn. So it does not matter
+how the template rewrites a turn once others follow it, nor what the conversation's own texts spell.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate, Tools, stand_in, turn
+from uniloader.structures.messages import Message
+from uniloader.utils.errors import ConfigError, DataError
+
+Render = Callable[[Sequence[Message]], str]
+
+# Long, and of several lines, so that a template that shortens old answers shows it.
+_PROBES = [f"{stand_in(n)}.\n\n{'Some words. ' * 200}{stand_in(n)}" for n in range(4)]
+
+
+class Span(NamedTuple):
+    """A range of characters."""
+
+    start: int
+    stop: int
+
+
+class Layout(NamedTuple):
+    """A conversation's text and, by their numbers, the spans of some of its turns."""
+
+    text: str
+    spans: dict[int, Span]
+
+
+class AnswerFinder:
+    """Lays conversations out. An answer's span runs from the end of its header to that of its end token.
+
+    Args:
+        tokenizer: As transformers has it.
+        end: The end token to add, if the template writes none.
+
+    Attributes:
+        keeps_history: Whether the template writes earlier answers too. If not, only the last is found.
+
+    Raises:
+        ConfigError: The template does not write even a last answer as it is.
+    """
+
+    def __init__(self, template: ChatTemplate, tokenizer: Any, end: str) -> None:
+        self._template, self._eos = template, tokenizer.eos_token
+        added = [t for t in tokenizer.added_tokens_decoder.values() if t.content.strip()]
+        added = [t for t in added if t.content != tokenizer.unk_token or t.content == self._eos]
+        self._special = {token.content for token in added if token.special}
+        longest_first = sorted((token.content for token in added), key=len, reverse=True)
+        self._added = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        turns = [turn(role, text) for role, text in zip(["user", "assistant"] * 2, _PROBES, strict=True)]
+        try:
+            several = _between(template(turns), _PROBES)
+        except DataError:  # it takes a single exchange
+            several = None
+        if not (glue := several or _between(template(turns[:2]), _PROBES[:2])):
+            raise ConfigError(
+                f"{template.name} cannot be followed, as it does not write a question and then its answer, "
+                f"once each and unchanged. {OTHER_TEMPLATE}"
+            )
+        self.keeps_history = several is not None
+        self._headers = self._learn_headers(turns[0], glue[1])
+        self._closings = self._learn_closings(glue[2] if several else "", glue[-1])
+        self._ends = [self._added.findall(closing)[-1] for closing in self._closings]
+        if not (end or self._ends):
+            raise ConfigError(
+                f"{template.name} writes no end token after an answer, and the tokenizer has none, so the "
+                "model could not learn to stop. Set PROCESSOR.OPTIONS: {eos_token: one of its tokens}."
+            )
+        self._end = next(iter(self._ends), end)
+
+    def __call__(
+        self, messages: Sequence[Message], tools: Tools, prompt: bool = False, others: Sequence[int] = ()
+    ) -> Layout:
+        """Return the template's text, with an end token after each answer, and the answers' spans.
+
+        Args:
+            prompt: End with the header that asks for an answer.
+            others: Turns that are not the assistant's, whose content is to be found too.
+
+        Raises:
+            DataError: The template refuses this conversation, or does not write one of its turns.
+        """
+
+        def render(turns: Sequence[Message]) -> str:
+            return self._template(turns, tools, prompt)
+
+        text, first = render(messages), 0 if self.keeps_history else len(messages) - 1
+        numbers = [n for n, m in enumerate(messages) if n in others or (n >= first and is_answer(m))]
+        known = _verbatim(render, messages, numbers, text)
+        written, spans, done = "", {}, 0
+        for number in numbers:
+            if messages[number].get("tool_calls"):
+                start, stop, is_ended = self._calls(render, messages, number, text, tools, done)
+            else:
+                start, stop = known.get(number) or self._content(render, messages, number, text)
+                if not (is_ended := number in others):
+                    closing = next((own for own in self._closings if text.startswith(own, stop)), "")
+                    start, stop = self._after_header(text, done, start, start), stop + len(closing)
+                    is_ended = bool(closing)
+            if start < done:
+                raise self._lost(number)
+            start += len(written) - done
+            written, done = written + text[done:stop] + ("" if is_ended else self._end), stop
+            spans[number] = Span(start, len(written))
+        return Layout(written + text[done:], spans)
+
+    def _learn_headers(self, question: Message, glue: str) -> set[str]:
+        """The texts after which the model takes over, given the `glue` between a question and its answer."""
+        footer, asking = (
+            self._template([question], prompt=p).partition(_PROBES[0])[2] for p in (False, True)
+        )
+        headers = {asking} if asking != footer else set()
+        if not (headers and glue.startswith(asking)):  # no prompt, or one that old answers do not have
+            headers.add(glue.rstrip(" "))
+        # After the turn of another role, the user's footer is missing.
+        return (headers | {header[_shared(header, footer) :] for header in headers}) - {""}
+
+    def _learn_closings(self, middle: str, last: str) -> list[str]:
+        """What follows an earlier answer and a last one, each up to its end token, if it has one."""
+        is_shared = self._eos and self._eos in last and (self._eos in middle or not middle)
+        inner, final = (self._end_in(text, [self._eos] if is_shared else []) for text in (middle, last))
+        # A token that is neither the last answer's end nor followed by another begins the user's header.
+        if inner and inner[0] not in (self._eos, final and final[0]):
+            inner = inner if self._added.match(middle[inner.end() :].lstrip()) else None
+        return [match.string[: match.end()] for match in (inner, final) if match]
+
+    def _end_in(self, text: str, preferred: Sequence[str]) -> re.Match[str] | None:
+        found = self._added.finditer(text)
+        return min(found, key=lambda m: (m[0] not in preferred, m[0] not in self._special), default=None)
+
+    def _after_header(self, text: str, floor: int, content: int, default: int) -> int:
+        found = ((text.rfind(header, floor, content), header) for header in self._headers)
+        return max((at + len(header) for at, header in found if at >= 0), default=default)
+
+    def _content(self, render: Render, messages: Sequence[Message], number: int, text: str) -> Span:
+        """Where the template has put what the turn says, in whatever form."""
+        before, found, after = render(_with(messages, {number: _blanked(messages[number], 0)})).partition(
+            stand_in(0)
+        )
+        span = Span(_shared(text, before), len(text) - len(after))
+        if not (found and text.endswith(after) and span.start <= span.stop):
+            raise self._lost(number)
+        return span
+
+    def _calls(
+        self, render: Render, messages: Sequence[Message], number: int, text: str, tools: Tools, floor: int
+    ) -> tuple[int, int, bool]:
+        """The span of a turn that calls tools, and whether it has an end token.
+
+        The calls must stay, as later turns depend on them. So one change shows where the turn begins, another
+        where its last arguments do, and the conversation up to this turn what follows those.
+        """
+        own, calls = messages[number], list(messages[number]["tool_calls"])
+        renamed = {**_blanked(own, 0), "tool_calls": [_call_with(calls[0], name=stand_in(1)), *calls[1:]]}
+        last_changed = [*calls[:-1], _call_with(calls[-1], arguments={stand_in(0): 0})]
+        changed = _with(messages, {number: {**own, "tool_calls": last_changed}})
+        if (arguments := _shared(text, render(changed))) == len(text):
+            raise DataError(f"it has tool calls, which {self._template.name} leaves out. {OTHER_TEMPLATE}")
+        as_last = self._template(messages[: number + 1], tools)
+        rest = as_last[_shared(as_last, self._template(changed[: number + 1], tools)) :]
+        tokens = [match for match in self._added.finditer(rest) if match[0] in {*self._special, *self._ends}]
+        # Some have an end token of their own for a call.
+        end = next((match for match in tokens if match[0] in self._ends), tokens[-1] if tokens else None)
+        is_ended = bool(end and self._ends)
+        closing = rest[: end.end()] if end and is_ended else rest.rstrip()
+        content = _shared(text, render(_with(messages, {number: renamed})))
+        asked = self._template(messages[:number], tools, prompt=True) if number else ""
+        start = min(content, len(asked)) if asked and text.startswith(asked) else content
+        stop = arguments + _shared(text[arguments:], closing)
+        return self._after_header(text, floor, content, start), stop, is_ended
+
+    def _lost(self, number: int) -> DataError:
+        return DataError(f"its turn {number + 1} cannot be found in what {self._template.name} writes.")
+
+
+def is_answer(message: Mapping[str, Any]) -> bool:
+    """Whether it is a turn of the assistant."""
+    return message["role"] == "assistant"
+
+
+def _verbatim(render: Render, messages: Sequence[Message], numbers: list[int], text: str) -> dict[int, Span]:
+    """The spans of all these turns' texts from a single rendering, if they are written just as they are."""
+    contents = [messages[number]["content"] for number in numbers]
+    if not numbers or any(messages[n].get("tool_calls") for n in numbers):
+        return {}
+    skeleton = render(_with(messages, {number: _blanked(messages[number], number) for number in numbers}))
+    if not (glue := _between(skeleton, [stand_in(number) for number in numbers])):
+        return {}
+    filled, spans = glue[0], {}
+    for number, content, after in zip(numbers, contents, glue[1:], strict=True):
+        own = "".join(part.get("text", "") for part in content)
+        spans[number] = Span(len(filled), len(filled) + len(own))
+        filled += own + after
+    return spans if filled == text else {}
+
+
+def _between(text: str, words: Sequence[str]) -> list[str] | None:
+    """What lies before, between and after the `words`; None unless each comes once, and in order."""
+    pieces, rest = [], text
+    for word in words:
+        before, found, rest = rest.partition(word)
+        if not found or word in before or word in rest:
+            return None
+        pieces.append(before)
+    return [*pieces, rest]
+
+
+def _with(messages: Sequence[Message], changes: Mapping[int, Message]) -> list[Message]:
+    return [changes.get(number, message) for number, message in enumerate(messages)]
+
+
+def _blanked(message: Message, number: int) -> Message:
+    """The turn with a stand-in for all that it says, its reasoning included."""
+    kept = {key: message[key] for key in ("name", "tool_call_id") if key in message}
+    return turn(message["role"], stand_in(number), **kept)
+
+
+def _call_with(call: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
+    function = call.get("function", call)
+    if "arguments" in changes and isinstance(function.get("arguments"), str):
+        changes["arguments"] = stand_in(0)
+    return {**call, "function": {**function, **changes}} if "function" in call else {**call, **changes}
+
+
+def _shared(first: str, second: str) -> int:
+    return len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)

@@ -1,0 +1,196 @@
+"""From a conversation to a chat model's inputs and labels."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import torch
+
+from uniloader.processing.answer_spans import AnswerFinder, is_answer
+from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate
+from uniloader.processing.conversation import Conversation
+from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, with_tokens
+from uniloader.processing.literal_text import LiteralText
+from uniloader.processing.token_places import TokenPlaces
+from uniloader.structures import IGNORE_LABEL
+from uniloader.structures.messages import Message
+from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.first_warning import warn_of_first
+
+LossOn = Literal["assistant", "last", "all"]
+
+
+class NothingToLearnError(DataError):
+    """A conversation has no token to train on."""
+
+
+class Encoded(NamedTuple):
+    """A conversation's `inputs`, with `labels`, and the number of tokens that it has without `MAX_LENGTH`."""
+
+    inputs: Inputs
+    whole_length: int
+
+
+class _Labelled(NamedTuple):
+    inputs: Inputs
+    ends: dict[int, int]
+    """By the number of each answer, the tokens up to its end."""
+    least: int
+    """The tokens up to the end of the last image or video."""
+
+
+class ChatEncoder:
+    """Gives what the processor's `apply_chat_template` gives for a conversation, and the labels.
+
+    But an answer always has an end token, and a text that spells a special token stays text.
+
+    Args:
+        loss_on: Train on the assistant's turns, on the last of them, or on all that is no image or video.
+        max_length: The most tokens to give.
+        keep_tokens: Special tokens that texts may spell on purpose.
+
+    Raises:
+        ConfigError: There is no template, or it cannot be followed.
+    """
+
+    def __init__(
+        self,
+        processor: HuggingFaceProcessor,
+        loss_on: LossOn = "assistant",
+        max_length: int | None = None,
+        keep_tokens: Collection[str] = (),
+    ) -> None:
+        self.processor, self._loss_on, self._max_length = processor, loss_on, max_length
+        self._tokenizer = tokenizer = processor.own_tokenizer
+        if not tokenizer.is_fast:
+            raise ConfigError(f"{processor.path} has no tokenizer.json, which finding answers needs. Add it.")
+        self._template, self._literal = ChatTemplate(processor), LiteralText(processor, keep_tokens)
+        end = tokenizer.eos_token or "".join(tokenizer.convert_ids_to_tokens(processor.tokenizer.suffix_ids))
+        self._finder = AnswerFinder(self._template, tokenizer, end)
+        if loss_on != "last" and not self._finder.keeps_history:
+            raise ConfigError(
+                f"{self._template.name} cannot be followed, as it does not write all turns once each, in "
+                f"order, with their answers whole. {OTHER_TEMPLATE} Or set LOSS_ON: last."
+            )
+        self._markers = tokenizer.convert_tokens_to_ids(list(self._template.markers.values()))
+        self._added = set(tokenizer.added_tokens_decoder)
+
+    def to_generate(self, conversation: Conversation) -> Inputs:
+        """Return the arguments with which `generate` writes the next turn."""
+        conversation = self._prepared(conversation)
+        text = self._finder(conversation.messages, conversation.tools, prompt=True).text
+        inputs = self.processor.unended(self._processed(conversation, text), text)
+        inputs.pop("labels", None)
+        return self._literal.unwedged(inputs, text)
+
+    def to_train(self, conversation: Conversation) -> Encoded:
+        """Return the arguments of `forward`.
+
+        A conversation that is too long ends with the last trained answer that fits. If none does, the first
+        is cut short, and gets no end token.
+
+        Raises:
+            NothingToLearnError: No token would be trained.
+        """
+        conversation = self._prepared(conversation)
+        trained = self._trained_answers(conversation.messages)
+        if not trained and self._loss_on != "all":
+            raise NothingToLearnError("it has no answer to train on. Add one, or remove the record.")
+        whole = self._labelled(conversation, trained)
+        length, limit = whole.inputs["input_ids"].shape[1], self._max_length
+        inputs = whole.inputs
+        if limit is not None and length > limit:
+            inputs = self._cut(conversation, whole, trained, limit)
+        if not (inputs["labels"][0, 1:] != IGNORE_LABEL).any():
+            reason = (
+                f"in its first {limit} of {length} tokens. Raise MAX_LENGTH" if limit else "at all. Add some"
+            )
+            raise NothingToLearnError(f"it has no text to train on {reason}, or remove the record.")
+        return Encoded(inputs, length)
+
+    def _cut(self, conversation: Conversation, whole: _Labelled, trained: list[int], limit: int) -> Inputs:
+        shorter = whole
+        fitting = [number for number in trained[1:] if whole.ends[number] <= limit]
+        # Anew each time, as a template may write a turn otherwise once it is the last.
+        for number in reversed(trained[:1] + fitting):
+            if number + 1 < len(conversation.messages):
+                shorter = self._labelled(conversation.first(number + 1), trained)
+            if shorter.ends[number] <= limit:
+                break
+        if shorter.least > limit:
+            raise NothingToLearnError(
+                f"its images or videos reach to token {shorter.least}, and MAX_LENGTH is {limit}. Raise "
+                "that, or let the processor take fewer pixels."
+            )
+        return with_tokens(shorter.inputs, slice(limit))
+
+    def _prepared(self, conversation: Conversation) -> Conversation:
+        processor, template = self.processor, self._template
+        if conversation.videos and not (processor.takes_videos and template.writes("video")):
+            warn_of_first(f"frames {processor.path}", f"{processor.path} gets a video's frames as images.")
+            conversation = conversation.with_frames_as_images()
+        if conversation.images and not processor.takes_images:
+            raise DataError(f"it has images, which {processor.path} does not take. Remove the record.")
+        if (
+            conversation.images
+            and hasattr(processor.processor, "image_token")
+            and not template.writes("image")
+        ):
+            raise ConfigError(f"it has images, which {template.name} leaves out. {OTHER_TEMPLATE}")
+        template.warn_of_omissions(conversation.messages, conversation.tools)
+        messages, tools = self._literal.wedged([conversation.messages, conversation.tools])
+        return replace(conversation, messages=messages, tools=tools)
+
+    def _trained_answers(self, messages: Sequence[Message]) -> list[int]:
+        answers = [number for number, message in enumerate(messages) if is_answer(message)]
+        return [n for n in (answers[-1:] if self._loss_on == "last" else answers) if _has_loss(messages[n])]
+
+    def _processed(self, conversation: Conversation, text: str) -> Inputs:
+        for kind, media in (("image", conversation.images), ("video", conversation.videos)):
+            marker = self._template.markers.get(kind)
+            if marker and text.count(marker) != len(media):
+                raise DataError(
+                    f"{self._template.name} writes {text.count(marker)} of its {len(media)} {kind}s. "
+                    "Move them into the user's turns."
+                )
+        start = self._tokenizer.bos_token
+        # As transformers' apply_chat_template does.
+        is_framed = self.processor.processor is self._tokenizer or (start and text.startswith(start))
+        options = {"add_special_tokens": False} if is_framed else {}
+        return self.processor(list(conversation.images) or None, text, conversation.videos, **options)
+
+    def _labelled(self, conversation: Conversation, trained: Collection[int]) -> _Labelled:
+        messages, is_all = conversation.messages, self._loss_on == "all"
+        left_out = [n for n, message in enumerate(messages) if is_all and not _has_loss(message)]
+        others = [number for number in left_out if not is_answer(messages[number])]
+        if not self._finder.keeps_history and not is_answer(messages[-1]):
+            return self._labelled(conversation.first(len(messages) - 1), trained)
+        layout = self._finder(messages, conversation.tools, others=others)
+        inputs = self._processed(conversation, layout.text)
+        ids = inputs["input_ids"][0]
+        places = TokenPlaces(layout, self._tokenizer, ids.tolist(), self._markers)
+        is_media = torch.isin(
+            ids, torch.tensor([*self._markers, *places.grown & self._added], dtype=ids.dtype)
+        )
+        is_media &= bool(conversation.images or conversation.videos)
+        is_trained, turns = torch.full_like(is_media, is_all), torch.full_like(ids, -1)
+        for number in layout.spans.keys() & {*trained, *left_out}:
+            for run in places.of(number):
+                is_trained[run], turns[run] = number in trained, number
+        is_trained &= ~is_media | (turns >= 0)
+        inputs["labels"] = torch.where(is_trained, ids, IGNORE_LABEL)[None]
+        noted = {"turns": turns[None], "media": is_media[None]}
+        inputs = self._literal.unwedged(inputs | noted, layout.text)
+        turns, is_media = (inputs.pop(name)[0] for name in noted)
+        ends = {number: place + 1 for place, number in enumerate(turns.tolist())}
+        # One more, for a token with which the template closes an image.
+        return _Labelled(inputs, ends, int(is_media.nonzero()[-1]) + 2 if is_media.any() else 0)
+
+
+def _has_loss(message: Message) -> bool:
+    weight, loss = message.get("weight"), message.get("loss")
+    if weight not in (None, 0, 1):
+        warn_of_first(
+            "turn weight", f"A turn has the weight {weight!r}, which counts as 1: only 0 is heeded."
+        )
+    return weight != 0 and loss != 0

@@ -1,0 +1,67 @@
+"""From the characters of a conversation's text to the tokens of its inputs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from uniloader.processing.answer_spans import Layout, Span
+from uniloader.utils.errors import DataError
+
+_CONTEXTS = (0, 1, 2, 4, 8, 16)  # tokens before a run, for one that also occurs in an image's expansion
+
+
+class TokenPlaces:
+    """Finds the tokens of a text's spans among those that a processor has made of it.
+
+    Processors expand the markers of images, each in its own way, and do not say where. But the n-th time
+    that some tokens occur in the text is also the n-th in the result.
+
+    Attributes:
+        grown: The tokens that the processor has added to.
+    """
+
+    def __init__(self, layout: Layout, tokenizer: Any, expanded: list[int], markers: list[int]) -> None:
+        own = tokenizer(layout.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        self._spans, self._markers = layout.spans, markers
+        self._offsets = np.array(own["offset_mapping"]).reshape(-1, 2)
+        self._ids = own["input_ids"]
+        # As strings, which Python searches quickly.
+        self._plain, self._expanded = ("".join(map(chr, ids)) for ids in (self._ids, expanded))
+        self.grown = set(Counter(expanded) - Counter(self._ids))
+
+    def of(self, number: int) -> Iterator[slice]:
+        """Yield the runs of tokens that the turn `number` has, around any images in it."""
+        for first, stop in self._runs(self._spans[number]):
+            for context in _CONTEXTS:
+                start = max(0, first - context)
+                before, after = (
+                    _starts(self._plain[start:stop], ids) for ids in (self._plain, self._expanded)
+                )
+                if len(before) == len(after):
+                    shift = after[before.index(start)] - start
+                    yield slice(first + shift, stop + shift)
+                    break
+            else:
+                raise DataError(f"the processor changes the tokens of its turn {number + 1}.")
+
+    def _runs(self, span: Span) -> Iterator[tuple[int, int]]:
+        inside = np.flatnonzero(
+            (self._offsets[:, 1] > span.start) & (self._offsets[:, 0] < span.stop)
+        ).tolist()
+        first = inside[0] if inside else 0
+        for stop in [
+            *(place for place in inside if self._ids[place] in self._markers),
+            *(n + 1 for n in inside[-1:]),
+        ]:
+            if first < stop:
+                yield first, stop
+            first = stop + 1
+
+
+def _starts(piece: str, whole: str) -> list[int]:
+    starts, at = [], -1
+    while (at := whole.find(piece, at + 1)) >= 0:
+        starts.append(at)
+    return starts

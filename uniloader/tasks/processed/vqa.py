@@ -1,0 +1,58 @@
+"""`Vqa` for an image-to-text model and its processor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.random import Generator
+
+from uniloader.processing import HuggingFaceProcessor
+from uniloader.processing.prompts import QUESTION, has_chat_template, prompter_for
+from uniloader.structures import Batch, Sample
+from uniloader.tasks.answers import answers_of, references_of, with_references
+from uniloader.tasks.caption import generation_options
+from uniloader.tasks.processed.base import GeneratingTask
+from uniloader.utils.errors import ConfigError, DataError
+
+_CHAT_PROMPT = f"{QUESTION}\nAnswer in one word or phrase."
+
+
+class ProcessedVqa(GeneratingTask):
+    """Gives the images, the question and one of its answers, drawn anew each time, or in evaluation none."""
+
+    objective = "Vqa"
+    default_evaluator = "VqaEvaluator"
+
+    def __init__(
+        self,
+        processor: HuggingFaceProcessor,
+        prompt: str | None = None,
+        max_length: int | None = None,
+        generate: Mapping[str, Any] | None = None,
+        stage: str = "train",
+    ) -> None:
+        processor.require(self.objective, images=True, text=True)
+        is_chat = has_chat_template(processor)
+        prompt = (_CHAT_PROMPT if is_chat else QUESTION) if prompt is None else prompt
+        if QUESTION not in prompt:
+            raise ConfigError(f"PROMPT has no {QUESTION}, so the model would not see it. Add that.")
+        if max_length is not None and max_length < 1:
+            raise ConfigError(f"MAX_LENGTH is {max_length}. Give 1 or more, or leave it to the model.")
+        self.processor, self.max_length, self.stage = processor, max_length, stage
+        self.generate, self._prompter = generation_options(generate), prompter_for(processor, prompt)
+        self.single_image = not is_chat
+        self.requires = ("question",) if is_chat else ("image", "question")
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        if sample.image is None:
+            raise DataError("it has no image. Complete the record, or set its dataset's IMAGE_ROOT.")
+        question = sample.record.question
+        if self.stage != "train":
+            return {"inputs": self._prompter.to_generate(sample, question), **references_of(sample)}
+        if not (answers := answers_of(sample.record)):
+            raise DataError("it has no answer. Give its dataset the ANNOTATIONS, or remove the record.")
+        answer = answers[rng.integers(len(answers))]
+        return {"inputs": self._prompter.to_train(sample, answer, self.max_length, question)}
+
+    def collate(self, items: list[dict[str, Any]]) -> Batch:
+        batch = super().collate(items)
+        return batch if self.stage == "train" else with_references(batch, items)
