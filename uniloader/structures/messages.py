@@ -57,6 +57,13 @@ def count_parts(messages: Iterable[Message], kind: str) -> int:
     return sum(part["type"] == kind for message in messages for part in message["content"])
 
 
+def said_in(messages: Sequence[Mapping[str, Any]] | None) -> list[str]:
+    """Return the texts of a record's `messages`, or none if they cannot be read."""
+    if messages is None or isinstance(messages, UnreadableMessages):
+        return []
+    return [part["text"] for m in with_parts(messages) for part in m["content"] if part["type"] == "text"]
+
+
 def with_media_placed(messages: Sequence[Message], images: int, videos: int) -> list[Message]:
     """Return the `messages` with a part for each of so many images and videos, in place of their markers.
 

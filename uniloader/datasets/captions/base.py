@@ -1,5 +1,6 @@
 """What the caption formats share: one annotation file that names images or videos, and their texts."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from uniloader.config import DataPath, configurable
 from uniloader.datasets.base import IndexedDataset, media_field, media_path, media_root, spread_indices
-from uniloader.datasets.fields.values import MEDIA, pack, unpack
+from uniloader.datasets.fields import MEDIA, pack, unpack, with_conversation
 from uniloader.io import storage
 from uniloader.io.index import Index, Rows, open_index
 from uniloader.structures import Record
@@ -88,7 +89,7 @@ class CaptionDataset(IndexedDataset):
         fields["key"] = self.index.public_name(fields["key"])
         if row["name"] is not None and fields.keys().isdisjoint(MEDIA):
             fields |= media_field(self._located(row["name"]))
-        return Record(**fields)
+        return Record(**with_conversation(fields, functools.partial(media_path, self.image_root)))
 
     def _located(self, name: str) -> str | None:
         location = media_path(self.image_root, name)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from uniloader.config import DATASETS, DataPath, configurable
 from uniloader.datasets.base import IndexedDataset, media_field, media_path
 from uniloader.datasets.captions.base import refuse_empty
-from uniloader.datasets.fields import MEDIA, FieldMap, are_cut_already, unpack
+from uniloader.datasets.fields import MEDIA, FieldMap, are_cut_already, unpack, with_conversation
 from uniloader.datasets.folders.files import file_rows
 from uniloader.datasets.folders.metadata import ENCODING_ADVICE, MetadataReader, listings_among, listings_in
 from uniloader.datasets.folders.split_folders import split_folder
@@ -122,14 +122,15 @@ class ImageFolder(IndexedDataset):
             else:
                 captions = self._captions_in(row["caption_file"])
             return Record(**fields, captions=captions, **media_field(media_path(self.root, name)))
-        others = unpack(row["fields"], partial(media_path, self.root), self._are_cut)
+        locate = partial(media_path, self.root)
+        others = unpack(row["fields"], locate, self._are_cut)
         if others.keys().isdisjoint(MEDIA):
             fields |= media_field(media_path(self.root, name))
         fields["key"] += row["part"] or ""
         if "key" in others:
             fields["key"] = self.index.public_name(others.pop("key"))
         fields["boxes"] = None if row["boxes"] is None else np.array(row["boxes"], np.float32).reshape(-1, 4)
-        return Record(**fields | others, captions=row["captions"])
+        return Record(**with_conversation(fields | others | {"captions": row["captions"]}, locate))
 
     def former_key(self, index: int) -> str:
         """The key that the first release gave to a record's file, in the folder that it read."""
@@ -170,7 +171,7 @@ class ImageFolder(IndexedDataset):
         sources = [paths.join(folder, name) for name in listings]
         options = {"folder": redact(folder), "choice": choice, **dataclasses.asdict(self._reader)}
         return open_index(
-            "image-folder-3", _SCHEMA, parse, sources=sources, options=options, key_column="name"
+            "image-folder-4", _SCHEMA, parse, sources=sources, options=options, key_column="name"
         )
 
     def _shared_classes(self) -> list[str]:

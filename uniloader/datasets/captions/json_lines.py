@@ -33,7 +33,7 @@ class JsonLinesCaptions(CaptionDataset):
         skip_bad_rows: Leave out and log lines that cannot be read: true for up to 1%, or a number or share.
     """
 
-    kind = "json-lines-captions-3"
+    kind = "json-lines-captions-4"
 
     @configurable
     def __init__(

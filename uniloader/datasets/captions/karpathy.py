@@ -37,7 +37,7 @@ class KarpathyCaptions(CaptionDataset):
             number or share.
     """
 
-    kind = "karpathy-captions-3"
+    kind = "karpathy-captions-4"
 
     @configurable
     def __init__(

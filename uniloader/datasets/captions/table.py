@@ -56,7 +56,7 @@ class TableCaptions(CaptionDataset):
         skip_bad_rows: Leave out and log rows that cannot be read: true for up to 1%, or a number or share.
     """
 
-    kind = "table-captions-3"
+    kind = "table-captions-4"
 
     @configurable
     def __init__(

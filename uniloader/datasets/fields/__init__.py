@@ -5,6 +5,7 @@
 
 from uniloader.datasets.fields.choice import Choice
 from uniloader.datasets.fields.clips import are_cut_already
+from uniloader.datasets.fields.conversation import with_conversation
 from uniloader.datasets.fields.mapping import FieldMap, Fields
 from uniloader.datasets.fields.rows import read_row
 from uniloader.datasets.fields.values import MEDIA, Embedded, pack, parsed, unpack

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from uniloader.datasets.fields import names
-from uniloader.datasets.fields.columns import columns_in, dig, resolve, stated
+from uniloader.datasets.fields.columns import columns_in, dig, in_counting_order, resolve, stated
+from uniloader.datasets.fields.conversation import COMPANIONS, PAIR_COLUMNS
 from uniloader.datasets.fields.findings import COLUMNS_SHOWN, Findings, shown, warn
 from uniloader.datasets.fields.names import Shape
 from uniloader.datasets.fields.rules import (
@@ -17,7 +18,8 @@ from uniloader.datasets.fields.rules import (
     as_columns,
     role_of,
 )
-from uniloader.datasets.fields.values import MEDIA
+from uniloader.datasets.fields.turns import TURN_COLUMNS
+from uniloader.datasets.fields.values import MEDIA, as_extra
 from uniloader.io.parsing.bad_rows import ColumnError
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
@@ -29,6 +31,7 @@ class Choice:
 
     Attributes:
         columns: The columns of each field, without the bounds of clips that the user has not named.
+        conversation: The columns of a conversation, by their usual names: its turns and their companions.
         overlooked: Columns that are not read, but may hold the pictures or captions that were not found.
         lists: The fields that are made of several columns.
         plain: The fields whose one cell is mostly their value as it stands.
@@ -63,7 +66,9 @@ class Choice:
                 self.columns[name] = self._only(name, next(filter(None, found.values()), []))
             elif len(specs) > 1 or any("*" in spec for spec in specs):
                 self.lists.add(name)
-        for role, name in (("media", "image"), ("captions", "captions"), ("key", "key")):
+        self.conversation = self._find_conversation()
+        has_media = "messages" in self.conversation and self._find_its_media()
+        for role, name in (("media", "image"), ("captions", "captions"), ("key", "key"))[has_media:]:
             if columns := self._guess(role, name):
                 self.columns[name] = columns
         if rules.classes and "labels" not in rules.given and rules.classes.column in shape:
@@ -85,6 +90,15 @@ class Choice:
         """The columns that the field `name` is made of, with those of a template one by one."""
         specs = self.columns.get(name, ())
         return [c for spec in specs for c in ([spec] if spec in self._shape else columns_in(spec))]
+
+    def conversation_in(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The cells of the `conversation`'s columns that are not null."""
+        cells = {name: as_extra(dig(row, column)) for name, column in self.conversation.items()}
+        return {name: cell for name, cell in cells.items() if cell is not None}
+
+    def warn(self, text: str) -> None:
+        """Warn of this once, however many rows give cause."""
+        self._findings.remark(warn, text)
 
     def possible_bounds(self) -> list[str]:
         """The columns that `read_row` may need besides `columns`, if a row turns out to be a video."""
@@ -157,6 +171,48 @@ class Choice:
     def _lists_of_spans(self) -> list[str]:
         return [c for c, kind in self._judged.items() if kind == names.PAIRS and names.names_span(c)]
 
+    def _find_conversation(self) -> dict[str, str]:
+        """Without turns, it has the columns that may hold a preference pair in their place."""
+        if "messages" not in self.rules.given and self.rules.finds_turns:
+            found = [column for column, kind in self._judged.items() if kind == names.TURNS]
+            usual = [column for name in TURN_COLUMNS for column in found if column.lower().endswith(name)]
+            self.columns["messages"] = (usual or found)[:1]
+        elif len(self.columns.get("messages", ())) != 1:
+            return {}
+        turns = self.columns["messages"]
+        folders = dict.fromkeys(["", *(c[: c.rfind(".") + 1] for c in turns), "json."])
+        present = {column.lower() for column in self._judged}
+        present |= {column.rpartition(".")[0] for column in present}  # a struct is there by its parts
+        beside = {
+            name: resolve(folder + name, self._shape)[0]
+            for folder in folders
+            for name in ((*COMPANIONS, *MEDIA) if turns else PAIR_COLUMNS)
+            if folder + name in present
+        }
+        if turns:
+            return {"messages": turns[0], **beside}
+        return {name: column for name, column in beside.items() if self._shape.get(column) not in BYTE_KINDS}
+
+    def _find_its_media(self) -> bool:
+        """Return whether a conversation's media are settled here. If not, they are found as in any row."""
+        usual = {name: self.conversation.pop(name) for name in MEDIA if name in self.conversation}
+        if self.rules.given.keys() & MEDIA:
+            return False
+        usual = {name: column for name, column in usual.items() if self._shape.get(column) != names.NULL}
+        best, *_ = self.rules.candidates("media", self._shape) or [[]]
+        others = [column for column in best if column not in usual.values()]
+        if others and any("." in column for column in usual.values()):
+            usual = {}  # a shard's JSON only names the members that hold them
+        if len(others) > 1 and not usual and all(self._shape.get(c) in BYTE_KINDS for c in others):
+            self.columns["images"] = in_counting_order(others)
+            self.lists.add("images")
+            return True
+        if best in ([usual.get("image")], [usual.get("video")]):
+            usual = {name: column for name, column in usual.items() if [column] != best}
+            self.columns["image"] = best if usual else []
+        self.conversation |= usual
+        return bool(usual)
+
     def _guess(self, role: str, name: str) -> list[str]:
         rules = self.rules
         if any(role_of(given) == role for given in rules.given):
@@ -199,10 +255,14 @@ class Choice:
     def _say_what_is_read(self, bounds: Iterable[str] = ()) -> list[str]:
         """Note the columns that are read, and return the others."""
         used = {column for name in self.columns for column in self.sources(name)}
+        used |= set(self.conversation.values() if "messages" in self.conversation else ())
         used |= {column if column in self._shape else column.rpartition(".")[0] for column in bounds}
         unused = [column for column in self._shape if column not in used]
         labels = {name: "media" if name == "image" else name for name in self.columns}  # it may be a video
-        read = "; ".join(f"{labels[name]} from {shown(columns)}" for name, columns in self.columns.items())
+        sources = {labels[name]: columns for name, columns in self.columns.items()}
+        if "messages" in self.conversation:
+            sources["messages"] = list(self.conversation.values())
+        read = "; ".join(f"{label} from {shown(columns)}" for label, columns in sources.items())
         others = f" The other columns, for FIELDS, are: {shown(unused)}." if unused else ""
         self._findings.remark(note, f"reads {read or 'no column'}.", others)
         return unused
@@ -210,9 +270,10 @@ class Choice:
     def _describe(self) -> None:
         unused = self._say_what_is_read()
         settled = {role_of(name) for name in (*self.columns, *self.rules.given)} | self.rules.required
+        settled |= {role_of(name) for name in self.conversation}
         for role, name, kinds in (
             ("media", "image", (*BYTE_KINDS, names.FILE, "url")),
-            ("captions", "captions", () if "question" in settled else (names.TEXT,)),
+            ("captions", "captions", () if settled & {"question", "messages"} else (names.TEXT,)),
         ):
             if role in settled:
                 continue

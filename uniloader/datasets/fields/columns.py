@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from uniloader.datasets.fields.names import Shape
@@ -49,7 +50,12 @@ def resolve(spec: str, shape: Shape) -> list[str]:
     matches = [
         column for column in shape if "*" in spec and fnmatch.fnmatchcase(column.lower(), spec.lower())
     ]
-    return sorted(matches, key=lambda column: re.sub(r"\d+", lambda number: number[0].zfill(20), column))
+    return in_counting_order(matches)
+
+
+def in_counting_order(columns: Iterable[str]) -> list[str]:
+    """The `columns` sorted so that `2.jpg` comes before `10.jpg`."""
+    return sorted(columns, key=lambda column: re.sub(r"\d+", lambda number: number[0].zfill(20), column))
 
 
 def dig(value: Any, path: str) -> Any:

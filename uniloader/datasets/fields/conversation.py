@@ -1,14 +1,15 @@
 """What a row with a conversation gives a record, alike for every format that has such rows."""
 
 import base64
-import os
+import contextlib
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from uniloader.datasets.base import IMAGES, extension, is_video
+from uniloader.datasets.base import is_video
 from uniloader.datasets.fields.turns import (
     SOURCE,
+    TURN_COLUMNS,
     first_of,
     is_exchange,
     listed_turns,
@@ -17,7 +18,7 @@ from uniloader.datasets.fields.turns import (
     read_turns,
 )
 from uniloader.datasets.fields.values import MEDIA, parsed
-from uniloader.io.images.media import DECODED, location_of, plain_media
+from uniloader.io.images.media import location_of, plain_media
 from uniloader.structures.messages import (
     MarkerError,
     Message,
@@ -25,14 +26,16 @@ from uniloader.structures.messages import (
     with_media_placed,
     without_markers,
 )
+from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
 
-TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
-PREFERENCE_COLUMNS = (
+_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "response_chosen", "preferred_output")
+_REJECTED = (
     *("rejected", "rejected_response", "rejected_messages", "rejected_conversations", "rejected_answer"),
     *("response_rejected", "rejected_images", "non_preferred_output", "kto_tag"),
 )
-COMPANIONS = ("system", "system_prompt", "tools", "functions", "audio", "audios", *PREFERENCE_COLUMNS)
+PAIR_COLUMNS = (*_CHOSEN, *_REJECTED)
+COMPANIONS = ("system", "system_prompt", "tools", "functions", "audio", "audios", *PAIR_COLUMNS)
 """The columns that belong to a conversation, beside its turns and its media."""
 
 Locate = Callable[[str], Any]
@@ -44,9 +47,15 @@ def turns_of(row: Mapping[str, Any]) -> list[Any] | None:
     return next(filter(None, (listed_turns(row.get(name)) for name in TURN_COLUMNS)), None)
 
 
+def holds_conversation(row: Mapping[str, Any]) -> bool:
+    """Whether a row has turns, or a preference pair in their place."""
+    is_pair = first_of(row, *_CHOSEN) is not None and preference_column(row) is not None
+    return is_pair or turns_of(row) is not None
+
+
 def preference_column(row: Mapping[str, Any]) -> str | None:
     """The column that shows a row to be of preference data. A flag such as `rejected: false` does not."""
-    for name in filter(row.__contains__, PREFERENCE_COLUMNS):
+    for name in filter(row.__contains__, _REJECTED):
         value = plain(row[name])
         if value is not None if name == "kto_tag" else isinstance(value, str | list | dict) and value:
             return name
@@ -102,47 +111,61 @@ def read_conversation(row: Mapping[str, Any], where: str, locate: Locate) -> dic
     }
 
 
-def with_conversation(
-    fields: dict[str, Any], row: Mapping[str, Any], where: str, locate: Locate, has_other_use: bool
-) -> dict[str, Any]:
-    """The arguments of a `Record`, with the conversation in `row` added to the `fields` that it has anyway.
+def pending(row: Mapping[str, Any], where: str, has_other_use: bool) -> dict[str, Any]:
+    """What a format keeps as a record's `messages`, until `with_conversation` reads the `row`."""
+    return {"row": row, "where": redact(where), "has_other_use": has_other_use}
 
-    A record that has captions or a lone `image` or `video` keeps that form, which other tasks rely on. Its
+
+def with_conversation(fields: dict[str, Any], locate: Locate) -> dict[str, Any]:
+    """The arguments of a `Record`, with what any conversation that is `pending` among the `fields` gives.
+
+    A record that has captions or a lone `image` or `video` keeps its form, which other tasks rely on. Its
     conversation's fault is then raised only by a look at its `messages`, as it is if it `has_other_use`.
     """
-    own = {name: fields[name] for name in MEDIA if fields.get(name) is not None}
-    keeps_form = bool(fields.get("captions")) or not own.keys().isdisjoint(_KINDS)
-    row = {**row, **own}
+    if "messages" not in fields:
+        return fields
+    where = fields["messages"]["where"]
+    own = {name: fields[name] for name in MEDIA if _listed(fields.get(name))}
+    row = {**fields["messages"]["row"], **own}
+    listed = _media_in(row)
+    lone = [kind for kind in _KINDS if kind in own and not _is_list(own[kind])]
+    lone += ["video"] if "video" in own and any(map(_is_list, listed["video"])) else []
+    keeps_form = bool(lone or fields.get("captions"))
     try:
         read = read_conversation(row, where, locate)
     except DataError as error:
-        if not keeps_form and not has_other_use:
+        if not keeps_form and not fields["messages"]["has_other_use"]:
             raise
-        media = {} if own else _located(_media_in(row), where, locate)
-        return fields | (media if any(media.values()) else {}) | {"messages": UnreadableMessages(error)}
-    extra = {**fields.get("extra", {}), **read.pop("extra")}
-    if keeps_form and len(read["images"]) + len(read["videos"]) == len(own):
+        media = _located(listed, where, locate) if not own and any(listed.values()) else {}
+        return fields | media | {"messages": UnreadableMessages(error)}
+    extra = {**fields.get("extra", {}), **read["extra"]}
+    if keeps_form and all(len(read[f"{kind}s"]) == (kind in lone) for kind in _KINDS):
         return fields | {"messages": read["messages"], "extra": extra}
     return {name: fields[name] for name in fields.keys() - MEDIA} | read | {"extra": extra}
 
 
-def media_names(row: Mapping[str, Any], where: str) -> list[Any]:
-    """The images and then the videos that a row lists or, if it lists none, that its parts name."""
+def media_names(row: Mapping[str, Any]) -> list[str]:
+    """The names of the images and then the videos that a row lists or, if it lists none, that its parts have.
+
+    There are none unless each file has one.
+    """
     listed = _media_in(row)
     if not any(listed.values()):
-        messages = read_turns(turns_of(row) or [], where)
-        listed = {kind: [part[SOURCE] for part in _parts(messages, kind)] for kind in _KINDS}
-    return [*listed["image"], *listed["video"]]
+        with contextlib.suppress(DataError):  # `read_conversation` raises it, for the record
+            messages = read_turns(turns_of(row) or [], "")
+            listed = {kind: [part[SOURCE] for part in _parts(messages, kind)] for kind in _KINDS}
+    files = [*listed["image"], *listed["video"]]
+    return files if all(isinstance(file, str) for file in files) else []
 
 
 def _media_in(row: Mapping[str, Any]) -> dict[str, list[Any]]:
     """The row's files by kind. A list of pictures in `video` is one video's frames."""
     media: dict[str, list[Any]] = {"image": [], "video": []}
     for item in _listed(row.get("images")) or _listed(row.get("image")):
-        media["video" if is_video(_name(item)) else "image"].append(item)
+        media["video" if _is_video(item) else "image"].append(item)
     videos = _listed(row.get("videos"))
     if not videos and (videos := _listed(row.get("video"))) and _is_list(row["video"]):
-        videos = [videos] if all(map(_is_frame, videos)) else videos
+        videos = videos if any(_is_video(item) or _is_list(item) for item in videos) else [videos]
     media["video"] += [_listed(video) if _is_list(video) else video for video in videos]
     return media
 
@@ -168,15 +191,10 @@ def _is_empty(item: Any) -> bool:
     return item is None or (isinstance(item, str | list) and not item)
 
 
-def _is_frame(item: Any) -> bool:
-    name = _name(item)
-    return isinstance(item, DECODED) or name.startswith("data:image") or extension(name) in IMAGES
-
-
-def _name(item: Any) -> str:
-    """What a file is called, or "" if it is in memory."""
+def _is_video(item: Any) -> bool:
     item = plain_media(item)
-    return os.fspath(item) if isinstance(item, str | os.PathLike) else location_of(item) or ""
+    name = item if isinstance(item, str) else location_of(item) or ""
+    return name.startswith("data:video") or is_video(name)
 
 
 def _parts(messages: list[Message], kind: str) -> Iterator[dict[str, Any]]:
@@ -191,7 +209,7 @@ def _with_files(
     for kind in _KINDS:
         parts, files = list(_parts(messages, kind)), listed[kind]
         indices = [part.pop("index") for part in parts]
-        if set(indices) == set(range(len(files))) and all(type(index) is int for index in indices):
+        if all(type(index) is int for index in indices) and set(indices) == set(range(len(files))):
             files[:] = [files[index] for index in indices]
         are_listed = len(parts) == len(files) and all(map(_may_be_same, (p[SOURCE] for p in parts), files))
         for part in parts:

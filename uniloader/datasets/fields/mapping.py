@@ -32,6 +32,7 @@ class Fields:
         required: Those of `media` and `captions` that every row must have.
         any_case: Whether the names in `order` match in any case.
         classes: The column of `labels`, if its ids count from 0.
+        finds_turns: Whether a conversation under a usual name gives `messages`.
 
     Attributes:
         given: The columns that the user has named, by field.
@@ -46,8 +47,9 @@ class Fields:
         required: Collection[str] = (),
         any_case: bool = False,
         classes: Classes | None = None,
+        finds_turns: bool = False,
     ) -> None:
-        self._rules = Rules(fields or {}, order or {}, older or {}, required, any_case, classes)
+        self._rules = Rules(fields or {}, order or {}, older or {}, required, any_case, classes, finds_turns)
         self.given = self._rules.given
         self.options = {name: list(columns) for name, columns in self.given.items()}
         self._reset()

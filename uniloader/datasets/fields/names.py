@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from uniloader.datasets.fields.turns import TURN_COLUMNS, listed_turns
 from uniloader.datasets.fields.values import KIND_OF_EXTENSION, Embedded, parsed
 from uniloader.io.parsing.times import NO_TIME
 from uniloader.utils import paths
@@ -15,7 +16,7 @@ Shape = Mapping[str, str]
 
 NULL, TEXT, NUMBER = "null", "text", "number"
 FILE, MEDIA_BYTES, BYTES = "the name of a picture or video", "a picture or video", "bytes"
-PAIR, PAIRS = "two times", "a list of pairs"
+PAIR, PAIRS, TURNS = "two times", "a list of pairs", "a conversation"
 
 _KIND_OF_TYPE = {type(None): NULL, int: NUMBER, float: NUMBER, bool: "other", bytes: TEXT}
 _KIND_OF_BYTES = {"text": TEXT, "bytes": BYTES}
@@ -62,6 +63,8 @@ def shape_of(row: Mapping[str, Any], prefix: str = "", depth: int = 1) -> list[t
             items.append((f"{prefix}{name}", kind))
         elif isinstance(value, str) and value[:1] != "[":
             items.append((f"{prefix}{name}", _kind_of_text(value)))
+        elif f"{name}".lower().rpartition(".")[2] in (*TURN_COLUMNS, "json") and listed_turns(value):
+            items.append((f"{prefix}{name}", TURNS))
         elif isinstance(value, dict) and depth < _DEPTH and not value.keys() <= {"bytes", "path"}:
             items += shape_of(value, f"{prefix}{name}.", depth + 1)
         else:

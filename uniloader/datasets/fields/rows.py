@@ -6,15 +6,25 @@ from typing import Any
 from uniloader.datasets.fields import names
 from uniloader.datasets.fields.choice import Choice
 from uniloader.datasets.fields.columns import dig
-from uniloader.datasets.fields.rules import LIST_FIELDS, RECORD_FIELDS
-from uniloader.datasets.fields.values import MEDIA, Embedded, as_extra, convert, holds_video, parsed
+from uniloader.datasets.fields.conversation import holds_conversation, pending, preference_column
+from uniloader.datasets.fields.rules import ALSO_IN_EXTRA, LIST_FIELDS, RECORD_FIELDS
+from uniloader.datasets.fields.values import (
+    MEDIA,
+    Embedded,
+    answer_texts,
+    as_extra,
+    convert,
+    holds_video,
+    parsed,
+)
 from uniloader.utils.errors import DataError
 
 
 def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The fields in a row that are not empty, as JSON data and `Embedded`, by their names in `Record`.
 
-    One picture or video comes as `image`, unless the user has named it `video`.
+    One picture or video comes as `image`, unless the user has named it `video`. The `messages` are yet to be
+    read, by `with_conversation`.
 
     Raises:
         DataError: A value does not suit its field, or a required one is missing.
@@ -29,16 +39,22 @@ def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, An
         if isinstance(cell, Embedded) and name != "key":
             values[name] = cell if name == "image" else convert(name, cell, columns[0], where)
             continue
+        if name == "messages" and name not in choice.rules.given:
+            continue
         if (value := _value(choice, name, row, where)) is None:
             continue
         if name in MEDIA:
             # A lone empty name is a bad sample.
             if value != "" or choice.columns.keys() & MEDIA == {"image"}:
                 _add_media(choice, values, name, value)
-        elif name in RECORD_FIELDS:
+        elif name in RECORD_FIELDS and name not in ALSO_IN_EXTRA:
             values[name] = value
         else:
             values.setdefault("extra", {})[name] = value
+    if "answers" in choice.columns and (answers := answer_texts(values.get("extra", {}).get("answers"))):
+        values["answers"] = answers
+    if choice.conversation:
+        _add_conversation(choice, values, row, where)
     if choice.as_captions and (captions := choice.as_captions.captions(values.get("labels", ()))):
         values["captions"] = captions
     for role in choice.rules.required:
@@ -53,7 +69,7 @@ def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, An
 
 def _value(choice: Choice, name: str, row: Mapping[str, Any], where: str) -> Any:
     found = choice.cells(name, row)
-    if name not in RECORD_FIELDS:
+    if name not in RECORD_FIELDS or name in ALSO_IN_EXTRA:
         return [as_extra(value) for value, _ in found] if name in choice.lists else as_extra(found[0][0])
     if (classes := choice.rules.classes) and name == "labels":
         return classes.labels(found[0][0])
@@ -66,6 +82,17 @@ def _value(choice: Choice, name: str, row: Mapping[str, Any], where: str) -> Any
     kind = "captions" if name == "choices" else name
     parts = (convert(kind, value, column, where) for value, column in found if value not in (None, ""))
     return [item for part in parts for item in (part if isinstance(part, list) else [part])]
+
+
+def _add_conversation(choice: Choice, values: dict[str, Any], row: Mapping[str, Any], where: str) -> None:
+    cells, is_named = choice.conversation_in(row), "messages" in choice.rules.given
+    # Where the column was found by its turns, a row without any is a bad sample.
+    if holds_conversation(cells) or ("messages" in choice.conversation and not is_named):
+        values["messages"] = pending(cells, where, has_other_use=bool(choice.rules.given))
+        if column := preference_column(cells):
+            choice.warn(f'reads no conversations from preference pairs, which have "{column}".')
+    elif "messages" in cells:
+        choice.warn(f"puts {choice.conversation['messages']} in `extra` alone where it is no conversation.")
 
 
 def _add_media(choice: Choice, values: dict[str, Any], name: str, value: Any) -> None:

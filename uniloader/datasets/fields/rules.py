@@ -16,6 +16,8 @@ from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, nearest
 
 RECORD_FIELDS = {field.name for field in dataclasses.fields(Record)} - {"extra"}
+ALSO_IN_EXTRA = ("messages", "answers")
+"""Users kept these in `extra` before `Record` had them, so they go there too, whatever they hold."""
 LIST_FIELDS = (*MEDIA, "captions", "choices")
 BYTE_KINDS = (names.MEDIA_BYTES, names.BYTES)
 COLUMNS_JUDGED = 1024
@@ -40,6 +42,7 @@ class Rules:
         required: Collection[str],
         any_case: bool,
         classes: Classes | None,
+        finds_turns: bool,
     ) -> None:
         self.given = {name: as_columns(columns) for name, columns in fields.items()}
         self.option_names = {name: f"FIELDS.{name}" for name in self.given}
@@ -51,10 +54,10 @@ class Rules:
                     raise ConfigError(f"{other} and {option} both say where to find {name}. Keep one.")
                 self.given[name], self.option_names[name] = as_columns(columns), option
         _check(self.given)
-        self.order, self.any_case, self.classes = order, any_case, classes
+        self.order, self.any_case, self.classes, self.finds_turns = order, any_case, classes, finds_turns
         # Where there is a question or a class, or the user wants no captions, a row is whole without them.
         waived = set(map(role_of, self.given)) - {role_of(name) for name in self.given if self.given[name]}
-        if any(self.given.get(name) for name in ("question", "labels", "answer")):
+        if any(self.given.get(name) for name in ("question", "labels", "answer", "messages")):
             waived.add("captions")
         self.required = set(required) - waived
 
@@ -76,7 +79,8 @@ class Rules:
         if given := [specs for name, specs in self.given.items() if role_of(name) == role]:
             specs = [spec for specs in given for spec in specs]
             return [found] if (found := [c for spec in specs for c in resolve(spec, shape)]) else []
-        claimed = (spec for name in self.given.keys() & RECORD_FIELDS - {"key"} for spec in self.given[name])
+        claiming = self.given.keys() & RECORD_FIELDS - {"key", *ALSO_IN_EXTRA}
+        claimed = (spec for name in claiming for spec in self.given[name])
         taken = {*taken, *(column for spec in claimed for column in resolve(spec, shape))}
         ordered = []
         for equals in self.order.get(role, ()):

@@ -11,6 +11,7 @@ from uniloader.io.parsing.json_files import as_texts
 from uniloader.structures.messages import Message, text_part
 from uniloader.utils.errors import DataError
 
+TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
 SOURCE = "source"
 """In a part that `read_turns` gives, the key of the file that it names."""
 
@@ -28,6 +29,7 @@ _PART_TYPES = {
     **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
     "tool_call": "tool_call",
 }
+_CONTENTS = ("content", "value", "text")
 _KEPT = ("name", "tool_call_id", "reasoning_content", "thinking", "loss", "weight")
 
 
@@ -53,9 +55,14 @@ def listed_turns(value: Any) -> list[Any] | None:
         value = [dict(zip(columns, turn, strict=True)) for turn in zip(*columns.values(), strict=True)]
     if not isinstance(value, list | tuple) or not value:
         return None
-    first = parsed(value[0])
-    is_turn = isinstance(first, Mapping) and ("role" in first or "from" in first or is_exchange(first))
-    return [parsed(turn) for turn in value] if is_turn else None
+    return [parsed(turn) for turn in value] if _is_turn(parsed(value[0])) else None
+
+
+def _is_turn(entry: Any) -> bool:
+    if not isinstance(entry, Mapping):
+        return False
+    has_content = any(name in entry for name in (*_CONTENTS, "tool_calls"))
+    return is_exchange(entry) or (has_content and isinstance(first_of(entry, "role", "from"), str))
 
 
 def is_exchange(turn: Mapping[str, Any]) -> bool:
@@ -108,13 +115,13 @@ def _message(turn: Mapping[str, Any], role: str, where: str) -> Message:
     message |= {name: value for name in _KEPT if (value := plain(turn.get(name))) not in (None, "")}
     if (weight := plain(turn.get("loss_weight"))) is not None:
         message.setdefault("weight", weight)
-    content = first_of(turn, "content", "value", "text")
+    content = first_of(turn, *_CONTENTS)
     calls = _as_list(parsed(first_of(turn, "tool_calls", "function_call")))
     if role in _CALLING_ROLES:
         calls, content = calls or _as_list(parsed(content)) or [content], None
     elif content is None and not calls:
         raise DataError(f'{where}: it has no "content". Fill it, or remove the row.')
-    elif role in _ROLES and message["role"] == "tool" and not _is_content(content):
+    elif message["role"] == "tool" and not _is_content(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # a tool's result, as data
     own_images = [{"type": "image", "image": image} for image in _as_list(first_of(turn, "images", "image"))]
     for kind, value, index in _parts([*own_images, *_as_list(content)], where):

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -119,6 +120,20 @@ def convert(name: str, value: Any, column: str, where: str) -> Any:
             f'{where}: "{column}" is {value!r:.60}, which cannot be read as {name} ({error!s:.80}). '
             f"Write it as {wanted}, or set FIELDS.{name} to another column."
         ) from None
+
+
+def answer_texts(value: Any) -> list[str] | None:
+    """The texts in one answer or in a list of them, also as JSON or as VQA's `{answer}`, or else None."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, str) and value.startswith("["):
+        value = parsed(value)
+    if isinstance(value, Mapping):  # Hugging Face's struct of lists
+        value = value.get("answer", value.get("text"))
+    items = value if isinstance(value, list | tuple) else [value]
+    answers = [item.get("answer") if isinstance(item, Mapping) else item for item in items]
+    are_texts = all(isinstance(a, str) or (type(a) in (int, float) and math.isfinite(a)) for a in answers)
+    return [str(answer) for answer in answers] if are_texts and answers and value != "" else None
 
 
 def as_extra(value: Any) -> Any:

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from uniloader.datasets.base import media_field
+from uniloader.datasets.fields.conversation import holds_conversation, pending, with_conversation
+from uniloader.datasets.fields.rules import ALSO_IN_EXTRA
+from uniloader.datasets.fields.values import answer_texts
 from uniloader.datasets.own.annotations import read_annotations
 from uniloader.datasets.regions.base import BACKGROUND
 from uniloader.structures import Metadata, Record
 from uniloader.utils.errors import ConfigError, DataError
 
-_FIELDS = frozenset(field.name for field in dataclasses.fields(Record))
+_FIELDS = frozenset(field.name for field in dataclasses.fields(Record)).difference(ALSO_IN_EXTRA)
 _FORMS = (
     "An item must be a Record, a dict with a Record's fields or detectron2's keys, or a pair of a picture "
     "and its caption, captions or class id."
@@ -103,7 +106,11 @@ class ItemReader:
             extra |= more
         if "labels" not in fields and "boxes" not in fields:
             fields = (self._class(extra.get("label", extra.get("category_id")), where) or {}) | fields
-        return fields | {"extra": {**extra, **fields.get("extra", {})}}
+        if answers := answer_texts(extra.get("answers")):
+            fields["answers"] = answers
+        if holds_conversation(extra):  # a task of the user's own may read it from `extra`
+            fields["messages"] = pending(extra, where, has_other_use=True)
+        return with_conversation(fields | {"extra": {**extra, **fields.get("extra", {})}}, str)
 
     def _labels(self, class_ids: Sequence[Any], where: str) -> np.ndarray:
         labels = []

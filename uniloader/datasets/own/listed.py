@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from uniloader.datasets.fields import MEDIA
 from uniloader.datasets.own.items import ItemReader
-from uniloader.io.images.media import media_of
+from uniloader.io.images.media import each_image, media_of
 from uniloader.io.storage.index_cache import Index, cached_index
 from uniloader.structures import Record
+from uniloader.structures.messages import said_in
 from uniloader.utils import paths
 from uniloader.utils.errors import DataError, ResourceError
 from uniloader.utils.notes import note
@@ -78,8 +80,8 @@ def _records(items: Sequence[Any], reader: ItemReader, data_root: str) -> Iterat
     keys, crowds, problems = Counter[str](), 0, list[str]()
     for number, item in enumerate(items):
         record = reader.record(item, number)
-        files = _relative_files(record)
-        changes: dict[str, Any] = {name: paths.absolute(paths.join(root, file)) for name, file in files}
+        names = {name for name, _ in _relative_files(record)}
+        changes = {name: _rooted(getattr(record, name), root) for name in names}
         keys[record.key] += 1
         if keys[record.key] > 1:
             changes["key"] = f"{record.key}#{keys[record.key]}"
@@ -102,9 +104,19 @@ def _records(items: Sequence[Any], reader: ItemReader, data_root: str) -> Iterat
 
 
 def _relative_files(record: Record) -> Iterator[tuple[str, str]]:
-    for name, media in (("image", record.image), ("video", record.video)):
-        if isinstance(media, str | os.PathLike) and not (os.path.isabs(media) or paths.is_url(str(media))):
+    for name in MEDIA if record.has_lists else ("image", "video"):
+        for media in filter(_is_relative, each_image([getattr(record, name)])):
             yield name, os.path.expanduser(media)
+
+
+def _is_relative(media: Any) -> bool:
+    return isinstance(media, str | os.PathLike) and not (os.path.isabs(media) or paths.is_url(str(media)))
+
+
+def _rooted(media: Any, root: str) -> Any:
+    if isinstance(media, list | tuple):
+        return [_rooted(item, root) for item in media]
+    return paths.absolute(paths.join(root, os.path.expanduser(media))) if _is_relative(media) else media
 
 
 def _root_of_files(items: Sequence[Any], reader: ItemReader, data_root: str) -> str:
@@ -133,12 +145,12 @@ def _content(record: Record) -> bytes:
     numbers = [
         None if array is None else np.asarray(array).tolist() for array in (record.boxes, record.labels)
     ]
-    return repr([record.key, name, list(record.captions), numbers]).encode()
+    return repr([record.key, name, list(record.captions), numbers, *said_in(record.messages)]).encode()
 
 
 def _pickled(record: Record) -> bytes:
     """Empty for a record that stays an object: one with pixels, or one that cannot be pickled."""
-    if not isinstance(media_of(record), str | os.PathLike | None):
+    if not all(isinstance(media, str | os.PathLike | None) for media in each_image([media_of(record)])):
         return b""
     try:
         return pickle.dumps(record, pickle.HIGHEST_PROTOCOL)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from uniloader.datasets.base import extension
 from uniloader.datasets.fields import names
-from uniloader.datasets.fields.values import KIND_OF_EXTENSION, Embedded, media_kind
+from uniloader.datasets.fields.values import KIND_OF_EXTENSION, Embedded, media_kind, parsed
 
 Steps = tuple[str | int, ...]
 
@@ -98,6 +98,16 @@ class Cells:
         contents.append(content)
         return self._embedded(path, len(contents) - 1, name)
 
+    def as_written(self, path: str, value: Any) -> Any:
+        """The `value` at a dotted `path`, as it was before Arrow gave one type to all rows.
+
+        Arrow fills a struct with the fields of all others, and Hugging Face keeps mixed types as JSON.
+        """
+        kind = pa.struct(self.schema)
+        for name in [path] if path in self.schema.names else path.split("."):
+            kind = _part(kind, name)
+        return _as_written(value, kind)
+
     def columns_of(self, paths: Collection[str]) -> list[str]:
         """The top-level columns that these dotted `paths` lead into."""
         return [name for name in self.example if any(_is_within(path, name) for path in paths)]
@@ -108,15 +118,16 @@ class Cells:
         return [name for name in columns if any(_is_within(path, name) for path in binary)]
 
     def groups(
-        self, table: Any, columns: Sequence[str], texts: Collection[str], heavy: Sequence[str]
+        self, table: Any, columns: Sequence[str], texts: Collection[str], heavy: Sequence[str], optional: bool
     ) -> Iterator[Iterator[dict[str, Any]]]:
         """For each group, the `columns` of its rows. Bytes stay in the file, but for those in `texts`.
 
         An `Embedded`'s address leads to it from its column, or from the row if several columns are `heavy`.
-        Of several, a row may leave some empty.
+        Of several, a row may leave some empty, as it may a single one that is `optional`.
         """
         groups, several = range(table.num_row_groups), heavy if len(heavy) > 1 else ()
-        sparse = [name for name in several if any(map(_may_have_nulls, _chunks(table, groups, name)))]
+        nullable = heavy if optional else several
+        sparse = [name for name in nullable if any(map(_may_have_nulls, _chunks(table, groups, name)))]
         leaves = dict(leaf for name in columns for leaf in self._leaves(table, name, texts, name in sparse))
         size = _ROWS_WITH_BYTES if any(leaves.values()) else _ROWS_WITHOUT
         marked = [
@@ -214,6 +225,27 @@ class Cells:
                 each(v, (*steps, i)) for i, v in enumerate(items or ()) if v is not None
             ]
         return None
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, dict):
+        items = ((name, _as_written(item, _part(kind, name))) for name, item in value.items())
+        return {name: item for name, item in items if item is not None}
+    if isinstance(value, list):
+        inner = _plain(kind).value_type if _is(_plain(kind), _LIST) else pa.null()
+        return [_as_written(item, inner) for item in value]
+    if isinstance(kind, pa.BaseExtensionType) and kind.extension_name == "arrow.json":
+        # A text that is JSON itself, such as the answer [1, 2], is stored without quotes.
+        data = parsed(value)
+        are_parts = isinstance(data, list) and data and all(isinstance(p, dict) and "type" in p for p in data)
+        return data if are_parts or isinstance(data, str | None) else value
+    return value
+
+
+def _part(kind: pa.DataType, name: str) -> pa.DataType:
+    """The type of a struct's field, or `null` if there is none."""
+    parts = {part.name: part.type for part in _plain(kind)} if pa.types.is_struct(_plain(kind)) else {}
+    return parts.get(name, pa.null())
 
 
 def _bytes_in(cell: pa.Array) -> pa.Buffer:

@@ -14,13 +14,11 @@ import xxhash
 from uniloader.config import DATASETS, CfgNode, DataPath, configurable, plain_arguments
 from uniloader.config.components import hub_name_or_path
 from uniloader.datasets.base import media_path, media_root, spread_indices
-from uniloader.datasets.fields import MEDIA, Embedded, FieldMap, Fields, pack, read_row, unpack
+from uniloader.datasets.fields import MEDIA, Embedded, FieldMap, Fields, pack, unpack, with_conversation
 from uniloader.datasets.fields.classes import classes_in
 from uniloader.datasets.fields.clips import are_cut_among
-from uniloader.datasets.fields.names import names_video
-from uniloader.datasets.fields.values import as_video_if_one
 from uniloader.datasets.shards.cells import EXAMPLE_ROWS, Cells
-from uniloader.datasets.shards.columns import ORDER, choose, columns_read, example_row
+from uniloader.datasets.shards.columns import ORDER, choose, columns_read, example_row, row_values
 from uniloader.datasets.shards.huggingface_loading import load_split
 from uniloader.io import storage
 from uniloader.io.storage.stamps import ChangedFileError
@@ -95,12 +93,11 @@ class HuggingFaceDataset:
         given = Fields(fields).given
         classes = classes_in(dataset.features.arrow_schema, given)
         classes = classes if classes and self._cells.columns_of([classes.column]) else None
-        mapping = Fields(fields, ORDER, any_case=True, classes=classes)
+        mapping = Fields(fields, ORDER, any_case=True, classes=classes, finds_turns=True)
         self.metadata = classes.metadata(given) if classes else Metadata()
         example = example_row(self._cells, functools.partial(_redundant, dataset.data.table))
         self._choice = choose(mapping, example, self._name)
         self._columns, self._texts = columns_read(self._choice, self._cells)
-        self._is_clip = any(map(names_video, self._choice.sources("image")))
         self._digest = self._content_digest(dataset.data.table)
         self.version = repr((self._stamps, self._digest, mapping.options)) if files else None
 
@@ -137,7 +134,7 @@ class HuggingFaceDataset:
         index = range(len(self))[index]
         self._require_unchanged()
         source, (cells, contents) = f"{self._name}, row {index}", self._read(index)
-        values = as_video_if_one(read_row(self._choice, cells, source), self._is_clip)
+        values = row_values(self._choice, self._cells, cells, source)
 
         def located(media: Embedded | str) -> ArrowCell | str:
             if isinstance(media, str):
@@ -145,7 +142,7 @@ class HuggingFaceDataset:
             location = f"dataset-{self._digest}#{index}.{media.address}"
             return ArrowCell(location, contents[media.address], media.name)
 
-        fields = unpack(pack(values), located, self._are_cut)
+        fields = with_conversation(unpack(pack(values), located, self._are_cut), located)
         return Record(
             key=redact(fields.pop("key", str(index))), source=fields.pop("source", source), **fields
         )
@@ -162,7 +159,9 @@ class HuggingFaceDataset:
 
     def _content_digest(self, table: pa.Table) -> str:
         """Of some rows, and of the sizes of the columns of texts, which most edits in other rows change."""
-        media = self._cells.columns_of([path for name in MEDIA for path in self._choice.sources(name)])
+        named = [path for name in MEDIA for path in self._choice.sources(name)]
+        named += [path for name, path in self._choice.conversation.items() if name in MEDIA]
+        media = self._cells.columns_of(named)
         sizes = [table[name].nbytes for name in self._columns if name not in media]
         digest = xxhash.xxh3_64(repr((len(self), sizes)).encode())
         for index in spread_indices(len(self), _SAMPLED_ROWS):

@@ -19,12 +19,11 @@ from uniloader.datasets.fields import (
     Fields,
     are_cut_already,
     pack,
-    read_row,
     unpack,
+    with_conversation,
 )
 from uniloader.datasets.fields.classes import classes_in
-from uniloader.datasets.fields.names import names_video
-from uniloader.datasets.fields.values import MEDIA, as_video_if_one
+from uniloader.datasets.fields.values import MEDIA
 from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors, scan_each
 from uniloader.datasets.shards.cells import Cells, Steps, read_column, redundant
 from uniloader.datasets.shards.columns import (
@@ -34,6 +33,7 @@ from uniloader.datasets.shards.columns import (
     choose,
     columns_read,
     example_row,
+    row_values,
 )
 from uniloader.io import storage
 from uniloader.io.index import open_index
@@ -72,6 +72,7 @@ class ParquetDataset(GroupedDataset):
     Columns that are not given are found by their usual names, and pictures also by their content. A table
     with no column of images takes each key's image from the tar of the same name, if there is one.
     Hugging Face's `ClassLabel` gives `labels` and the class names, and the caption where no column does.
+    A conversation, such as the Cauldron's `texts`, gives `messages`.
 
     Args:
         files: A path, folder, glob, brace range or list of them.
@@ -103,14 +104,15 @@ class ParquetDataset(GroupedDataset):
             "TEXT_COLUMN": ("captions", text_column),
             "KEY_COLUMN": ("key", key_column),
         }
-        self._classless, self._bad_rows = Fields(fields, _ORDER, older, any_case=True), BadRows(skip_bad_rows)
+        mapping = functools.partial(Fields, fields, _ORDER, older, any_case=True, finds_turns=True)
+        self._classless, self._bad_rows = mapping(), BadRows(skip_bad_rows)
         self._footers: RecentValues[Any] = RecentValues(_FOOTERS_KEPT)
         self._classes = classes_in(self._first_schema(), self._classless.given)
-        self._fields = Fields(fields, _ORDER, older, any_case=True, classes=self._classes)
+        self._fields = mapping(classes=self._classes)
         if self._classes:
             self.metadata = self._classes.metadata(self._fields.given)
         options = {"fields": self._fields.options, "skip": skip_bad_rows}
-        self.index = open_index("parquet-5", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("parquet-6", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -123,7 +125,8 @@ class ParquetDataset(GroupedDataset):
             media = self._cell(row, row["path"]) if row["embedded"] else self._located(row, row["path"])
             fields["video" if row["is_video"] else "image"] = media
         if row["fields"]:
-            fields |= unpack(row["fields"], functools.partial(self._located, row), self._are_cut)
+            locate = functools.partial(self._located, row)
+            fields = with_conversation(fields | unpack(row["fields"], locate, self._are_cut), locate)
         return Record(**fields)
 
     def _located(self, row: dict[str, Any], media: Embedded | str) -> GroupCell | str:
@@ -202,8 +205,8 @@ class ParquetDataset(GroupedDataset):
             heavy = cells.with_bytes(used, texts)
             if isinstance(cells.example.get("status"), str) and "status" not in used:
                 used.append("status")
-            is_clip = any(map(names_video, choice.sources("image")))
-            for group, entries in enumerate(cells.groups(table, used, texts, heavy)):
+            groups = cells.groups(table, used, texts, heavy, optional="messages" in choice.conversation)
+            for group, entries in enumerate(groups):
                 rows = []
                 for position, entry in enumerate(entries):
                     row += 1
@@ -213,7 +216,7 @@ class ParquetDataset(GroupedDataset):
                     if in_tar:
                         entry[_IN_TAR] = in_tar.get(entry.get(choice.columns["key"][0]))
                     try:
-                        values = as_video_if_one(read_row(choice, entry, f"{shown}, row {row}"), is_clip)
+                        values = row_values(choice, cells, entry, f"{shown}, row {row}")
                     except DataError as error:
                         self._bad_rows.add(location, row, error)
                         continue

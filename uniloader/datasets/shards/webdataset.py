@@ -14,8 +14,18 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
 from uniloader.datasets.base import IMAGES, VIDEOS, extension, is_media, media_path
-from uniloader.datasets.fields import ColumnError, Embedded, FieldMap, Fields, are_cut_already, pack, unpack
+from uniloader.datasets.fields import (
+    ColumnError,
+    Embedded,
+    FieldMap,
+    Fields,
+    are_cut_already,
+    pack,
+    unpack,
+    with_conversation,
+)
 from uniloader.datasets.fields.classes import Classes
+from uniloader.datasets.fields.conversation import media_names
 from uniloader.datasets.fields.values import KIND_OF_EXTENSION, MEDIA, as_video_if_one, media_kind
 from uniloader.datasets.shards.base import ShardedDataset, refuse_other_format, scan_each, shard_files
 from uniloader.io import storage
@@ -59,7 +69,8 @@ _SCHEMA = pa.schema(
 class WebDataset(ShardedDataset):
     """One record per group of tar members that share a key, read at random through an index of offsets.
 
-    The number in a member `cls`, which counts from 0, gives `labels`, which count from 1.
+    The number in a member `cls`, which counts from 0, gives `labels`, which count from 1. A conversation in a
+    JSON member gives `messages`, with all the sample's pictures.
 
     Args:
         files: A path, folder, glob, brace range or list of them.
@@ -93,12 +104,13 @@ class WebDataset(ShardedDataset):
             "TEXT_FIELD": ("captions", text_field and [text_field, f"json.{text_field}", f"*.{text_field}"]),
         }
         classes = None if (fields or {}).keys() & {"labels", "boxes"} else Classes("cls")
-        self._fields, self._bad_rows = Fields(fields, _ORDER, older, classes=classes), BadRows(skip_bad_rows)
+        self._fields = Fields(fields, _ORDER, older, classes=classes, finds_turns=True)
+        self._bad_rows = BadRows(skip_bad_rows)
         self._key_ends_at = key_ends_at
         named = [spec for specs in Fields(fields).given.values() for spec in specs]
         self._named = [spec.lower() for spec in (*named, media_field, text_field) if spec]
         options = {"fields": self._fields.options, "dot": key_ends_at, "skip": skip_bad_rows}
-        self.index = open_index("webdataset-5", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("webdataset-6", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -110,7 +122,8 @@ class WebDataset(ShardedDataset):
             member = self._member(row["shard"], f"{row['key']}.{field}", row["offset"], row["length"])
             fields[_role(field)] = member
         if row["fields"]:
-            fields |= unpack(row["fields"], functools.partial(self._located, row["shard"]), self._are_cut)
+            locate = functools.partial(self._located, row["shard"])
+            fields = with_conversation(fields | unpack(row["fields"], locate, self._are_cut), locate)
             fields["key"] = self.index.public_name(fields["key"])
         return Record(**fields)
 
@@ -211,7 +224,11 @@ class WebDataset(ShardedDataset):
                 return {
                     "fault": f"{where}: its text or JSON is unreadable ({problem}). Write it again as UTF-8."
                 }
+        may_lack_media = "messages" in values and "captions" not in values
+        if may_lack_media and not self._fields.given.keys() & MEDIA:
+            values = _with_named_members(values, entry)
         row = {"captions": values.pop("captions", None), "has_media": bool(values.keys() & MEDIA)}
+        row["may_lack_media"] = may_lack_media
         name = "image" if "image" in values else "video"
         media = values.get(name)
         if isinstance(media, Embedded) and _role(media.address[0]) == name:
@@ -259,6 +276,23 @@ def _entry(
     return entry, broken
 
 
+def _with_named_members(values: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """If a conversation names several of its sample's members, these are its media, in that order."""
+    members = {
+        name: member
+        for field, member in entry.items()
+        if isinstance(member, Embedded)
+        for name in (field, posixpath.basename(member.address[0]).lower())
+    }
+    document = entry["json"] if isinstance(entry.get("json"), dict) else {}
+    names = media_names({**document, **values["messages"]["row"]})
+    named = [members.get(posixpath.basename(name).lower()) for name in names]
+    if len(named) < 2 or None in named:
+        return values
+    media = {f"{kind}s": [m for m in named if m and m.kind == kind] for kind in ("image", "video")}
+    return {name: value for name, value in values.items() if name not in MEDIA} | media
+
+
 def _read_text(file: BinaryIO, member: TarMember, location: str) -> bytes:
     if member.size > MAX_TEXT_BYTES:
         problem = f"the text is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Shorten it."
@@ -291,6 +325,6 @@ def _flag_incomplete(rows: list[dict[str, Any]], location: str) -> None:
         raise bad_file(location, f"{problem} {_DOTS}")
     if any(row.get("has_media") for row in rows):
         for row in rows:
-            if not row.get("has_media"):
+            if not row.get("has_media") and not row.get("may_lack_media"):
                 problem = "this sample has no image, unlike others in its shard. Remove it."
                 row.setdefault("fault", f"{redact(location)}@/{row['key']}: {problem}")

@@ -28,6 +28,7 @@ from uniloader.io.index import open_index
 from uniloader.io.video.clip import window_of
 from uniloader.structures import Dataset, Record
 from uniloader.structures.contracts import Joined, Wrapper
+from uniloader.structures.messages import said_in
 from uniloader.structures.record import split_media
 from uniloader.structures.traits import Traits
 from uniloader.utils import activity, paths
@@ -55,7 +56,7 @@ class HoldOut(Selection):
         fraction: The share to hold out. The part has about that size, and lies within any larger one.
         part: The one to give, whatever the stage.
         by: A record's name: its picture's or video's file name, or else its key; always its key; or a hash
-            of its picture, or else of its captions, which reads them all.
+            of its picture, or else of its texts, which reads them all.
         seed: Chooses another part. The config's SEED does not.
         in_worker: Calls a function in another process, for datasets that open files as they are read.
     """
@@ -186,7 +187,7 @@ def _content_name(record: Record) -> str | None:
     for part in [] if media is None else each_image([media]):
         content = part if isinstance(part, DECODED) else read_media(part)
         digest.update(content if isinstance(content, bytes) else open_image(content).decode()[0].tobytes())
-    return "\n".join(record.captions) if media is None else digest.hexdigest()
+    return "\n".join(record.captions or said_in(record.messages)) if media is None else digest.hexdigest()
 
 
 def _refuse_unnamed_repeats(dataset: Dataset) -> None:

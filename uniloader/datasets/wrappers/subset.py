@@ -15,7 +15,7 @@ from uniloader.io.images.media import media_identity
 from uniloader.structures import Dataset
 from uniloader.structures.contracts import Wrapper
 from uniloader.structures.traits import DatasetTraits
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.keyed import Permutation, hash_key, mix
 
 
@@ -105,6 +105,10 @@ def _image_numbers(dataset: Dataset) -> NDArray[np.int64]:
     """Each record's image, numbered by first appearance, so that moving the files changes no choice."""
     hashes = np.empty(len(dataset), np.uint64)
     for index in range(len(dataset)):
-        hashes[index] = hash_key(media_identity(dataset[index], whole_video=True) or index)
+        try:
+            identity = media_identity(dataset[index], whole_video=True)
+        except DataError:  # a bad sample, which is reported when the stream reaches it
+            identity = None
+        hashes[index] = hash_key(identity or index)
     _, first_records, images = np.unique(hashes, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first_records))[images]

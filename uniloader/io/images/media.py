@@ -76,8 +76,7 @@ def media_of(record: Record) -> Any:
 
 def first_location(record: Record) -> str | None:
     """Where the record's image or video lies, or the first of its frames."""
-    media = media_of(record)
-    return location_of(media[0] if isinstance(media, list | tuple) and media else media)
+    return location_of(next(iter(each_image([media_of(record)])), None))
 
 
 def media_identity(record: Record, whole_video: bool = False) -> str | None:
@@ -135,8 +134,10 @@ def read_ahead(media: Sequence[Any]) -> Iterator[None]:
 
 
 def each_image(media: Sequence[Any]) -> list[Any]:
-    """The items of `media`, with each list of frames replaced by its frames."""
-    return [part for item in media for part in (item if isinstance(item, list | tuple) else [item])]
+    """The items of `media`, with each list, such as a video's frames, replaced by what it holds."""
+    return [
+        part for item in media for part in (each_image(item) if isinstance(item, list | tuple) else [item])
+    ]
 
 
 def remote_url(media: Any) -> str:
