@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
 from uniloader.datasets.shards.base import ShardedDataset, shard_files
+from uniloader.datasets.tsv.answer_table import AnswerTable
 from uniloader.datasets.tsv.cells import base64_cells, examples, image_cells, note_columns
 from uniloader.io.index import open_index
 from uniloader.io.parsing.json_files import as_texts, field, id_field, read_json
 from uniloader.io.parsing.tsv import read_rows
 from uniloader.io.storage.errors import bad_file
-from uniloader.structures import Record
+from uniloader.structures import Metadata, Record
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, suggest
@@ -27,7 +28,7 @@ _SCHEMA = pa.schema(
         **dict.fromkeys(["key", "question", "answer_text", "fault"], pa.string()),
         **dict.fromkeys(["shard", "row", "answer"], pa.int64()),
         **dict.fromkeys(["offsets", "lengths"], pa.list_(pa.int64())),
-        **dict.fromkeys(["captions", "sentences", "choices"], _TEXTS),
+        **dict.fromkeys(["captions", "sentences", "choices", "answers"], _TEXTS),
     }
 )
 
@@ -38,6 +39,8 @@ class TsvVideoText(ShardedDataset):
 
     A split that is a list gives one record per item: a caption, a question, or a paragraph, whose parts are
     in `extra["sentences"]`. One that maps ids to captions gives one record per row, with its first caption.
+    An open question's `answers` are its `answer_text`, or else what the file's `ans2label` or `vocab` calls
+    the number in its `answer`.
 
     Args:
         files: A path, folder, glob, brace range or list of them.
@@ -45,6 +48,8 @@ class TsvVideoText(ShardedDataset):
         split: By default `train` in training, and `val` in evaluation.
         first_frame_column: Where the images start; by default 1 if that column holds one, and else 2.
         as_image: Give a row's first frame as the record's `image`, for a dataset of pictures such as CC3M.
+        total: The number of questions in the published split. `MaskedAnswerEvaluator` counts those that
+            this copy lacks as wrong.
     """
 
     @configurable
@@ -56,6 +61,7 @@ class TsvVideoText(ShardedDataset):
         first_frame_column: int | None = None,
         stage: str = "train",
         as_image: bool = False,
+        total: int | None = None,
     ) -> None:
         if first_frame_column is not None and first_frame_column < 1:
             raise ConfigError("FIRST_FRAME_COLUMN must be 1 or more, as column 0 is the id.")
@@ -66,13 +72,20 @@ class TsvVideoText(ShardedDataset):
         if annotations and not split:
             note(f"reads the split {self.split} of {self.annotations}. SPLIT chooses another.")
         self.index = open_index(
-            "tsv-video-text-2",
+            "tsv-video-text-3",
             _SCHEMA,
             self._parse,
             sources=[self.annotations] if annotations else [],
             containers=self.files,
             options={"split": self.split if annotations else None, "first": first_frame_column},
         )
+        if total is not None:
+            if total < len(self):
+                raise ConfigError(
+                    f"TOTAL is {total}, but the split {self.split} of {self.annotations} has {len(self)} "
+                    "items. Give at least that, or set TOTAL to null."
+                )
+            self.metadata = Metadata(extra={"total_questions": total})
 
     def record(self, row: dict[str, Any]) -> Record:
         if row["fault"]:
@@ -89,6 +102,7 @@ class TsvVideoText(ShardedDataset):
             question=row["question"],
             choices=row["choices"] or None,
             answer=row["answer"],
+            answers=row["answers"],
             extra={name: row[name] for name in ("sentences", "answer_text") if row[name] is not None},
         )
 
@@ -100,7 +114,9 @@ class TsvVideoText(ShardedDataset):
             problem = f"there is no split {self.split}. {suggest(self.split, document):.300} Set SPLIT to it."
             raise bad_file(self.annotations, problem)
         texts = field(document, self.split, (list, dict), self.annotations)
-        return self._per_item(texts) if isinstance(texts, list) else self._per_video(texts, document)
+        if isinstance(texts, dict):
+            return self._per_video(texts, document)
+        return self._per_item(texts, AnswerTable(document, self.annotations))
 
     def _videos(self) -> Iterator[dict[str, Any]]:
         tally = Counter[str]()
@@ -129,7 +145,7 @@ class TsvVideoText(ShardedDataset):
         if unused := [name for name in captions if name not in used]:
             note(f"{len(unused):,} of the {len(captions):,} ids in {where} have no row: {examples(unused)}.")
 
-    def _per_item(self, items: list[Any]) -> Iterator[dict[str, Any]]:
+    def _per_item(self, items: list[Any], table: AnswerTable) -> Iterator[dict[str, Any]]:
         videos, by_stem, repeated = dict[str, Any](), dict[str, list[str]](), []
         for video in self._videos():
             if video["key"] in videos:
@@ -151,8 +167,10 @@ class TsvVideoText(ShardedDataset):
             lost += [] if keys else [name]
             fault = f"item {number} names the video {name}, which no TSV in FILES has. Add the TSV that does."
             video = videos[keys[0]] if keys else {"shard": 0, "fault": fault}
-            yield {**video, **_item_text(item, where), "key": f"{name}#{n}" if (n := repeats[name]) else name}
+            text, key = _item_text(item, where), f"{name}#{n}" if (n := repeats[name]) else name
+            yield {**video, **text, "key": key, "answers": table.answers(text, f"{self.split}[{number}]")}
             repeats[name] += 1
+        table.note_unnamed()
         if lost:
             note(
                 f"{len(lost):,} of {len(items):,} items name a video that has no row: {examples(lost)}.", True
