@@ -62,7 +62,7 @@ class TextEncoder:
                 f"MAX_LENGTH is {max_length}, which leaves no room beside the special tokens. "
                 f"Give {max_length - self.room + 1} or more."
             )
-        self._mask_id = _mask_id(tokenizer) if self.template.mask_position is not None else 0
+        self._mask_id = mask_id_of(tokenizer) if self.template.mask_position is not None else 0
         prompt = tokenizer.tokenize(self.template.prompt)[0] if self.template.prompt else []
         self.prompt_ids = [*tokenizer.prefix_ids, *prompt, *tokenizer.suffix_ids] if prompt else []
 
@@ -118,6 +118,11 @@ def word_id(tokenizer: Tokenizer, word: str) -> int | None:
     return ids[0] if len(ids) == 1 and ids[0] not in tokenizer.special_ids else None
 
 
+def answer_id(tokenizer: Tokenizer, answer: str) -> int | None:
+    """Return the id of an answer that is one ordinary token after a space, as in a sentence, else None."""
+    return word_id(tokenizer, f" {word}") if (word := answer.strip()) else None
+
+
 class Masker:
     """Hides tokens for masked language modelling. It selects units, such as words, with probability `prob`.
 
@@ -126,7 +131,7 @@ class Masker:
     """
 
     def __init__(self, tokenizer: Tokenizer, prob: float, replace_prob: float, random_prob: float) -> None:
-        self._mask_id = _mask_id(tokenizer)
+        self._mask_id = mask_id_of(tokenizer)
         if min(prob, replace_prob, random_prob) < 0 or max(prob, replace_prob + random_prob) > 1 + 1e-9:
             raise ConfigError(
                 "MASK_PROB, and REPLACE_PROB plus RANDOM_PROB, are probabilities. Keep each from 0 to 1."
@@ -147,7 +152,8 @@ class Masker:
         return masked.tolist(), np.where(selected, original, IGNORE_LABEL).tolist()
 
 
-def _mask_id(tokenizer: Tokenizer) -> int:
+def mask_id_of(tokenizer: Tokenizer) -> int:
+    """Return the id of the mask token. Raise `ConfigError` if the tokenizer has none."""
     if tokenizer.mask_id is None:
         raise ConfigError("the tokenizer has no mask token. Give this task a TOKENIZER that has one.")
     return tokenizer.mask_id

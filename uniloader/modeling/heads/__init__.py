@@ -2,6 +2,7 @@
 
 from uniloader.modeling.heads.caption import CaptionHead
 from uniloader.modeling.heads.classification import ClassificationHead, ZeroShotHead
+from uniloader.modeling.heads.masked_answer import MaskedAnswerHead
 from uniloader.modeling.heads.masked_lm import MaskedLMHead
 from uniloader.modeling.heads.matching import MatchingHead
 from uniloader.modeling.heads.multiple_choice import MultipleChoiceHead
@@ -13,6 +14,7 @@ from uniloader.modeling.heads.super_resolution import SuperResolutionHead
 __all__ = [
     "CaptionHead",
     "ClassificationHead",
+    "MaskedAnswerHead",
     "MaskedLMHead",
     "MatchingHead",
     "MultipleChoiceHead",

@@ -35,10 +35,13 @@ class MaskedLMHead(nn.Module):
 
     def _score(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Which tokens have a label, and the logits and losses of just those."""
-        hidden = self.encoders.text(batch)
-        if "images" in batch:
-            memory = self.fusion.memory(self.encoders.images(batch))
-            hidden = self.fusion(hidden, batch["attention_mask"], *memory)
         masked = batch["labels"] != IGNORE_LABEL
-        logits = self.words(hidden[masked]).float()
+        logits = self.words(self._hidden(batch)[masked]).float()
         return masked, logits, functional.cross_entropy(logits, batch["labels"][masked], reduction="none")
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        """The (B, L, dim) vectors from which the words are told."""
+        hidden = self.encoders.text(batch)
+        if "images" not in batch:
+            return hidden
+        return self.fusion(hidden, batch["attention_mask"], *self.fusion.memory(self.encoders.images(batch)))
