@@ -62,7 +62,8 @@ def answers_in(messages, name):
 
 
 def small(name):
-    return {"do_image_splitting": False, "max_image_size": {"longest_edge": 32}} if name == "SmolVLM" else {}
+    edge = {"longest_edge": 32}
+    return {"do_image_splitting": False, "size": edge, "max_image_size": edge} if name == "SmolVLM" else {}
 
 
 @pytest.mark.parametrize("name", TINY + REAL)

@@ -9,7 +9,7 @@ import torch
 from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, with_tokens
 from uniloader.utils.errors import ConfigError, DataError
 
-_WEDGE = "\U0010ffff"  # no character, so no text has it and no tokenizer has learnt to merge it
+_WEDGE = "\U0010fffd"  # the last character for private use, which no tokenizer has learnt to merge
 
 
 class LiteralText:

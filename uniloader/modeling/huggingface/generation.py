@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from uniloader.modeling.huggingface.mixed_batches import with_all_parameters_used
 from uniloader.modeling.huggingface.objective import Losses, Objective
+from uniloader.processing.huggingface import with_tokens
 from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils.errors import ConfigError, nearest
@@ -82,6 +83,20 @@ class VqaObjective(CaptionObjective):
     """The same for answers to questions."""
 
     result = "answers"
+
+    def predict(self, network: Any, batch: Batch) -> dict[str, Any]:
+        inputs = batch["inputs"]
+        if self.mixes_media or "attention_mask" not in inputs:
+            return super().predict(network, batch)
+        # GIT and BLIP count padding among the positions, so questions of one length go together, with none.
+        lengths, answers = inputs["attention_mask"].sum(1), dict[int, str]()
+        for length in lengths.unique().tolist():
+            rows = (lengths == length).nonzero().flatten()
+            alike = with_tokens({name: value[rows] for name, value in inputs.items()}, slice(-length, None))
+            answers.update(
+                zip(rows.tolist(), super().predict(network, {"inputs": alike})["answers"], strict=True)
+            )
+        return {"answers": [answers[row] for row in range(len(lengths))]}
 
 
 class ChatObjective(CaptionObjective):
