@@ -1,5 +1,6 @@
 """A small stand-in for a reader's checkout after `make demo`, with the data that the manual names."""
 
+import json
 import re
 import shutil
 
@@ -43,6 +44,7 @@ def lay_out(folder):
     for name, write_model in _STAND_INS.items():
         write_model(folder / name)
     _write_regions(folder / "datasets")
+    _write_chats(folder / "datasets")
     regions.write_images(folder / "root/path/to/pictures", scenes(1))
 
 
@@ -61,6 +63,18 @@ def _write_captions(data, demo):
         write_video(data / f"videos/{split}/clip.mp4", 6)
         for number, name in enumerate(["cat", "dog"] * 2):
             write(data / f"classes/{split}/{name}/{number}.jpg", jpeg(number))
+
+
+def _write_chats(data):
+    chats, questions = [], []
+    for number, text in enumerate(TEXTS):
+        turns = [{"from": "human", "value": "<image>\nWhat is it?"}, {"from": "gpt", "value": text}]
+        chats.append({"id": number, "image": f"{number}.jpg", "conversations": turns})
+        questions.append(
+            {"question_id": number, "image": f"{number}.jpg", "question": "What?", "answer": [text]}
+        )
+    for name, rows in {"train": chats, "val": chats, "questions": questions}.items():
+        write(data / f"chats/{name}.json", json.dumps(rows))
 
 
 def _write_regions(data):

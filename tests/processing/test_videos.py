@@ -127,3 +127,10 @@ def test_several_clips_of_one_video_are_refused(tmp_path, tiny):
     records = [record(ABOUT_A_VIDEO, videos=[write_video(tmp_path / "a.mp4", 40)])]
     with pytest.raises(ConfigError, match="Remove TEST_CLIPS"):
         first_batch(config(tmp_path, tiny("qwen_vl"), records, task=sampling(TEST_CLIPS=2)))
+
+
+def test_a_limit_that_qwens_files_would_override_is_refused(tmp_path, real_data):
+    limit = {"OPTIONS": {"size": {"shortest_edge": 784, "longest_edge": 3136}}}
+    cfg = config(tmp_path, real_data / "vlm-configs/qwen2.5-vl", [exchange("a", "cat")], PROCESSOR=limit)
+    with pytest.raises(ConfigError, match="ignores the option size. Give min_pixels and max_pixels"):
+        first_batch(cfg)

@@ -1,5 +1,6 @@
 """Loading a processor of transformers, whichever of its parts a model has."""
 
+import copy
 import inspect
 import json
 from collections.abc import Mapping
@@ -39,6 +40,7 @@ def load_parts(path: str, options: Mapping[str, Any]) -> Parts:
 
     options = {"trust_remote_code": False, **options}  # by default transformers would prompt
     hub, where = hub_options(options), file_options(options)
+    size = copy.copy(options.get("size"))  # transformers writes into it
 
     def has(file: str) -> bool:
         found = transformers.utils.cached_file(
@@ -72,6 +74,7 @@ def load_parts(path: str, options: Mapping[str, Any]) -> Parts:
         raise ConfigError(f"{path} has no processor. Save one there, or set PROCESSOR.PATH.")
     parts = Parts(processor, tokenizer, images, config)
     _refuse_unknown(options, parts)
+    _refuse_overridden(size, images)
     return parts
 
 
@@ -100,3 +103,16 @@ def _refuse_unknown(options: Mapping[str, Any], parts: Parts) -> None:
         hint = suggest(name, (other for other in known if not other.startswith("_")))
         hint = hint if hint.startswith("Did") else "Spell it as transformers does."
         raise ConfigError(f"{type(parts.processor).__name__} has no option {name}. {hint}")
+
+
+def _refuse_overridden(size: Any, image_processor: Any) -> None:
+    """The `max_pixels` in Qwen-VL's files win over a `size` that is given."""
+    own = getattr(image_processor, "size", None)
+    if (
+        isinstance(size, Mapping)
+        and own
+        and any(own.get(name, value) != value for name, value in size.items())
+    ):
+        raise ConfigError(
+            f"{type(image_processor).__name__} ignores the option size. Give min_pixels and max_pixels."
+        )
