@@ -200,6 +200,18 @@ def test_a_faulty_conversation_costs_other_tasks_no_sample(table, tmp_path, more
             list(record.messages)
 
 
+@pytest.mark.parametrize("more", [{"images": CELLS[1:2]}, {"videos": ["v.mp4"]}])
+def test_a_captioned_picture_is_not_exchanged_for_a_conversations_files(table, more):
+    row = {"jpg": PICTURES[0], "caption": "A dog.", "messages": chat("Who?"), **more}
+    (record,) = table(row)
+    assert (read_media(record.image), record.has_lists) == (PICTURES[0], False)
+    with pytest.raises(DataError, match=r"conversation with other files.* FIELDS: \{captions: \[\]\}"):
+        list(record.messages)
+    (record,) = table(row, fields={"captions": []})
+    assert record.messages == [turn("user", IMAGE, *[VIDEO] * len(record.videos), "Who?")]
+    assert read_media(record.images[0]) == PICTURES["images" in more]
+
+
 def test_a_text_beside_a_conversation_keeps_its_form(table):
     (record,) = table({"text": "Hi Ho", "messages": chat("Hi", "Ho")})
     assert (record.captions, record.messages, record.has_lists) == (["Hi Ho"], TEXT_ONLY, False)

@@ -207,7 +207,7 @@ class Choice:
             self.columns["images"] = in_counting_order(others)
             self.lists.add("images")
             return True
-        if best in ([usual.get("image")], [usual.get("video")]):
+        if len(best) == 1 and best[0] not in (usual.get("images"), usual.get("videos")):
             usual = {name: column for name, column in usual.items() if [column] != best}
             self.columns["image"] = best if usual else []
         self.conversation |= usual

@@ -133,13 +133,21 @@ def with_conversation(fields: dict[str, Any], locate: Locate) -> dict[str, Any]:
     keeps_form = bool(lone or fields.get("captions"))
     try:
         read = read_conversation(row, where, locate)
+        fits = all(
+            len(read[f"{kind}s"]) == (kind in lone) and not _listed(row.get(f"{kind}s")) for kind in _KINDS
+        )
+        if lone and fields.get("captions") and not fits:
+            raise DataError(
+                f"{where}: it has captions for one {lone[0]}, and a conversation with other files. To read "
+                "that, leave the captions out, as with FIELDS: {captions: []}."
+            )
     except DataError as error:
         if not keeps_form and not fields["messages"]["has_other_use"]:
             raise
         media = _located(listed, where, locate) if not own and any(listed.values()) else {}
         return fields | media | {"messages": UnreadableMessages(error)}
     extra = {**fields.get("extra", {}), **read["extra"]}
-    if keeps_form and all(len(read[f"{kind}s"]) == (kind in lone) for kind in _KINDS):
+    if keeps_form and fits:
         return fields | {"messages": read["messages"], "extra": extra}
     return {name: fields[name] for name in fields.keys() - MEDIA} | read | {"extra": extra}
 

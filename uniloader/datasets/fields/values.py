@@ -131,7 +131,7 @@ def answer_texts(value: Any) -> list[str] | None:
     if isinstance(value, Mapping):  # Hugging Face's struct of lists
         value = value.get("answer", value.get("text"))
     items = value if isinstance(value, list | tuple) else [value]
-    answers = [item.get("answer") if isinstance(item, Mapping) else item for item in items]
+    answers: list[Any] = [item.get("answer") if isinstance(item, Mapping) else item for item in items]
     are_texts = all(isinstance(a, str) or (type(a) in (int, float) and math.isfinite(a)) for a in answers)
     return [str(answer) for answer in answers] if are_texts and answers and value != "" else None
 
