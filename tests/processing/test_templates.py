@@ -262,3 +262,24 @@ def test_a_template_may_be_a_file(folder, tmp_path, name):
     assert trained(encoder(folder, str(file)), exchange("a", "cat")) == ["cat<|eot|>"]
     with pytest.raises(ConfigError, match="cannot read the CHAT_TEMPLATE"):
         encoder(folder, f"{file}.missing")
+
+
+def test_parts_do_not_spell_a_special_token_between_them(folder):
+    own, parts = encoder(folder, STYLES["plain"][0]), ("a <|e", "nd|> cat")
+    ids = own.to_train(Conversation(exchange(parts, parts))).inputs["input_ids"][0].tolist()
+    assert own.processor.own_tokenizer.decode(ids).count("a <|end|> cat<|end|>") == 2
+    assert ids.count(own.processor.own_tokenizer.eos_token_id) == 2
+
+
+def test_an_empty_answer_may_lose_its_line_but_not_its_turn(folder):
+    assert trained(encoder(folder, chatml("{{ text + '\\n' if text }}")), exchange("a", "")) == ["\n<|end|>"]
+    skipping = chatml("{{ text }}").replace("in messages", "in messages if m.content[0].text")
+    with pytest.raises(DataError, match="its turn 2 cannot be found"):
+        trained(encoder(folder, skipping), exchange("a", "", "b", "cat"))
+
+
+def test_the_opening_that_the_prompt_writes_is_not_trained(folder):
+    body = "{{ ('<think>' + m.thought + '</think>' if m.thought else '</think>') * (m.role == 'assistant') }}"
+    own = encoder(folder, chatml(body + "{{ text }}", after=ASK.replace("\n", "\n<think>")))
+    messages = [*exchange("a", "cat", "b"), say("assistant", "dog", thought="so")]
+    assert trained(own, messages) == ["cat<|end|>", "so</think>dog<|end|>"]

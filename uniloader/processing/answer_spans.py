@@ -102,7 +102,7 @@ class AnswerFinder:
                 start, stop = known.get(number) or self._content(render, messages, number, text)
                 if not (is_ended := number in others):
                     closing = next((own for own in self._closings if text.startswith(own, stop)), "")
-                    start, stop = self._after_header(text, done, start, start), stop + len(closing)
+                    start, stop = min(stop, self._after_header(text, done, start, start)), stop + len(closing)
                     is_ended = bool(closing)
             if start < done:
                 raise self._lost(number)
@@ -136,18 +136,21 @@ class AnswerFinder:
         return min(found, key=lambda m: (m[0] not in preferred, m[0] not in self._special), default=None)
 
     def _after_header(self, text: str, floor: int, content: int, default: int) -> int:
-        found = ((text.rfind(header, floor, content), header) for header in self._headers)
+        """The end of the last header that begins before the turn's `content` does."""
+        found = ((text.rfind(own, floor, content + len(own) - 1), own) for own in self._headers)
         return max((at + len(header) for at, header in found if at >= 0), default=default)
 
     def _content(self, render: Render, messages: Sequence[Message], number: int, text: str) -> Span:
         """Where the template has put what the turn says, in whatever form."""
-        before, found, after = render(_with(messages, {number: _blanked(messages[number], 0)})).partition(
-            stand_in(0)
-        )
-        span = Span(_shared(text, before), len(text) - len(after))
-        if not (found and text.endswith(after) and span.start <= span.stop):
+        blanked = render(_with(messages, {number: _blanked(messages[number], 0)}))
+        before, found, after = blanked.partition(stand_in(0))
+        start, stop = _shared(text, before), len(text) - len(after)
+        # Around an empty answer there may be less white space.
+        if not (
+            found and text.endswith(after) and (start <= stop or text[:stop].rstrip() == before.rstrip())
+        ):
             raise self._lost(number)
-        return span
+        return Span(min(start, stop), stop)
 
     def _calls(
         self, render: Render, messages: Sequence[Message], number: int, text: str, tools: Tools, floor: int

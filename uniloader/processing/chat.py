@@ -138,8 +138,8 @@ class ChatEncoder:
         ):
             raise ConfigError(f"it has images, which {template.name} leaves out. {OTHER_TEMPLATE}")
         template.warn_of_omissions(conversation.messages, conversation.tools)
-        messages, tools = self._literal.wedged([conversation.messages, conversation.tools])
-        return replace(conversation, messages=messages, tools=tools)
+        messages = [self._literal.wedged_turn(message) for message in conversation.messages]
+        return replace(conversation, messages=messages, tools=self._literal.wedged(conversation.tools))
 
     def _trained_answers(self, messages: Sequence[Message]) -> list[int]:
         answers = [number for number, message in enumerate(messages) if is_answer(message)]

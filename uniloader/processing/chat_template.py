@@ -78,7 +78,9 @@ class ChatTemplate:
             warn_of_first(self.name + what, f"The data has {what}, which {self.name} leaves out.")
 
     def _shaped(self, message: Message) -> Message:
-        if message["role"] not in self._as_text:
+        # Templates ask whether a turn that calls tools has any content.
+        is_silent = message.get("tool_calls") and message["content"] in ([], [text_part("")])
+        if message["role"] not in self._as_text and not is_silent:
             return dict(message)
         marked = {kind: f"{token}\n" for kind, token in self._tokens.items()}
         texts = (part.get("text", marked.get(part["type"], "")) for part in message["content"])

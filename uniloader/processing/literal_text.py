@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, with_tokens
+from uniloader.structures.messages import Message
 from uniloader.utils.errors import ConfigError, DataError
 
 _WEDGE = "\U0010fffd"  # the last character for private use, which no tokenizer has learnt to merge
@@ -39,6 +40,15 @@ class LiteralText:
         if isinstance(value, Mapping):
             return {self.wedged(key): self.wedged(item) for key, item in value.items()}
         return [self.wedged(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def wedged_turn(self, message: Message) -> Message:
+        """Like `wedged`, but also for a token that the message's parts spell between them."""
+        message = self.wedged(message)
+        parts = message["content"]
+        if len(parts) > 1 and self._spelt.search("".join(part.get("text", " ") for part in parts)):
+            for part in parts[:-1]:
+                part.update({"text": part["text"] + _WEDGE} if "text" in part else {})
+        return message
 
     def unwedged(self, inputs: Inputs, text: str) -> Inputs:
         """Return the `inputs` that were made of `text`, without the wedges' tokens."""

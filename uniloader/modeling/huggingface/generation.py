@@ -29,11 +29,13 @@ class CaptionObjective(Objective):
 
     def __init__(self, task: Any) -> None:
         super().__init__(task)
-        self.mixes_media = has_chat_template(task.processor)
+        self._is_chat = self.mixes_media = has_chat_template(task.processor)
 
     def prepare(self, network: Any, new_weights: set[str]) -> list[str]:
         from transformers import GenerationConfig, GenerationMixin
 
+        kept = inspect.signature(network.forward).parameters.get("logits_to_keep")
+        self._picks_logits = self._is_chat and kept is not None and "Tensor" in str(kept.annotation)
         self._settings = settings = {"do_sample": False, **self.task.generate}
         published = network.generation_config
         if "max_length" not in settings:  # the model's own would count the image's tokens
@@ -52,7 +54,7 @@ class CaptionObjective(Objective):
 
     def losses(self, network: Any, batch: Batch) -> Losses:
         with with_all_parameters_used(network) if self.mixes_media else nullcontext():
-            _, logits, labels = _scored(network, batch["inputs"])
+            _, logits, labels = self._scored(network, batch["inputs"])
         loss = functional.cross_entropy(logits, labels, reduction="sum")
         return {f"loss_{self.task.objective.lower()}": (loss, len(labels))}
 
@@ -78,6 +80,20 @@ class CaptionObjective(Objective):
         config.update(**self._settings)
         config._from_model_config = False  # or `from_pretrained` may rebuild it from the model's config
 
+    def _scored(self, network: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+        """Which labels are predicted, and the logits and the labels of just those."""
+        labels = inputs["labels"]
+        scored = labels != IGNORE_LABEL
+        if network.config.is_encoder_decoder:  # it makes its decoder's input from the labels
+            return scored, network(**inputs).logits[scored].float(), labels[scored]
+        scored[:, 0] = False
+        if self._picks_logits:  # those of the images and questions would take most of the memory
+            columns = scored[:, 1:].any(0).nonzero().flatten()
+            logits = network(**{**inputs, "labels": None}, logits_to_keep=columns).logits
+            return scored, logits[scored[:, columns + 1]].float(), labels[scored]
+        logits = network(**inputs).logits[:, -labels.shape[1] : -1]  # GIT's start with those of the image
+        return scored, logits[scored[:, 1:]].float(), labels[scored]
+
 
 class VqaObjective(CaptionObjective):
     """The same for answers to questions."""
@@ -86,7 +102,7 @@ class VqaObjective(CaptionObjective):
 
     def predict(self, network: Any, batch: Batch) -> dict[str, Any]:
         inputs = batch["inputs"]
-        if self.mixes_media or "attention_mask" not in inputs:
+        if self._is_chat or "attention_mask" not in inputs:
             return super().predict(network, batch)
         # GIT and BLIP count padding among the positions, so questions of one length go together, with none.
         lengths, answers = inputs["attention_mask"].sum(1), dict[int, str]()
@@ -107,7 +123,7 @@ class ChatObjective(CaptionObjective):
 
     def __init__(self, task: Any) -> None:
         super().__init__(task)
-        self.mixes_media = task.processor.takes_images
+        self._is_chat, self.mixes_media = True, task.processor.takes_images
         if not task.processor.takes_images:
             self.auto_class, self.auto_mapping = "AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"
 
@@ -117,24 +133,12 @@ class ChatObjective(CaptionObjective):
     def predict(self, network: Any, batch: Batch) -> dict[str, Any]:
         if "labels" not in batch["inputs"]:
             return super().predict(network, batch)
-        scored, logits, labels = _scored(network, batch["inputs"])
+        scored, logits, labels = self._scored(network, batch["inputs"])
         losses = functional.cross_entropy(logits, labels, reduction="none")
         return {
             "predictions": batch["inputs"]["input_ids"].masked_scatter(scored, logits.argmax(-1)),
             "losses": losses.new_zeros(scored.shape).masked_scatter(scored, losses),
         }
-
-
-def _scored(network: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-    """Which labels are predicted, and the logits and the labels of just those."""
-    # With the labels, from which an encoder-decoder makes its decoder's input.
-    labels, logits = inputs["labels"], network(**inputs).logits
-    scored = labels != IGNORE_LABEL
-    if network.config.is_encoder_decoder:
-        return scored, logits[scored].float(), labels[scored]
-    scored[:, 0] = False
-    # GIT's logits start with those of the image.
-    return scored, logits[:, -labels.shape[1] : -1][scored[:, 1:]].float(), labels[scored]
 
 
 class _FirstNewToken:
