@@ -37,7 +37,12 @@ class Vqa:
     default_evaluator = "MaskedAnswerEvaluator"
 
     def __init__(
-        self, tokenizer: Tokenizer, max_length: int = 30, pad_to_max: bool = True, stage: str = "train"
+        self,
+        tokenizer: Tokenizer,
+        max_length: int = 30,
+        pad_to_max: bool = True,
+        stage: str = "train",
+        task_name: str = "Vqa",
     ) -> None:
         self.tokenizer, self.stage, self._mask_id = tokenizer, stage, mask_id_of(tokenizer)
         self._ending = [*tokenizer.tokenize(_CUE)[0], self._mask_id]
@@ -48,7 +53,7 @@ class Vqa:
                 f"MAX_LENGTH is {max_length}, which leaves no room for a question. Give {added + 2} or more."
             )
         self.text = TextEncoder(tokenizer, max_length, pad_to_max)
-        self._questions, self._ignored, self._next_warning = 0, 0, 1
+        self._name, self._questions, self._ignored, self._next_warning = task_name, 0, 0, 1
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         ids, item = self.text.frame(self._tokens(sample.record.question or "")), references_of(sample)
@@ -92,7 +97,7 @@ class Vqa:
         if self._ignored == self._next_warning:
             self._next_warning *= 10
             logger.warning(
-                "Vqa has ignored %d of the %d questions that this process has loaded so far, as no answer is "
+                "%s has ignored %d of the %d questions that this process has loaded so far, as no answer is "
                 "a single entry of the vocabulary. The last is %s, with %.60r.",
-                *(self._ignored, self._questions, key, ignored),
+                *(self._name, self._ignored, self._questions, key, ignored),
             )

@@ -4,7 +4,7 @@ import pytest
 
 from tests.datasets.tsv.test_notes import said
 from tests.datasets.tsv.test_tsv import video_text
-from uniloader import ConfigError
+from uniloader import ConfigError, DataError
 
 
 def document(*answers, **tables):
@@ -67,6 +67,12 @@ def test_a_broken_table_is_named_and_the_numbers_are_still_read(tmp_path, tables
     asked = document({"answer": 0}, **tables)
     assert problem in said(video_text, tmp_path, asked)
     assert [(record.answer, record.answers) for record in video_text(tmp_path, asked)] == [(0, None)]
+
+
+def test_a_text_in_the_place_of_the_number_is_refused_with_its_fix(tmp_path):
+    with pytest.raises(DataError, match=r"train\[0\].*not '2'.*an answer in words as \"answer_text\""):
+        video_text(tmp_path, document({"answer": "2"}))
+    assert video_text(tmp_path, document({"answer_text": "2"}))[0].answers == ["2"]
 
 
 def test_a_total_below_the_items_is_refused(tmp_path):

@@ -196,6 +196,9 @@ def _stem(key: str) -> str:
 
 
 def _item_text(item: dict[str, Any], where: str) -> dict[str, Any]:
+    if isinstance(answer := item.get("answer"), str):  # "2" may be an answer, or the number of one
+        fix = 'Write a number without quotes, and an answer in words as "answer_text".'
+        raise bad_file(where, f'"answer" should be a whole number, not {answer!r:.60}. {fix}')
     options = itertools.takewhile(item.__contains__, (f"option_{i}" for i in itertools.count()))
     text = {
         "question": field(item, "question", str, where, None),
