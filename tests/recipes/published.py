@@ -183,6 +183,7 @@ LAYOUTS = {
         image_text.draw_lavender_pretrain,
         [lavender_cc3m, as_root(lavender_cc3m, "lavender")],
     ),
+    "lavender_qa": (video.draw_lavender_qa, [unchanged, as_root(unchanged, "lavender")]),
     "msrvtt_retrieval": (video.draw_msrvtt, [clip4clip, clip4clip_unzipped, as_root(clip4clip, "msrvtt")]),
     "nvvl_super_resolution": (video.draw_nvvl, [nvvl, as_root(nvvl, "nvvl")]),
     "refcoco": (regions.draw_refcoco, [refer]),

@@ -1,6 +1,7 @@
 """The video recipes in configs/, with their data paths unchanged, on a few clips and a tiny model."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch
 from tests.io.video.painted import sequential_frames, write_frames, write_video
 from tests.loader.video.setups import bert, captioned, config, evaluation_batches, frame_cells
 from tests.recipes.test_image_text import TEXTS, recipe, train, write
-from uniloader import ConfigError, DataError, build_train_loader
+from tests.text.vocabularies import MASK, PAD, ids
+from uniloader import ConfigError, DataError, build_test_loader, build_train_loader
+from uniloader.cli import main
 from uniloader.config import HEADS
 from uniloader.evaluation import psnr
 from uniloader.loader.run_setup import RunSetup
@@ -50,6 +53,84 @@ def test_lavenders_mixture_of_videos_and_pictures(tmp_path):
         shapes = {name: batch["images"].shape[:2] for name, batch in (next(loader) for _ in range(12))}
     assert shapes == {name: (2, 4) if "video" in name else (8, 1) for name in cfg.TASKS}
     assert set(train(cfg)) == {"video_mlm", "video_matching"}
+
+
+QA_TOTALS = {"msvd_qa": 13157, "msrvtt_qa": 72821, "tgif_frame": 13691, "lsmdc_fib": 30349}
+
+
+def draw_lavender_qa(root):
+    """Each way to name an answer: `vocab`, `answer_text` with or without a table, and `ans2label`."""
+    words = ["dog", "cat", "dog", "dogs run"]
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
+    tables = {"msvd_qa": {"vocab": [*numbers]}, "msrvtt_qa": {}}
+    for task in QA_TOTALS:
+        rows = "".join(f"v{i}\t{{}}\t{frame_cells(range(i, i + 5))}\n" for i in range(4))
+        write(root / f"lavender/img_{task.partition('_')[0]}.tsv", rows)
+        question = "a [MASK] runs" if task == "lsmdc_fib" else "a b?"
+        items = [
+            {"video": f"v{i}", "question": question, "answer": numbers[word]}
+            | ({"answer_text": word} if task in ("msrvtt_qa", "tgif_frame") else {})
+            for i, word in enumerate(words)
+        ]
+        document = dict.fromkeys(["train", "val", "test"], items) | tables.get(task, {"ans2label": numbers})
+        write(root / f"lavender/txt_{task.replace('_', '-')}.json", json.dumps(document))
+
+
+def lavender_qa(root, *overrides):
+    small = [f"TASK_DEFAULTS.TRANSFORMS.{i}.SIZE=32" for i in (1, 2)]
+    return recipe("lavender_qa.yaml", root, *small, f"TOKENIZER.PATH={bert(root)}", *overrides)
+
+
+def test_lavenders_questions_are_laid_out_as_it_does(tmp_path):
+    draw_lavender_qa(tmp_path)
+    for task in QA_TOTALS:
+        batches = list(build_test_loader(lavender_qa(tmp_path), task, "test"))
+        text, width = "[CLS] a b ? [UNK] [UNK] [MASK] [SEP]", 30  # this vocabulary lacks "answer" and ":"
+        if task == "lsmdc_fib":
+            text, width = "[CLS] a [MASK] run ##s [SEP]", 25
+        assert batches[0]["images"].shape == (2, 5, 3, 32, 32)
+        assert batches[0]["input_ids"].tolist() == [(ids(text) + [PAD] * width)[:width]] * 2
+        labels = [
+            label for batch in batches for label in batch["labels"][batch["input_ids"] == MASK].tolist()
+        ]
+        assert labels == [*ids("dog cat dog"), -100]
+
+
+def test_lavenders_test_scores_are_out_of_the_published_totals(tmp_path):
+    draw_lavender_qa(tmp_path)
+    document = json.loads((file := tmp_path / "lavender/txt_msvd-qa.json").read_text())
+    document["test"].append({"video": "lost", "question": "a?", "answer": 0})
+    file.write_text(json.dumps(document))
+    results = train(lavender_qa(tmp_path, "SOLVER.MAX_ITER=24", "SOLVER.BASE_LR=1e-2"))
+    assert "tgif_frame has ignored 1 of the" in (tmp_path / "out/log.txt").read_text()
+    assert results["msvd_qa"]["test"].pop("skipped_samples") == 1
+    for task, total in QA_TOTALS.items():
+        val, test = results[task]["val"], results[task]["test"]
+        assert val == {"top1": val["top1"], "top5": 75, "unknown_answers": 1}
+        scaled = {name: pytest.approx(val[name] * 4 / total) for name in ("top1", "top5")}
+        assert test == {**scaled, "unknown_answers": 1, "absent_questions": total - 4}
+
+
+def test_the_commands_work_on_lavenders_questions(tmp_path, capsys):
+    draw_lavender_qa(tmp_path)
+    cfg = lavender_qa(tmp_path, "SOLVER.MAX_ITER=4")
+    cfg.DATALOADER.MIXER = "RoundRobinMixer"
+    write(file := tmp_path / "tiny.yaml", cfg.dump())
+    assert main(["check", "--config-file", str(file)]) == 0
+    assert main(["preview", "--config-file", str(file), "--output", str(tmp_path / "preview.html")]) == 0
+    assert "[mask] → <b>dog</b>" in (tmp_path / "preview.html").read_text()
+    train(cfg)
+    replay = ["replay", "--run", cfg.OUTPUT_DIR, "--step", "1", "--output", str(tmp_path / "replay.html")]
+    assert main(replay) == 0
+    assert "[mask]" in (tmp_path / "replay.html").read_text()
+
+    shutil.rmtree(tmp_path / "lavender")
+    clip = write_video(tmp_path / "clip.mp4", 7)
+    capsys.readouterr()
+    assert main(["predict", "--run", cfg.OUTPUT_DIR, "--task", "msvd_qa", "--text", "a b?", str(clip)]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert list(result) == ["key", "answer", "candidates", "token_ids", "probabilities"]
+    assert (len(result["candidates"]), result["answer"]) == (5, result["candidates"][0])
 
 
 def test_captioning_takes_clips(tmp_path):
