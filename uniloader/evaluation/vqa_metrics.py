@@ -72,7 +72,7 @@ def _checked(key: Any, prediction: Any, references: Mapping[Any, Sequence[str]])
     if key not in references:
         known = f", whose ids are like {next(iter(references))!r}" if references else ""
         raise DataError(f"the id {key!r} is not among the references{known}. Add it, or leave it out.")
-    given = references[key]
+    given: Any = references[key]
     texts = [given] if isinstance(given, str | Mapping) or not hasattr(given, "__len__") else list(given)
     if not texts or not all(isinstance(text, str) for text in texts):
         raise DataError(f"the references of {key!r} are {given!r:.60}. Give a list of one or more texts.")
