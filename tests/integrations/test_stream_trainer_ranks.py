@@ -92,3 +92,19 @@ def test_the_number_of_ranks_changes_no_update_and_may_change_at_a_resume(tmp_pa
 
 def test_ranks_that_form_no_group_are_told_so(run):
     assert all("give them use_cpu=True" in error for error in run("apart", status=1, use_cpu=False))
+
+
+def test_a_rank_with_text_alone_keeps_in_step(run, cfg, tmp_path, tiny):
+    def chat(key, **media):
+        turns = [{"from": "human", "value": "a cat"}, {"from": "gpt", "value": "red " * key}]
+        return {"id": key, "conversations": turns, **media}
+
+    (tmp_path / "chats.json").write_text(json.dumps([chat(1), chat(2), chat(3, image="0.png"), chat(4)]))
+    data = {"NAME": "Conversations", "ANNOTATIONS": "chats.json"}
+    task = {"TYPE": {"NAME": "Chat", "LOSS_ON": "all"}, "SAMPLER": "SequentialSampler", "BATCH_SIZE": 4}
+    cfg.TASKS, cfg.PROCESSOR.PATH = {"t": {**task, "TRAIN": data, "TEST": {"val": data}}}, tiny("qwen_vl")
+    (tmp_path / "config.yaml").write_text(cfg.dump())
+    options = {**PLAIN_SGD, "learning_rate": 0.1, "max_steps": 3, "ddp_find_unused_parameters": False}
+    (_, one), (_, two) = (run(f"run{ranks}", ranks, **options) for ranks in (1, 2))
+    assert_same_weights(weights(tmp_path / "run1"), weights(tmp_path / "run2"), 1e-5)
+    assert two["scores"] == pytest.approx(one["scores"], rel=1e-4)
