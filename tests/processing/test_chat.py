@@ -291,3 +291,11 @@ def test_the_stream_is_the_same_on_any_ranks_and_workers_and_after_a_resume(tmp_
         assert all(row_of(part, key) == row_of(whole, key) for part in parts for key in part["keys"])
         pixels = [part["inputs"]["pixel_values"] for part in parts if "pixel_values" in part["inputs"]]
         assert np.array_equal(whole["inputs"]["pixel_values"], torch.cat(pixels))
+
+
+def test_a_users_preference_pairs_are_named_before_the_first_step(tmp_path, tiny):
+    pair = {"messages": exchange("a", "cat"), "rejected": "dog"}
+    cfg = config(tmp_path, tiny("llava"), MIXED)
+    cfg.TASKS.t.TRAIN = [pair | {"key": key} for key in range(8)]
+    with pytest.raises(DataError, match="preference pairs"):
+        build_train_loader(cfg)

@@ -9,7 +9,7 @@ import numpy as np
 from uniloader.structures import Sample
 from uniloader.structures.messages import Message, count_parts, with_media_placed, with_parts
 from uniloader.structures.record import ClipTimes
-from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.errors import ConfigError
 from uniloader.utils.first_warning import warn_of_first
 
 _TICKS = 1_000_000  # a second's
@@ -61,7 +61,7 @@ class Conversation:
         Raises:
             DataError: The messages are malformed, or do not match the media.
         """
-        turns, counts = _checked(messages), [len(sample.images), len(sample.videos)]
+        turns, counts = with_parts(messages), [len(sample.images), len(sample.videos)]
         if counts != [count_parts(turns, "image"), count_parts(turns, "video")]:
             turns = with_media_placed(turns, *counts)
         return cls(turns, sample.images, videos_of(sample), sample.record.extra.get("tools") or None)
@@ -101,19 +101,3 @@ def videos_of(sample: Sample) -> list[Video]:
             )
         videos.append(Video(frames[: shown.sum()], times._replace(frames=times.frames[shown])))
     return videos
-
-
-def _checked(messages: Any) -> list[Message]:
-    """A user's dataset may give anything."""
-    form = 'Give a list of {"role": ..., "content": a text, or a list of parts such as {"type": "image"}}.'
-    is_list = isinstance(messages, list | tuple) and len(messages) > 0
-    if not (is_list and all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages)):
-        raise DataError(f"its messages are no conversation. {form}")
-    if not all(isinstance(message.get("content"), str | list | tuple | None) for message in messages):
-        raise DataError(f"a message's content is neither a text nor a list. {form}")
-    turns = with_parts(messages)
-    for part in (part for turn in turns for part in turn["content"]):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("image", "video") and not (kind == "text" and isinstance(part.get("text"), str)):
-            raise DataError(f"it has a part that is no text, image or video ({part!r:.60}). {form}")
-    return turns

@@ -13,6 +13,7 @@ _MARKERS = {
     "image": re.compile("<image>|<ImageHere>|<IMG_CONTEXT>"),
     "video": re.compile("<video>|<VIDEO_CONTEXT>"),
 }
+_FORM = 'Give a list of {"role": ..., "content": a text, or a list of parts such as {"type": "image"}}.'
 
 
 class MarkerError(DataError):
@@ -43,13 +44,28 @@ def text_part(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def with_parts(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
-    """Return copies of the `messages` in which each content is a list of at least one part."""
+def with_parts(messages: Any) -> list[Message]:
+    """Return copies of a record's `messages` in which each content is a list of at least one part.
 
-    def parts(content: Any) -> list[Any]:
-        return [text_part(content or "")] if not content or isinstance(content, str) else list(content)
+    Raises:
+        DataError: They are malformed, as a user's dataset may give anything.
+    """
+    turns = list(messages) if isinstance(messages, Sequence) else []
+    if not (turns and all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in turns)):
+        raise DataError(f"its messages are no conversation. {_FORM}")
+    return [{**message, "content": _parts(message.get("content"))} for message in turns]
 
-    return [{**message, "content": parts(message.get("content"))} for message in messages]
+
+def _parts(content: Any) -> list[Any]:
+    if not isinstance(content, str | list | tuple | None):
+        raise DataError(f"a message's content is neither a text nor a list. {_FORM}")
+    if not content or isinstance(content, str):
+        return [text_part(content or "")]
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind not in ("image", "video") and not (kind == "text" and isinstance(part.get("text"), str)):
+            raise DataError(f"it has a part that is no text, image or video ({part!r:.60}). {_FORM}")
+    return list(content)
 
 
 def count_parts(messages: Iterable[Message], kind: str) -> int:
@@ -59,9 +75,11 @@ def count_parts(messages: Iterable[Message], kind: str) -> int:
 
 def said_in(messages: Sequence[Mapping[str, Any]] | None) -> list[str]:
     """Return the texts of a record's `messages`, or none if they cannot be read."""
-    if messages is None or isinstance(messages, UnreadableMessages):
+    try:
+        turns = [] if messages is None else with_parts(messages)
+    except DataError:  # a task that uses them names the fault
         return []
-    return [part["text"] for m in with_parts(messages) for part in m["content"] if part["type"] == "text"]
+    return [part["text"] for m in turns for part in m["content"] if part["type"] == "text"]
 
 
 def with_media_placed(messages: Sequence[Message], images: int, videos: int) -> list[Message]:

@@ -338,3 +338,12 @@ def test_real_llamafactory(real_data):
     assert [os.path.exists(video) for record in clips for video in record.videos] == [True] * 3
     assert [(r.messages, r.images) for r in parts] == [(r.messages, r.images) for r in pictures] * 4
     assert len({image for record in parts for image in record.images if os.path.exists(image)}) == 3
+
+
+def test_a_line_that_is_cut_short_can_be_left_out(tmp_path, caplog):
+    line = json.dumps({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]})
+    (file := tmp_path / "chats.jsonl").write_text(f"{line}\n{line}\n{line[:30]}")
+    with pytest.raises(DataError, match=r"line 3: broken JSON.*SKIP_BAD_ROWS: true"):
+        Conversations(file)
+    assert len(Conversations(file, skip_bad_rows=True)) == 2
+    assert "skipped 1 of 3 rows" in caplog.text

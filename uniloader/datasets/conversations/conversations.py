@@ -20,6 +20,7 @@ from uniloader.datasets.fields.conversation import (
 from uniloader.datasets.fields.turns import first_of
 from uniloader.io import storage
 from uniloader.io.index import open_index
+from uniloader.io.parsing.bad_rows import Allowance, BadRows
 from uniloader.io.parsing.json_files import as_object, stream_rows
 from uniloader.structures import Record
 from uniloader.utils import paths
@@ -40,16 +41,21 @@ class Conversations(IndexedDataset):
     Args:
         annotations: A path, glob, brace range or list of them.
         image_root: Where the relative names of images and videos start; by default each file's folder.
+        skip_bad_rows: Leave out and log lines that are no JSON: true for up to 1%, or a number or share.
     """
 
     @configurable
-    def __init__(self, annotations: DataPaths, image_root: DataPath | None = None) -> None:
+    def __init__(
+        self, annotations: DataPaths, image_root: DataPath | None = None, skip_bad_rows: Allowance = False
+    ) -> None:
         listed = annotations if isinstance(annotations, list | tuple) else [annotations]
         self.files = storage.expand([paths.absolute(item) for item in listed])
         if not self.files:
             raise ConfigError("ANNOTATIONS is empty. Name at least one file.")
-        self.image_root = media_root(image_root)
-        self.index = open_index("conversations-1", _SCHEMA, self._parse, sources=self.files)
+        self.image_root, self._bad_rows = media_root(image_root), BadRows(skip_bad_rows)
+        self.index = open_index(
+            "conversations-1", _SCHEMA, self._parse, sources=self.files, options={"skip": skip_bad_rows}
+        )
 
     def record(self, row: dict[str, Any]) -> Record:
         file = self.files[row["file"]]
@@ -75,6 +81,7 @@ class Conversations(IndexedDataset):
                     rows, size = [], 0
         if rows:
             yield _batch(rows)
+        self._bad_rows.report(len(seen))
         if repeats:
             example = next(name for name, count in seen.items() if count > 1)
             note(f"{repeats:,} rows repeat the id of another. All are kept, with keys such as {example}#2.")
@@ -84,7 +91,7 @@ class Conversations(IndexedDataset):
         location, first, has_turns = self.files[file], None, False
         folder = posixpath.commonprefix(self.files).rpartition("/")[0]
         prefix = location[len(folder) + 1 :].partition("?")[0] if len(self.files) > 1 else ""
-        for position, (place, entry) in enumerate(stream_rows(location)):
+        for position, (place, entry) in enumerate(stream_rows(location, self._bad_rows)):
             first = first or (entry, f"{redact(location)}, {place}")
             row = entry if isinstance(entry, dict) else {}
             if column := preference_column(row):

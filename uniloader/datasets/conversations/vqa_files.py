@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ijson
 
 from uniloader.datasets.splits import listed
-from uniloader.io.parsing.json_files import _utf8, as_object, read_objects, stream_list, stream_object
+from uniloader.io.parsing.json_files import as_object, open_as_utf8, read_objects, stream_list, stream_object
 from uniloader.io.parsing.lines import open_unpacked, read_lines
 from uniloader.utils.errors import DataError
 
@@ -33,7 +33,7 @@ def read_entries(location: str, option: str) -> Generator[Entry, None, None]:
 
 def data_subtype(location: str) -> str | None:
     """Return the `data_subtype` in a file's header, such as `val2014`. It may come after the entries."""
-    with _utf8(location) as file:
+    with open_as_utf8(location) as file:
         subtype = next(ijson.items(file, "data_subtype", multiple_values=True), None)
     return subtype if isinstance(subtype, str) else None
 
@@ -41,7 +41,7 @@ def data_subtype(location: str) -> str | None:
 def _values(location: str, option: str) -> Iterator[tuple[str, Any]]:
     """Each entry after its place. The file is read only until its layout shows, and then from the start."""
     keys: list[str] = []
-    with _utf8(location) as file:
+    with open_as_utf8(location) as file:
         for prefix, event, value in ijson.parse(file, buf_size=_PEEK_BYTES, multiple_values=True):
             if event == "start_array" and prefix in ("", *_LISTS[option]):
                 rows = enumerate(stream_list(location, prefix))

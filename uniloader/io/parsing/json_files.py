@@ -122,25 +122,25 @@ def size_fields(entry: Any, where: str) -> tuple[int, int]:
 def stream_list(location: str, key: str | None = None) -> Iterator[Any]:
     """The items of the list that is the document, or of the one under its `key`, if it has that."""
     _require_shape(location, "start_map" if key else "start_array")
-    with _utf8(location) as file:
+    with open_as_utf8(location) as file:
         yield from ijson.items(file, f"{key}.item" if key else "item", buf_size=_STREAM_BYTES, use_float=True)
 
 
 def stream_object(location: str) -> Iterator[tuple[str, Any]]:
     """The keys and values of the object that is the document."""
     _require_shape(location, "start_map")
-    with _utf8(location) as file:
+    with open_as_utf8(location) as file:
         yield from ijson.kvitems(file, "", buf_size=_STREAM_BYTES, use_float=True)
 
 
-def stream_rows(location: str) -> Iterator[tuple[str, Any]]:
+def stream_rows(location: str, bad_rows: BadRows) -> Iterator[tuple[str, Any]]:
     """The rows of a JSON list or of JSON lines, gzipped or not, each after its place, such as "line 7"."""
     with open_unpacked(location) as file:
         head = file.read(_HEAD_BYTES)
     if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("["):
         return ((f"row {number}", row) for number, row in enumerate(stream_list(location)))
-    lines = read_lines(location, opener=open_unpacked)
-    return ((f"line {number}", row) for number, row in read_objects(location, lines))
+    lines = read_lines(location, bad_rows, open_unpacked)
+    return ((f"line {number}", row) for number, row in read_objects(location, lines, bad_rows))
 
 
 def first_key(location: str) -> str | None:
@@ -149,7 +149,7 @@ def first_key(location: str) -> str | None:
 
 
 def _opening(location: str) -> list[tuple[str, Any]]:
-    with _utf8(location) as file:
+    with open_as_utf8(location) as file:
         return list(itertools.islice(ijson.basic_parse(file), 2))
 
 
@@ -186,7 +186,7 @@ class _Bounded:
 
 
 @contextmanager
-def _utf8(location: str) -> Iterator[Any]:
+def open_as_utf8(location: str) -> Iterator[Any]:
     """The file as UTF-8 without a byte order mark, which is the only input that ijson takes."""
     with open_unpacked(location) as file:
         encoding = json.detect_encoding(file.read(4))

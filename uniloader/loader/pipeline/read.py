@@ -1,5 +1,6 @@
 """The first stage: from a dataset index to its `Record`."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.workers.request import Skip
 from uniloader.structures import Metadata, Record
 from uniloader.structures.contracts import locate, members_of
+from uniloader.structures.messages import UnreadableMessages
 from uniloader.structures.record import split_media
 from uniloader.structures.traits import DatasetTraits, TaskTraits
 from uniloader.transforms.temporal import DEFAULT_FRAMES
@@ -54,6 +56,8 @@ class Read(Stage):
         if not isinstance(record, Record):  # from a subclass of a built-in format, which is not adapted
             raise TypeError(f"the dataset returned {type(record).__name__}; it must return a Record")
         item.record = record
+        if isinstance(record.messages, UnreadableMessages) and "messages" in self.task.requires:
+            raise copy.copy(record.messages.error)  # now, so that the first look at the data shows it
         if record.has_lists:
             item.as_lists, singles = self.task.takes_lists, split_media(record)
             if len(singles) == 1 and self.task.takes_single:
