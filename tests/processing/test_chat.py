@@ -299,3 +299,14 @@ def test_a_users_preference_pairs_are_named_before_the_first_step(tmp_path, tiny
     cfg.TASKS.t.TRAIN = [pair | {"key": key} for key in range(8)]
     with pytest.raises(DataError, match="preference pairs"):
         build_train_loader(cfg)
+
+
+@pytest.mark.parametrize("kind", ["Chat", "Vqa"])
+@pytest.mark.parametrize(("answer", "is_mirrored"), [("left", False), ("red", True)])
+def test_pictures_are_not_mirrored_if_an_answer_names_a_side(tmp_path, tiny, kind, answer, is_mirrored):
+    records = [record(exchange((IMAGE, IMAGE, "a"), answer), question="a", answers=[answer])]
+    plain, flipped = (
+        train_batches(config(tmp_path, tiny("llava"), records, kind, {"TRANSFORMS": chain}))[0]["inputs"]
+        for chain in ([], [{"NAME": "RandomFlip", "PROB": 1}])
+    )
+    assert (plain["pixel_values"] != flipped["pixel_values"]).flatten(1).any(1).tolist() == [is_mirrored] * 2

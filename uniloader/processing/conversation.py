@@ -55,7 +55,7 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] | None = None
 
     @classmethod
-    def of(cls, sample: Sample, messages: Sequence[Mapping[str, Any]]) -> Self:
+    def of(cls, sample: Sample, messages: Any) -> Self:
         """Return the conversation of these `messages` about the sample's images and videos.
 
         Raises:

@@ -137,6 +137,8 @@ class Sample:
     """The caption drawn for this visit; in evaluation, the first."""
     texts: list[str] = field(default_factory=list)
     """All the captions, for evaluation to score."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """The record's conversation, if the task requires it."""
     boxes: Any = None
     """(N, 4) `float32`, in the pixels of `image`."""
     labels: Any = None

@@ -11,6 +11,7 @@ from numpy.random import Generator
 from uniloader.config import TRANSFORMS
 from uniloader.io.images.pixels import Interpolation, Window
 from uniloader.structures import Sample
+from uniloader.structures.messages import said_in
 from uniloader.transforms.canvas import Compose, Geometric
 from uniloader.transforms.view import View, protected_region
 from uniloader.utils.errors import ConfigError
@@ -223,4 +224,6 @@ class RandomFlip(Geometric):
 def _names_a_direction(sample: Sample) -> bool:
     record = sample.record
     choices = *(record.choices or ()), *record.extra.get("rationale_choices", ())
-    return any(text and _DIRECTION.search(text) for text in (sample.text, record.question, *choices))
+    answers = "" if record.answers is None or record.question is None else str(record.answers)
+    texts = sample.text, record.question, *choices, answers, *said_in(sample.messages)
+    return any(text and _DIRECTION.search(text) for text in texts)

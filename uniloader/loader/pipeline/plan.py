@@ -86,6 +86,8 @@ class Plan(Stage):
         rng = item.rng if self.training else None
         sample = make_sample(record, self.read.metadata(item.index), sources[0], rng, task.uses_boxes)
         sample.index, media = item.index, item.media
+        if "messages" in task.requires:
+            sample.messages = record.extra.get("messages") if record.messages is None else record.messages
         for single, source in zip(singles or [record], sources, strict=True):
             if media:
                 sample = _for_another_image(item.sample, source)
@@ -183,7 +185,7 @@ def make_sample(
 def _for_another_image(first: Sample, source: Any) -> Sample:
     """It shares `extra` with the first image's sample, but has no boxes, and its text is only a copy."""
     sample = Sample(record=first.record, index=first.index, metadata=first.metadata, extra=first.extra)
-    sample.text, sample.texts = first.text, list(first.texts)
+    sample.text, sample.texts, sample.messages = first.text, list(first.texts), first.messages
     height, width = sample.original_size = source.size
     sample.window = (0, 0, width, height)
     return sample
