@@ -3,20 +3,17 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
-from string import Template
 from typing import Any
 
 import numpy as np
 
 from uniloader.datasets.regions.visual_genome_files import LONG_SIDE
+from uniloader.demo.folder import Sizes, draw_once, save_image, write_config
 from uniloader.demo.scenes import COLOURS, OPPOSITES, PREDICATES, SHAPES, Scene, random_scene
 from uniloader.utils import atomic
-from uniloader.utils.errors import ConfigError
 
 _DATA_VERSION = 1
-_BATCH_SIZE = 32
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _SPLIT_CODES = {"train": 0, "test": 2}
 _FIRST_GRAPH_ID = 10_000  # readers skip the ids of Visual Genome's corrupt images, which are all lower
@@ -37,28 +34,12 @@ def write_demo(
     Returns:
         The path of the config.
     """
-    if min(train_size, test_size) < 1:
-        raise ConfigError(f"cannot draw {train_size} and {test_size} scenes. Give 1 or more of each.")
     folder = Path(folder).expanduser().absolute()
-    data, config = folder / "data", folder / "demo.yaml"
-    recipe = json.dumps({"version": _DATA_VERSION, "train": train_size, "test": test_size, "seed": seed})
-    marker = data / "drawn.json"
-    if not marker.exists() or marker.read_text(encoding="utf-8") != recipe:
-        marker.unlink(missing_ok=True)
-        _write_data(data, {"train": train_size, "test": test_size}, seed)
-        atomic.write_text(marker, recipe)
-    if not config.exists():
-        template = Template(resources.files(__package__).joinpath("template.yaml").read_text("utf-8"))
-        text = template.substitute(
-            data=json.dumps(str(data), ensure_ascii=False),
-            output=json.dumps(str(folder), ensure_ascii=False),
-            batch_size=min(_BATCH_SIZE, train_size),
-        )
-        atomic.write_text(config, text)
-    return config
+    draw_once(_write_data, folder / "data", {"train": train_size, "test": test_size}, seed, _DATA_VERSION)
+    return write_config(folder / "demo.yaml", "template.yaml", folder / "data", train_size)
 
 
-def _write_data(data: Path, sizes: dict[str, int], seed: int) -> None:
+def _write_data(data: Path, sizes: Sizes, seed: int) -> None:
     graphs: dict[str, list[Scene]] = {}
     for number, (split, count) in enumerate(sizes.items()):
         rng = np.random.default_rng([seed, number])
@@ -80,7 +61,7 @@ def _write_coco(folder: Path, split: str, scenes: Sequence[Scene], first_id: int
     annotations: list[dict[str, Any]] = []
     for image_id, scene in enumerate(scenes, first_id):
         name = f"{image_id:012}.jpg"
-        _save_image(scene, folder / split / name)
+        save_image(scene, folder / split / name)
         images.append({"id": image_id, "file_name": name, "height": scene.size, "width": scene.size})
         for caption in scene.captions:
             annotations.append({"id": len(annotations) + 1, "image_id": image_id, "caption": caption})
@@ -108,7 +89,7 @@ def write_scene_graphs(folder: Path, splits: Mapping[str, Sequence[Scene]]) -> N
     images: list[dict[str, int]] = []
     for split, scene in ((split, scene) for split, scenes in splits.items() for scene in scenes):
         image_id, first_box = _FIRST_GRAPH_ID + len(images), len(arrays["labels"])
-        _save_image(scene, folder / "images" / f"{image_id}.jpg")
+        save_image(scene, folder / "images" / f"{image_id}.jpg")
         images.append({"image_id": image_id, "height": scene.size, "width": scene.size})
         arrays["split"].append(_SPLIT_CODES[split])
         for kind, first, count in (
@@ -138,8 +119,3 @@ def write_scene_graphs(folder: Path, splits: Mapping[str, Sequence[Scene]]) -> N
 def _corpus_line(first: str, where: str, second: str) -> str:
     """A relation stated from both ends, so that a hidden word follows from the rest."""
     return f"the {first} is {where} the {second} so the {second} is {OPPOSITES[where]} the {first}\n"
-
-
-def _save_image(scene: Scene, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scene.render().save(path, quality=92, subsampling=0)
