@@ -2,14 +2,18 @@
 
 import itertools
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from uniloader.inspection.conversations import Turns
+from uniloader.inspection.page.conversation import ConversationView
 from uniloader.inspection.page.images import Regions, figure, stored_frames, tensor_frames
 from uniloader.inspection.page.markup import Html, colour, notices, tag
+from uniloader.inspection.page.transcript import Medium, Transcriber
 from uniloader.inspection.rebuild import Rebuilt
 from uniloader.loader.pipeline.stage import Media
 from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer
@@ -30,10 +34,13 @@ _short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
 def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html:
     """Return a batch's keys, its faults, and a card for each of its first `limit` samples."""
     batch, count = rebuilt.batch, len(rebuilt.items)
-    card = _Card if rebuilt.setup.traits.stacks_images else _InputsCard
+    card: Callable[[Rebuilt, int], _Card] = _Card if rebuilt.setup.traits.stacks_images else _InputsCard
+    if turns := Turns.of_task(rebuilt.setup):
+        processor = rebuilt.setup.processor
+        card = partial(_ChatCard, turns, ConversationView(batch, Transcriber(processor), processor.normalize))
     cards = [card(rebuilt, row).html() for row in range(min(count, limit or count))]
     keys = [tag("span", tag("b", ".".join(path)), " ", _shape(value)) for path, value in _entries(batch)]
-    is_wide = "targets" in batch or any(getattr(value, "ndim", 0) > 4 for value in batch.values())
+    is_wide = turns or "targets" in batch or any(getattr(value, "ndim", 0) > 4 for value in batch.values())
     return tag(
         "div",
         tag("h3", heading, tag("small", f"{len(cards)} of {count} samples")),
@@ -85,20 +92,24 @@ class _Card:
     def html(self) -> Html:
         """Return the card. Each part of it takes the values that it shows, and the rest are listed."""
         sample = self._sample
-        regions, is_substitute = self._take_regions(), self._rebuilt.substitutes[self._row]
+        regions = self._take_regions()
         originals = map(self._original, self._rebuilt.items[self._row].media)
         pairs = itertools.zip_longest(originals, self._take_images(regions))  # each beside its result
         images = [image for pair in pairs for image in pair]
         return tag(
             "article",
             tag("div", images, class_="images") if any(images) else None,
-            notices(["A substitute for a record that failed."]) if is_substitute else None,
+            self._substitute(),
             _texts(sample),
             self._tokens(),
             _relation_list(regions) if regions.relations else None,
             _facts({name: _brief(value) for name, value in self._values.items()}),
             self._origin(),
         )
+
+    def _substitute(self) -> Html | None:
+        is_substitute = self._rebuilt.substitutes[self._row]
+        return notices(["A substitute for a record that failed."]) if is_substitute else None
 
     def _tokens(self) -> list[Html]:
         batch = self._rebuilt.batch
@@ -146,8 +157,11 @@ class _Card:
             + (", flipped" if view["flipped"] else "")
             for view in facts["views"]
         )
+        files = (media["media"] for media in (facts, *facts.get("more_media", ())))
         details = {
-            **{name: facts[name] for name in ("source", "media", "index")},
+            "source": facts["source"],
+            "media": "\n".join(filter(None, files)) or None,
+            "index": facts["index"],
             "views": "\n".join(views) or None,
             "frames": facts["frames"] and ", ".join(map(str, facts["frames"])),
         }
@@ -183,6 +197,37 @@ class _InputsCard(_Card):
             yield figure("pixel_values", frames)
         elif self._sample.image is not None:  # it has been cut into patches
             yield figure("for the processor", self._sample.image[None], regions=regions)
+
+
+class _ChatCard(_InputsCard):
+    """For a task that gives a chat model conversations."""
+
+    def __init__(self, turns: Turns, view: ConversationView, rebuilt: Rebuilt, row: int) -> None:
+        super().__init__(rebuilt, row)
+        self._turns, self._view = turns, view
+
+    def html(self) -> Html:
+        values = {
+            name: value[0] if name in self._rebuilt.batch and _length(value) == 1 else value
+            for name, value in self._values.items()
+            if name != "whole_lengths"
+        }
+        return tag(
+            "article",
+            self._substitute(),
+            self._view.html(self._row, self._turns(self._sample), self._uncropped),
+            _facts({name: _brief(value) for name, value in values.items() if _length(value) != 0}),
+            self._origin(),
+        )
+
+    def _uncropped(self, medium: Medium) -> Html | None:
+        """The original, if the transforms have cropped or flipped it."""
+        axes = 3 if medium.kind == "image" else 4
+        media = [m for m in self._rebuilt.items[self._row].media if np.ndim(m.sample.image) == axes]
+        if medium.number >= len(media):  # a user's transform has added it
+            return None
+        height, width = (sample := media[medium.number].sample).original_size or (0, 0)
+        return None if sample.window == (0, 0, width, height) else self._original(media[medium.number])
 
 
 def _texts(sample: Sample) -> list[Html | None]:

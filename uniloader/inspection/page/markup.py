@@ -15,9 +15,10 @@ _PALETTE = ("#2f7de1", "#e8730c", "#13a06b", "#c74bb4", "#8467e8", "#b89500", "#
 
 _RULES = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1b2230; --soft: #626c7e;
-  --line: #dfe3ea; --chip: #eef1f6; --mark: #ffe3b0; --warn: #c2410c }
+  --line: #dfe3ea; --chip: #eef1f6; --mark: #ffe3b0; --learnt: #d5f5e3; --warn: #c2410c }
 @media (prefers-color-scheme: dark) { :root { --page: #12151b; --card: #1b2029; --ink: #e6e9ef;
-  --soft: #98a2b5; --line: #2e3542; --chip: #272e3b; --mark: #614313; --warn: #fb923c } }
+  --soft: #98a2b5; --line: #2e3542; --chip: #272e3b; --mark: #614313; --learnt: #124632;
+  --warn: #fb923c } }
 * { box-sizing: border-box }
 body { margin: 0; background: var(--page); color: var(--ink); font: 14px/1.45 system-ui, sans-serif;
   overflow-wrap: anywhere }
@@ -56,6 +57,18 @@ svg { display: block; width: 100% }
 .chips > span { padding: 0 4px; border-radius: 3px; background: var(--chip) }
 .chips .special { color: var(--soft) } .chips .target { box-shadow: inset 0 -2px #13a06b }
 .chips .replaced { background: var(--mark) }
+.turns { font: 12.5px/1.7 ui-monospace, monospace; white-space: pre-wrap }
+.turn { padding: 6px 0; border-top: 1px solid var(--line) }
+.turn span[title]:hover { outline: 1px solid var(--soft) }
+.turn .special, .medium .special { padding: 0 3px; border: 1px solid var(--line); border-radius: 4px;
+  background: var(--chip); color: var(--soft); font-size: 11px }
+.turn .target, .counts .target { background: var(--learnt); color: var(--ink); font-weight: 600;
+  border-bottom: 2px solid #13a06b }
+.counts { font-size: 12px }
+.medium { width: fit-content; max-width: 100%; margin: 4px 0; padding: 6px; border: 1px solid var(--line);
+  border-radius: 6px }
+.medium > div { display: flex; flex-wrap: wrap; gap: 8px } .medium figure { width: 220px }
+.medium.image svg { max-height: 200px } .medium.video, .medium.video figure { width: 100% }
 .text { white-space: pre-wrap; max-height: 9em; overflow: auto }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 14px; font-size: 12px }
 ul, ol { margin: 0; padding-left: 22px; max-height: 12em; overflow: auto; font-size: 13px }
