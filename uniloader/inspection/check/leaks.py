@@ -36,7 +36,7 @@ class LeakSearch:
 
     def add(self, source: Source, chunk: Sequence[Seen]) -> None:
         """Take the next records of a dataset. Every record must come, and in order."""
-        images = [image for seen in chunk for image in (seen, *seen.others)]
+        images = [image for seen in chunk for image in _distinct_images(seen)]
         if source.stage == "test":
             for seen in images:
                 self._add_test_image(source, seen)
@@ -119,3 +119,9 @@ class LeakSearch:
                 "evaluation_file": test.file,
             }
             self.findings.append(source.finding("leak", message, details=details, **seen.place))
+
+
+def _distinct_images(record: Seen) -> Iterable[Seen]:
+    """A conversation lists a file as often as it shows it."""
+    images = record, *record.others
+    return {(seen.file, seen.signature and seen.signature.content): seen for seen in images}.values()

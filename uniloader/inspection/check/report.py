@@ -18,6 +18,11 @@ from uniloader.utils.errors import printable
 from uniloader.utils.logs import get_logger
 from uniloader.utils.tables import format_table
 
+EXAMPLES = 5
+"""The most records that a figure names."""
+BLANK_SIDE = 448
+"""Of the image that stands in for one that cannot be read, when lengths are measured."""
+
 _JSON_VERSION = 1
 _SHOWN_PER_KIND = 500
 
@@ -51,6 +56,33 @@ class Truncation:
     keys: list[str] = field(default_factory=list)
 
 
+@dataclass(kw_only=True)
+class Lengths:
+    """The tokens that a task's processor makes of the `measured` among a dataset's `records`, uncut.
+
+    `longest_at` and each of `cut_at` are the `key` and `source` of a record.
+    """
+
+    task: str
+    dataset: str
+    stage: str
+    records: int
+    measured: int
+    with_blank_images: int
+    median: int
+    percentile_95: int
+    longest: int
+    longest_at: dict[str, Any]
+    max_length: int | None
+    cut: int
+    cut_at: list[dict[str, Any]]
+    cut_to_nothing: int
+    """How many more are too long, and have nothing to learn within `max_length`. Each is a finding."""
+    model_limit: int | None
+    over_model_limit: int
+    """How many exceed that even after any cut."""
+
+
 @dataclass
 class Report:
     """The result of a check. `plan` is empty if nothing trains, or if no loader could be built."""
@@ -59,6 +91,7 @@ class Report:
     plan: dict[str, Any] = field(default_factory=dict)
     datasets: list[dict[str, Any]] = field(default_factory=list)
     truncation: list[Truncation] = field(default_factory=list)
+    lengths: list[Lengths] = field(default_factory=list)
     exclusions: str | None = None
     """The exclusion file, if one was written."""
     notes: list[dict[str, str]] = field(default_factory=list)
@@ -77,7 +110,7 @@ def write_json(report: Report, path: str) -> None:
 def as_text(report: Report) -> str:
     """Return the findings, the plan, the datasets and the verdict, as sections of plain text."""
     tasks, memory = (_tasks(report.plan), _memory(report.plan["memory"])) if report.plan else ((), ())
-    data = _datasets(report), _notes(report), _truncation(report)
+    data = _datasets(report), _notes(report), _truncation(report), *map(_lengths, report.lengths)
     sections = [_findings(report), tasks, *data, memory, _verdict(report)]
     texts = ("\n".join(map(_one_line, section)) for section in sections)
     return "\n\n".join(filter(None, texts))
@@ -162,6 +195,33 @@ def _truncation(report: Report) -> Iterator[str]:
         yield "Truncated: 0.0% of the texts read."
 
 
+def _lengths(figures: Lengths) -> Iterator[str]:
+    def share(count: int) -> str:
+        return f"{count:,} ({count / figures.measured:.1%})"
+
+    def named(place: dict[str, Any]) -> str:
+        return f"key {place['key']}" + (f" ({place['source']})" if place["source"] else "")
+
+    yield (
+        f"Tokens for {figures.task} in {figures.dataset} ({figures.stage}), measured on {figures.measured:,} "
+        f"of {figures.records:,} records:"
+    )
+    if blanks := figures.with_blank_images:
+        yield f"  for {share(blanks)}, blank {BLANK_SIDE}x{BLANK_SIDE} images stood in for unreadable ones"
+    yield (
+        f"  median {figures.median:,}, 95th percentile {figures.percentile_95:,}, "
+        f"longest {figures.longest:,} at {named(figures.longest_at)}"
+    )
+    if figures.max_length:
+        examples = ", such as" if figures.cut else ""
+        yield f"  MAX_LENGTH {figures.max_length:,} cuts {share(figures.cut)}{examples}"
+        yield from (f"    {named(place)}" for place in figures.cut_at)
+    if figures.cut_to_nothing:
+        yield f"  it leaves nothing to learn in another {share(figures.cut_to_nothing)}"
+    if figures.model_limit:
+        yield f"  the model takes {figures.model_limit:,}, which {share(figures.over_model_limit)} exceed"
+
+
 def _memory(memory: dict[str, Any]) -> Iterator[str]:
     ranks, weights = memory["ranks_per_machine"], memory["weights"]
     total = ranks * (memory["process"] + memory["workers"] + memory["shared"])
@@ -186,6 +246,8 @@ def _verdict(report: Report) -> Iterator[str]:
         yield f"Read the {warnings:,} warning(s) above on what the datasets give."
     if any(dataset["read"] < dataset["records"] for dataset in report.datasets):
         yield "Only a sample was read. --all reads every record."
+    if any(dataset["read"] < dataset["turns_checked"] for dataset in report.datasets):
+        yield "Markers and answers were checked in every record."
     if (path := report.exclusions) and "leak" in kinds:
         yield "To leave these records out of every task's training data, add this line to the config:"
         is_plain = re.fullmatch(r"[\w/.-]+", path, re.ASCII)

@@ -14,10 +14,13 @@ from uniloader.datasets.wrappers.exclusion import Excluding, exclusion_files, wr
 from uniloader.inspection.check.annotations import noted_fault
 from uniloader.inspection.check.dry_run import DryRun
 from uniloader.inspection.check.leaks import LeakSearch
-from uniloader.inspection.check.report import Finding, Report, Truncation
+from uniloader.inspection.check.lengths import measure_lengths
+from uniloader.inspection.check.report import EXAMPLES, Finding, Report, Truncation
 from uniloader.inspection.check.scan import Seen, Source, open_sources, scan, text_encoders
+from uniloader.inspection.check.turns import TurnFaults, turn_faults
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import PoolOptions
+from uniloader.tasks.processed import Chat, ProcessedCaption, ProcessedVqa
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key
@@ -27,7 +30,6 @@ SAMPLE_SIZE = 512
 
 _MOST_TRUNCATED = 0.5
 _MOST_UNKNOWN = 0.1
-_EXAMPLES = 5
 
 
 def check(
@@ -62,7 +64,10 @@ def check(
         report = Report([*unopened], dry_run.plan, notes=_notes(run, sources))
         search = LeakSearch() if leaks else None
         wanted = {source: _indices_to_read(source, read_all or leaks, cfg.SEED) for source in sources}
-        _read_records(run.pool_options, wanted, search, report)
+        turns = {source: turn_faults(run, source) for source in sources}
+        _read_records(run.pool_options, wanted, turns, search, report)
+        for source in sorted(sources, key=lambda source: source.stage != "train"):
+            _measure(run, source, _indices_to_read(source, read_all, cfg.SEED), turns[source] or {}, report)
     explained = {(task, finding.key) for finding in report.findings for task in finding.tasks}
     report.findings += [
         finding
@@ -103,9 +108,13 @@ def _indices_to_read(source: Source, read_all: bool, seed: int) -> Sequence[int]
 
 
 def _read_records(
-    options: PoolOptions, wanted: dict[Source, Sequence[int]], search: LeakSearch | None, report: Report
+    options: PoolOptions,
+    wanted: dict[Source, Sequence[int]],
+    turns: dict[Source, TurnFaults | None],
+    search: LeakSearch | None,
+    report: Report,
 ) -> None:
-    tallies = {source: _Tally(source) for source in wanted}
+    tallies = {source: _Tally(source, turns[source] or {}) for source in wanted}
     for source, chunk in scan(options, wanted, signatures=search is not None):
         for seen in chunk:
             tallies[source].add(seen)
@@ -115,7 +124,20 @@ def _read_records(
         search.conclude(options)
     for source in sorted(wanted, key=lambda source: source.stage != "train"):
         tallies[source].conclude(options, report)
-        report.datasets.append(_summary(source, len(wanted[source]), report.plan.get("tasks", {})))
+        summary = _summary(source, len(wanted[source]), report.plan.get("tasks", {}))
+        report.datasets.append(
+            summary | {"turns_checked": 0 if turns[source] is None else summary["records"]}
+        )
+
+
+def _measure(
+    run: RunSetup, source: Source, indices: Sequence[int], turns: TurnFaults, report: Report
+) -> None:
+    """Measure those of these records that have no known fault, for each task that has a model write text."""
+    for task, traits in source.tasks.items():
+        if isinstance(traits.component, Chat | ProcessedCaption | ProcessedVqa):
+            sound = [i for i in indices if not any(task in finding.tasks for finding in turns.get(i, ()))]
+            measure_lengths(run, source, task, sound, report)
 
 
 def _summary(source: Source, read: int, planned: dict[str, Any]) -> dict[str, Any]:
@@ -137,9 +159,9 @@ class _Tally:
     It keeps two numbers per record, and no text.
     """
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.findings: list[Finding] = []
+    def __init__(self, source: Source, turns: TurnFaults) -> None:
+        self.source, self._turns = source, turns
+        self.findings = [finding for findings in turns.values() for finding in findings]
         self._has_media = False
         self._indices, self._key_hashes = array("q"), array("Q")
         self._tokens, self._unknown = Counter[str](), Counter[str]()
@@ -150,7 +172,8 @@ class _Tally:
 
     def add(self, seen: Seen) -> None:
         """Count one record."""
-        self.findings += seen.findings
+        if seen.key is not None or seen.index not in self._turns:  # or it is known to be unreadable
+            self.findings += seen.findings
         if seen.key is None:
             return
         self._has_media |= seen.has_media
@@ -162,7 +185,7 @@ class _Tally:
             figure = self._truncation[task]
             figure.texts += texts
             figure.truncated += truncated
-            if truncated and len(figure.keys) < _EXAMPLES:
+            if truncated and len(figure.keys) < EXAMPLES:
                 figure.keys.append(seen.key)
 
     def conclude(self, options: PoolOptions, report: Report) -> None:

@@ -46,6 +46,8 @@ class Source:
     stage: str
     names: list[str] = field(default_factory=list)
     tasks: dict[str, TaskTraits] = field(default_factory=dict)
+    splits: dict[str, str | None] = field(default_factory=dict)
+    """By task, a test set that has this dataset, or None in training."""
     readers: list[tuple[str, float]] = field(default_factory=list)
     """Each task that lists the dataset, as often as it does, with the dataset's share of its samples."""
     notes: list[Note] = field(default_factory=list)
@@ -59,6 +61,10 @@ class Source:
     def finding(self, kind: str, message: str, **fields: Any) -> Finding:
         """A finding about this dataset, by default for all its tasks."""
         return Finding(kind=kind, message=message, dataset=self.name, **{"tasks": list(self.tasks), **fields})
+
+    def unread(self, fault: Fault) -> Finding:
+        """The finding for a record that failed."""
+        return self.finding("crash" if fault.blamed else "unreadable_record", fault.error, key=fault.key)
 
 
 def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
@@ -81,7 +87,7 @@ def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
             identity = setup.stage, part.spec, len(part.dataset)
             source = sources.setdefault(identity, Source(part.dataset, setup.stage, notes=setup.notes))
             source.names = list(dict.fromkeys([*source.names, part.name]))
-            source.tasks[name] = task
+            source.tasks[name], source.splits[name] = task, split
             source.readers.append((name, share))
     return list(sources.values()), findings
 
@@ -183,15 +189,14 @@ class Examine(Stage):
 
     def unread(self, fault: Fault) -> Seen:
         """What is known of a record that failed."""
-        kind = "crash" if fault.blamed else "unreadable_record"
-        finding = self.source.finding(kind, fault.error, key=fault.key)
-        return Seen(fault.dataset_index, fault.key, findings=[finding])
+        return Seen(fault.dataset_index, fault.key, findings=[self.source.unread(fault)])
 
     def apply(self, item: Item) -> None:
         record, singles = item.record, split_media(item.record)
         (seen, look), *others = [self._see(item.index, single) for single in singles or [record]]
         seen.others = [other for other, _ in others]
-        seen.findings += [finding for other in seen.others for finding in other.findings]
+        for finding in (finding for other in seen.others for finding in other.findings):
+            seen.findings += [] if finding in seen.findings else [finding]  # a file may be listed twice
         item.encoded = seen
 
         def note(kind: str, message: str, **fields: Any) -> None:
