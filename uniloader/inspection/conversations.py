@@ -8,7 +8,6 @@ from uniloader.processing.chat_template import turn
 from uniloader.processing.conversation import Conversation
 from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import Sample
-from uniloader.structures.messages import UnreadableMessages
 from uniloader.tasks.processed.base import GeneratingTask
 from uniloader.tasks.processed.chat import Chat
 
@@ -34,11 +33,4 @@ class Turns:
         Raises:
             DataError: It is malformed, or does not match them.
         """
-        if self.prompt is not None:
-            return Conversation.of(sample, [turn("user", self.prompt)])
-        record = sample.record
-        if isinstance(record.messages, UnreadableMessages):
-            raise record.messages.error
-        return Conversation.of(
-            sample, record.extra["messages"] if record.messages is None else record.messages
-        )
+        return Conversation.of(sample, None if self.prompt is None else [turn("user", self.prompt)])

@@ -120,7 +120,7 @@ class AnswerFinder:
         if not (headers and glue.startswith(asking)):  # no prompt, or one that old answers do not have
             headers.add(glue.rstrip(" "))
         # After the turn of another role, the user's footer is missing.
-        return (headers | {header[_shared(header, footer) :] for header in headers}) - {""}
+        return (headers | {header[shared_length(header, footer) :] for header in headers}) - {""}
 
     def _learn_closings(self, middle: str, last: str) -> list[str]:
         """What follows an earlier answer and a last one, each up to its end token, if it has one."""
@@ -144,7 +144,7 @@ class AnswerFinder:
         """Where the template has put what the turn says, in whatever form."""
         blanked = render(_with(messages, {number: _blanked(messages[number], 0)}))
         before, found, after = blanked.partition(stand_in(0))
-        start, stop = _shared(text, before), len(text) - len(after)
+        start, stop = shared_length(text, before), len(text) - len(after)
         # Around an empty answer there may be less white space.
         if not (
             found and text.endswith(after) and (start <= stop or text[:stop].rstrip() == before.rstrip())
@@ -164,19 +164,19 @@ class AnswerFinder:
         renamed = {**_blanked(own, 0), "tool_calls": [_call_with(calls[0], name=stand_in(1)), *calls[1:]]}
         last_changed = [*calls[:-1], _call_with(calls[-1], arguments={stand_in(0): 0})]
         changed = _with(messages, {number: {**own, "tool_calls": last_changed}})
-        if (arguments := _shared(text, render(changed))) == len(text):
+        if (arguments := shared_length(text, render(changed))) == len(text):
             raise DataError(f"it has tool calls, which {self._template.name} leaves out. {OTHER_TEMPLATE}")
         as_last = self._template(messages[: number + 1], tools)
-        rest = as_last[_shared(as_last, self._template(changed[: number + 1], tools)) :]
+        rest = as_last[shared_length(as_last, self._template(changed[: number + 1], tools)) :]
         tokens = [match for match in self._added.finditer(rest) if match[0] in {*self._special, *self._ends}]
         # Some have an end token of their own for a call.
         end = next((match for match in tokens if match[0] in self._ends), tokens[-1] if tokens else None)
         is_ended = bool(end and self._ends)
         closing = rest[: end.end()] if end and is_ended else rest.rstrip()
-        content = _shared(text, render(_with(messages, {number: renamed})))
+        content = shared_length(text, render(_with(messages, {number: renamed})))
         asked = self._template(messages[:number], tools, prompt=True) if number else ""
         start = min(content, len(asked)) if asked and text.startswith(asked) else content
-        stop = arguments + _shared(text[arguments:], closing)
+        stop = arguments + shared_length(text[arguments:], closing)
         return self._after_header(text, floor, content, start), stop, is_ended
 
     def _lost(self, number: int) -> DataError:
@@ -232,5 +232,6 @@ def _call_with(call: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
     return {**call, "function": {**function, **changes}} if "function" in call else {**call, **changes}
 
 
-def _shared(first: str, second: str) -> int:
+def shared_length(first: Any, second: Any) -> int:
+    """Return how many characters, or items, two sequences have in common at their start."""
     return len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)

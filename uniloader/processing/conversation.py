@@ -55,13 +55,15 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] | None = None
 
     @classmethod
-    def of(cls, sample: Sample, messages: Any) -> Self:
-        """Return the conversation of these `messages` about the sample's images and videos.
+    def of(cls, sample: Sample, messages: Any = None) -> Self:
+        """Return the conversation of the sample's messages, or of these, about its images and videos.
 
         Raises:
             DataError: The messages are malformed, or do not match the media.
         """
-        turns, counts = with_parts(messages), [len(sample.images), len(sample.videos)]
+        given = (messages, sample.messages, sample.record.messages, sample.record.extra.get("messages"))
+        turns = with_parts(next((own for own in given if own is not None), None))
+        counts = [len(sample.images), len(sample.videos)]
         if counts != [count_parts(turns, "image"), count_parts(turns, "video")]:
             turns = with_media_placed(turns, *counts)
         return cls(turns, sample.images, videos_of(sample), sample.record.extra.get("tools") or None)

@@ -23,7 +23,7 @@ from uniloader.utils.errors import ConfigError, DataError
 Inputs = dict[str, Any]
 """Keyword arguments of a model's `forward`."""
 
-_NO_LIMIT = 1 << 20  # a tokenizer that has no limit reports 1e30
+NO_LIMIT = 1 << 20  # a tokenizer that has no limit reports 1e30
 _SIGLIP_WIDTH = 64
 _NOT_OF_TOKENS = ("pixel", "patch", "size", "shape", "grid", "ratio", "qformer")  # whatever their length
 
@@ -119,9 +119,9 @@ class HuggingFaceProcessor:
     def max_length(self) -> int:
         """The most tokens that the model takes."""
         text = self.config and self.config.get_text_config()
-        positions = getattr(text, "max_position_embeddings", None) or _NO_LIMIT
-        limit = min(self.own_tokenizer.model_max_length, positions, _NO_LIMIT)
-        return _SIGLIP_WIDTH if limit == _NO_LIMIT and self._is_siglip else limit
+        positions = getattr(text, "max_position_embeddings", None) or NO_LIMIT
+        limit = min(self.own_tokenizer.model_max_length, positions, NO_LIMIT)
+        return _SIGLIP_WIDTH if limit == NO_LIMIT and self._is_siglip else limit
 
     @property
     def _is_siglip(self) -> bool:
@@ -129,7 +129,7 @@ class HuggingFaceProcessor:
 
     def full_width(self, max_length: int | None) -> int:
         """Return the width to which to pad every text: `max_length`, or the model's limit if that is less."""
-        if (width := min(max_length or _NO_LIMIT, self.max_length)) == _NO_LIMIT:
+        if (width := min(max_length or NO_LIMIT, self.max_length)) == NO_LIMIT:
             raise ConfigError(f"{self.path} does not say to how many tokens to pad a text. Set MAX_LENGTH.")
         return width
 
@@ -171,14 +171,14 @@ class HuggingFaceProcessor:
 
     def text(self, text: str, max_length: int | None = None) -> Inputs:
         """Return the inputs for a text that is encoded alone, cut to `max_length` or to the model's limit."""
-        limit = min(max_length or _NO_LIMIT, self.max_length)
+        limit = min(max_length or NO_LIMIT, self.max_length)
         text = text[: characters_for(limit)]
         inputs = self(text=text, verbose=False)  # first with no length, which would replace its own default
         if inputs["input_ids"].shape[1] > limit:
             inputs = self(text=text, truncation=True, max_length=limit)
         # SigLIP pools the last position, and a model with no mask sees its padding.
         if "attention_mask" not in inputs or self._is_siglip:
-            width = self.max_length if self.max_length < _NO_LIMIT else self.full_width(max_length)
+            width = self.max_length if self.max_length < NO_LIMIT else self.full_width(max_length)
             return self.join([inputs], self.own_tokenizer.padding_side == "left", width)
         return inputs
 

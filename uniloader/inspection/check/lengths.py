@@ -18,6 +18,7 @@ from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Request, Skip
+from uniloader.processing.huggingface import NO_LIMIT
 from uniloader.structures.traits import DatasetTraits
 from uniloader.utils import activity
 from uniloader.utils.errors import DataError
@@ -25,7 +26,6 @@ from uniloader.utils.keyed import hash_key
 
 _BLANK = np.zeros((BLANK_SIDE, BLANK_SIDE, 3), np.uint8)
 _WITH_BLANKS = f" (Measured with blank {BLANK_SIDE}x{BLANK_SIDE} images, as its own cannot be read.)"
-_NO_LIMIT = 1 << 20  # a processor's `max_length` if nothing states one
 
 
 class _Measured(NamedTuple):
@@ -41,7 +41,7 @@ class _Measured(NamedTuple):
 def measure_lengths(run: RunSetup, source: Source, task: str, indices: Sequence[int], report: Report) -> None:
     """Add to `report` the lengths of these records for the `task`, and the faults that they show."""
     setup = without_max_length(run.task(task, source.splits[task]))
-    limit = setup.processor.max_length if setup.processor.max_length < _NO_LIMIT else None
+    limit = setup.processor.max_length if setup.processor.max_length < NO_LIMIT else None
     pipeline, stage = build_pipeline(setup), _Measure(task, source, setup.task, limit)
     read = replace(pipeline.read, dataset=DatasetTraits.of(source.dataset))
     pipeline = replace(pipeline, read=read, plan=replace(pipeline.plan, read=read), encode=stage)

@@ -236,6 +236,8 @@ def _texts(sample: Sample) -> list[Html | None]:
     if record.choices:
         choices = [tag("b", c, " ✓") if n == record.answer else c for n, c in enumerate(record.choices)]
         return [*parts, tag("ol", [tag("li", choice) for choice in choices], start=0)]
+    if record.answers is not None:
+        return [*parts, _facts({"answers": ", ".join(map(str, record.answers))})]
     return [*parts, _facts({"answer": None if record.answer == sample.text else record.answer})]
 
 

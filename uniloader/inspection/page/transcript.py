@@ -9,10 +9,10 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from uniloader.processing import HuggingFaceProcessor
+from uniloader.processing.answer_spans import shared_length
 from uniloader.processing.chat_template import ChatTemplate, stand_in, turn
 from uniloader.processing.conversation import Conversation
 from uniloader.utils.errors import DataError
@@ -115,8 +115,8 @@ class Transcriber:
         asked = turn("user", stand_in(0))
         plain = self._template([asked])
         marked = self._template([{**asked, "content": [{"type": kind}, *asked["content"]]}])
-        start = _shared(plain, marked)
-        written = marked[start : len(marked) - _shared(plain[start:][::-1], marked[start:][::-1])]
+        start = shared_length(plain, marked)
+        written = marked[start : len(marked) - shared_length(plain[start:][::-1], marked[start:][::-1])]
         inputs = self._processor(text=written, add_special_tokens=False, **media)
         ids = inputs["input_ids"][0].tolist()
         # Plain tokens at either end may merge with the text around them.
@@ -136,7 +136,7 @@ class Transcriber:
                 return
             between = followed.partition(stand_in(count))[0]
             ending, joint = ([*map(_key, self._words_of(text))] for text in (last, between))
-            shared = _shared(ending, joint)
+            shared = shared_length(ending, joint)
             if any(joint):
                 yield "".join(joint[:shared]), "".join(joint[shared:])
 
@@ -162,8 +162,3 @@ def _one_after_another(runs: Sequence[str], tokens: str, done: int) -> Iterator[
         if not run or (start := tokens.find(run, done)) < 0:
             return
         yield slice(start, done := start + len(run))
-
-
-def _shared(*sequences: Any) -> int:
-    """The length of their common start."""
-    return len(commonprefix(sequences))  # noqa: RUF071 (these are no paths)

@@ -57,7 +57,7 @@ class Chat(GeneratingTask):
         return changed(self, _replies=True)
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
-        conversation = Conversation.of(sample, sample.messages)
+        conversation = Conversation.of(sample)
         if not self._replies:
             return self._encoder.to_train(conversation)._asdict()
         turns = len(conversation.messages) - is_answer(conversation.messages[-1])
