@@ -177,6 +177,45 @@ def qwen_vl(folder):
     return saved(folder, hf.Qwen2_5_VLForConditionalGeneration, config, processor)
 
 
+def onevision(folder):
+    """Its processor counts each sample's images, and gives a video an axis of frames."""
+    tokenizer = byte_tokenizer(extra_special_tokens={"image_token": "<image>", "video_token": "<video>"})
+    grids = {"image_grid_pinpoints": [[32, 32], [32, 64], [64, 32]]}
+    config = hf.LlavaOnevisionConfig(
+        text_config={"model_type": "qwen2", **LAYERS, **ids_of(tokenizer), "num_key_value_heads": 2},
+        vision_config={"model_type": "siglip_vision_model", **VISION},
+        image_token_index=tokenizer.image_token_id,
+        video_token_index=tokenizer.video_token_id,
+        **grids,
+    )
+    processor = hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size=SQUARE, **grids),
+        tokenizer,
+        hf.LlavaOnevisionVideoProcessor(size=SQUARE),
+        num_image_tokens=4,
+        chat_template=CHAT_TEMPLATE.replace(
+            "'<image>' if part.type == 'image'", "'<%s>' % part.type if part.type != 'text'"
+        ),
+    )
+    return saved(folder, hf.LlavaOnevisionForConditionalGeneration, config, processor)
+
+
+def mllama(folder):
+    """Its language model attends to the images, in layers that text alone skips."""
+    tokenizer = byte_tokenizer(["<|image|>", "<|python_tag|>"], bos_token="<|start|>")
+    text = {**LAYERS, **ids_of(tokenizer), "num_hidden_layers": 2, "num_key_value_heads": 2}
+    vision = {**VISION, "num_global_layers": 1, "attention_heads": 2, "vision_output_dim": 32}
+    del vision["num_attention_heads"]
+    config = hf.MllamaConfig(
+        text_config=text | {"cross_attention_layers": [1]},
+        vision_config=vision | {"intermediate_layers_indices": [0]},
+        image_token_index=tokenizer.convert_tokens_to_ids("<|image|>"),
+    )
+    template = CHAT_TEMPLATE.replace("<image>", "<|image|>")
+    processor = hf.MllamaProcessor(hf.MllamaImageProcessor(size=SQUARE), tokenizer, chat_template=template)
+    return saved(folder, hf.MllamaForConditionalGeneration, config, processor)
+
+
 def llama(folder):
     """A chat model for text alone, whose template takes only strings."""
     template = (

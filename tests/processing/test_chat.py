@@ -23,7 +23,7 @@ from tests.processing.chats import (
 )
 from tests.processing.test_inputs import assert_same
 from tests.tasks.text_data import train_batches
-from tests.tiny_models import clip_images
+from tests.tiny_models import CHAT_TEMPLATE, clip_images
 from uniloader import ConfigError, DataError, Record, build_train_loader
 from uniloader.datasets import Conversations
 from uniloader.processing import HuggingFaceProcessor
@@ -40,7 +40,7 @@ ENDS = {"Qwen2.5-VL": "<|im_end|>", "SmolVLM": "<end_of_utterance>", "LLaVA-1.5"
 
 @pytest.fixture
 def path(request, tiny, tmp_path, name):
-    if name in TINY:
+    if name not in ENDS:
         return tiny(name)
     if name == "SmolVLM":
         return SMOLVLM
@@ -76,7 +76,7 @@ def test_none_one_and_several_pictures_give_the_processors_own_inputs(tmp_path, 
         assert_same(batch["inputs"], own_inputs(own, [chosen]))
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [*TINY, "onevision"])
 def test_a_mixed_batch_gives_each_conversation_the_loss_that_it_has_alone(tmp_path, path):
     model = hf.AutoModelForImageTextToText.from_pretrained(path)
 
@@ -310,3 +310,29 @@ def test_pictures_are_not_mirrored_if_an_answer_names_a_side(tmp_path, tiny, kin
         for chain in ([], [{"NAME": "RandomFlip", "PROB": 1}])
     )
     assert (plain["pixel_values"] != flipped["pixel_values"]).flatten(1).any(1).tolist() == [is_mirrored] * 2
+
+
+def test_parts_may_have_the_empty_keys_of_a_table(tmp_path, tiny):
+    padded = [{**m, "content": [{"text": None, "image": None} | p for p in m["content"]]} for m in MIXED[1]]
+    records = [Record(key=0, messages=messages, images=[picture(0)]) for messages in (padded, MIXED[1])]
+    first, second = first_batch(config(tmp_path, tiny("qwen_vl"), records))["inputs"]["input_ids"]
+    assert torch.equal(first, second)
+
+
+def test_line_breaks_are_no_part_of_a_picture_although_they_are_added_tokens(tmp_path, tiny):
+    chats, more = [exchange((IMAGE, "a"), "cat\ndog\n" * 20)], {"PROCESSOR": {"ADD_TOKENS": ["\n"]}}
+    inputs = first_batch(config(tmp_path, tiny("smolvlm"), chats, {"MAX_LENGTH": 30}, **more))["inputs"]
+    assert inputs["input_ids"].shape == (1, 30)
+
+
+def test_a_template_that_only_the_tokenizer_has_serves_captions_too(tmp_path, tiny):
+    expected = train_batches(config(tmp_path, tiny("llava"), MIXED[1:2]))[0]["inputs"]
+    folder = shutil.copytree(tiny("llava"), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chat_template": CHAT_TEMPLATE}))
+    records, kind = (
+        [Record(key=0, image=picture(0), captions="a red circle")],
+        {"NAME": "Caption", "PROMPT": "describe"},
+    )
+    assert_same(train_batches(config(tmp_path, folder, records, kind))[0]["inputs"], expected)

@@ -81,6 +81,16 @@ STYLES = {
         "{}<|end|>",
         "{}<|end|>",
     ),
+    "a header of two tokens, and no end": (
+        EACH + TEXT + "{{ '<|bot|>' if m.role == 'assistant' else '<|user|><|msg|>' }}{{ text }}{% endfor %}",
+        "{}<|end|>",
+        "{}<|end|>",
+    ),
+    "always asks, and has no end": (
+        chatml("{{ text }}", after="<|start|>assistant\n").replace("<|end|>", ""),
+        "{}<|end|>",
+        "{}<|end|>",
+    ),
     "channels": (
         EACH + TEXT + "<|start|>{{ m.role }}{{ '<|final|>' * (m.role == 'assistant') }}<|msg|>{{ text }}"
         "{{ '<|end|>' if loop.last and m.role == 'assistant' else '<|eot|>' }}{% endfor %}"
@@ -222,7 +232,8 @@ ONLY_THE_LAST = chatml("{{ text if loop.last or m.role == 'user' else '...' }}")
         chatml("{{ text }}").replace("in messages", "in messages[-2:]"),
         chatml("{{ text if loop.last else text|truncate(80) }}"),
         chatml("{{ text }}{{ text }}"),
-        chatml("{{ text|upper }}"),
+        chatml("{{ text if loop.revindex < 9 else text[:20] + text[-20:] }}"),
+        chatml("{{ text }}").replace("in messages", "in messages[-12:]"),
         "{% for m in messages %}",
         "{{ raise_exception('no') }}",
     ],
@@ -232,9 +243,31 @@ def test_a_template_that_cannot_be_followed_is_refused(folder, template):
         encoder(folder, template)
 
 
-def test_a_template_that_forgets_old_answers_serves_for_the_last(folder):
-    own = encoder(folder, ONLY_THE_LAST, loss_on="last")
-    assert trained(own, exchange("a", "cat", "b", "dog", "c")) == ["dog<|end|>"]
+@pytest.mark.parametrize(
+    "template", [ONLY_THE_LAST, chatml("{{ text }}").replace("messages", "messages[-4:]")]
+)
+def test_a_template_that_forgets_old_answers_serves_for_the_last(folder, template):
+    own = encoder(folder, template, loss_on="last")
+    assert trained(own, exchange(*["a", "cat"] * 3, "b", "dog", "c")) == ["dog<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "written"),
+    [("upper", "A\n\n<CAT>"), ("replace('\\n\\n', ' ')", "a <cat>"), ("tojson", '"a\\n\\n<cat>"')],
+)
+def test_an_old_answer_is_trained_as_it_is_rewritten(folder, rewrite, written):
+    own = encoder(folder, chatml("{{ text if loop.last else text|" + rewrite + " }}"))
+    assert trained(own, exchange("a", "a\n\n<cat>", "b", "dog")) == [f"{written}<|end|>", "dog<|end|>"]
+
+
+def test_a_header_that_swallows_white_space_is_not_trained(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([hf.AddedToken("<|bot|>", rstrip=True, special=True), "<|user|>"])
+    tokenizer.save_pretrained(tmp_path)
+    own = encoder(tmp_path, STYLES["the next header ends"][0])
+    assert trained(own, exchange("a", " \ncat", "a<|user|>", "dog")) == ["cat<|end|>", "dog<|end|>"]
+    ids = own.to_train(Conversation(exchange("a<|user|>", "cat"))).inputs["input_ids"][0].tolist()
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|user|>")) == 1
 
 
 def test_a_conversation_that_the_template_refuses_is_a_bad_sample(folder):

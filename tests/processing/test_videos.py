@@ -134,3 +134,11 @@ def test_a_limit_that_qwens_files_would_override_is_refused(tmp_path, real_data)
     cfg = config(tmp_path, real_data / "vlm-configs/qwen2.5-vl", [exchange("a", "cat")], PROCESSOR=limit)
     with pytest.raises(ConfigError, match="ignores the option size. Give min_pixels and max_pixels"):
         first_batch(cfg)
+
+
+def test_frames_are_not_padded_behind_the_models_back(tmp_path, tiny):
+    records = [record(ABOUT_A_VIDEO, key, videos=[[painted_frame(0)] * key]) for key in (2, 4)]
+    with pytest.raises(ConfigError, match=r"videos of different shapes.*SHORT: repeat"):
+        first_batch(config(tmp_path, tiny("onevision"), records, task=sampling(SHORT="keep")))
+    inputs = first_batch(config(tmp_path, tiny("onevision"), records))["inputs"]
+    assert hf.AutoModelForImageTextToText.from_pretrained(tiny("onevision"))(**inputs).loss > 0

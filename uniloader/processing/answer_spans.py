@@ -4,6 +4,7 @@ A turn is found by rendering the whole conversation again with other words in th
 how the template rewrites a turn once others follow it, nor what the conversation's own texts spell.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from os.path import commonprefix
@@ -15,8 +16,8 @@ from uniloader.utils.errors import ConfigError, DataError
 
 Render = Callable[[Sequence[Message]], str]
 
-# Long, and of several lines, so that a template that shortens old answers shows it.
-_PROBES = [f"{stand_in(n)}.\n\n{'Some words. ' * 200}{stand_in(n)}" for n in range(4)]
+# A long conversation of long answers, so that a template that drops or shortens old ones shows it.
+_PROBED_TURNS, _FILLER = 64, ".\n\n" + "Some words. " * 100
 
 
 class Span(NamedTuple):
@@ -42,6 +43,8 @@ class AnswerFinder:
 
     Attributes:
         keeps_history: Whether the template writes earlier answers too. If not, only the last is found.
+        stop_token: The token with which a last answer ends.
+        framing: The added tokens that end an answer or begin a turn.
 
     Raises:
         ConfigError: The template does not write even a last answer as it is.
@@ -54,19 +57,17 @@ class AnswerFinder:
         self._special = {token.content for token in added if token.special}
         longest_first = sorted((token.content for token in added), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        turns = [turn(role, text) for role, text in zip(["user", "assistant"] * 2, _PROBES, strict=True)]
-        try:
-            several = _between(template(turns), _PROBES)
-        except DataError:  # it takes a single exchange
-            several = None
-        if not (glue := several or _between(template(turns[:2]), _PROBES[:2])):
+        several = _probed(template, _PROBED_TURNS)
+        if not (glue := several or _probed(template, 2)):
             raise ConfigError(
                 f"{template.name} cannot be followed, as it does not write a question and then its answer, "
-                f"once each and unchanged. {OTHER_TEMPLATE}"
+                f"once each and whole. {OTHER_TEMPLATE}"
             )
-        self.keeps_history = several is not None
-        self._headers = self._learn_headers(turns[0], glue[1])
-        self._closings = self._learn_closings(glue[2] if several else "", glue[-1])
+        self.keeps_history, middle = several is not None, several[2] if several else ""
+        self._headers = self._learn_headers(glue[1])
+        self._closings = self._learn_closings(
+            glue[0].removeprefix(tokenizer.bos_token or ""), middle, glue[-1]
+        )
         self._ends = [self._added.findall(closing)[-1] for closing in self._closings]
         if not (end or self._ends):
             raise ConfigError(
@@ -74,6 +75,11 @@ class AnswerFinder:
                 "model could not learn to stop. Set PROCESSOR.OPTIONS: {eos_token: one of its tokens}."
             )
         self._end = next(iter(self._ends), end)
+        self.stop_token = (
+            self._ends[-1] if self._closings and glue[-1].startswith(self._closings[-1]) else self._end
+        )
+        openings = (match[0] for header in self._headers if (match := self._added.match(header.lstrip())))
+        self.framing = {self.stop_token, *self._added.findall(middle), *openings}
 
     def __call__(
         self, messages: Sequence[Message], tools: Tools, prompt: bool = False, others: Sequence[int] = ()
@@ -111,24 +117,27 @@ class AnswerFinder:
             spans[number] = Span(start, len(written))
         return Layout(written + text[done:], spans)
 
-    def _learn_headers(self, question: Message, glue: str) -> set[str]:
+    def _learn_headers(self, glue: str) -> set[str]:
         """The texts after which the model takes over, given the `glue` between a question and its answer."""
-        footer, asking = (
-            self._template([question], prompt=p).partition(_PROBES[0])[2] for p in (False, True)
-        )
+        question = [turn("user", stand_in(0))]
+        footer, asking = (self._template(question, prompt=p).partition(stand_in(0))[2] for p in (False, True))
         headers = {asking} if asking != footer else set()
-        if not (headers and glue.startswith(asking)):  # no prompt, or one that old answers do not have
+        if not (
+            headers and asking[shared_length(asking, footer) :] in glue
+        ):  # no prompt, or one that old answers do not have
             headers.add(glue.rstrip(" "))
         # After the turn of another role, the user's footer is missing.
         return (headers | {header[shared_length(header, footer) :] for header in headers}) - {""}
 
-    def _learn_closings(self, middle: str, last: str) -> list[str]:
+    def _learn_closings(self, opening: str, middle: str, last: str) -> list[str]:
         """What follows an earlier answer and a last one, each up to its end token, if it has one."""
         is_shared = self._eos and self._eos in last and (self._eos in middle or not middle)
         inner, final = (self._end_in(text, [self._eos] if is_shared else []) for text in (middle, last))
-        # A token that is neither the last answer's end nor followed by another begins the user's header.
-        if inner and inner[0] not in (self._eos, final and final[0]):
-            inner = inner if self._added.match(middle[inner.end() :].lstrip()) else None
+        if inner and inner[0] != self._eos:  # it may be no end, but the start of the user's header
+            if middle[inner.start() :].strip() == opening.strip():
+                inner, final = None, None if final and final[0] == inner[0] else final
+            elif not (final and (final[0] == inner[0] or self._added.match(middle[inner.end() :].lstrip()))):
+                inner = None
         return [match.string[: match.end()] for match in (inner, final) if match]
 
     def _end_in(self, text: str, preferred: Sequence[str]) -> re.Match[str] | None:
@@ -186,6 +195,17 @@ class AnswerFinder:
 def is_answer(message: Mapping[str, Any]) -> bool:
     """Whether it is a turn of the assistant."""
     return message["role"] == "assistant"
+
+
+def _probed(template: ChatTemplate, turns: int) -> list[str] | None:
+    """What the template writes before, between and after so many turns; None unless it keeps them whole."""
+    marks = [stand_in(number) for number in range(2 * turns)]
+    texts = (first + _FILLER + last for first, last in zip(marks[::2], marks[1::2], strict=True))
+    try:
+        pieces = _between(template([*map(turn, itertools.cycle(["user", "assistant"]), texts)]), marks)
+    except DataError:  # it takes no such conversation
+        return None
+    return pieces[::2] if pieces and all(len(own) > 0.9 * len(_FILLER) for own in pieces[3::4]) else None
 
 
 def _verbatim(render: Render, messages: Sequence[Message], numbers: list[int], text: str) -> dict[int, Span]:

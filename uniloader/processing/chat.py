@@ -49,6 +49,9 @@ class ChatEncoder:
         max_length: The most tokens to give.
         keep_tokens: Special tokens that texts may spell on purpose.
 
+    Attributes:
+        stop_id: The token with which the model learns to end its answer.
+
     Raises:
         ConfigError: There is no template, or it cannot be followed.
     """
@@ -64,7 +67,7 @@ class ChatEncoder:
         self._tokenizer = tokenizer = processor.own_tokenizer
         if not tokenizer.is_fast:
             raise ConfigError(f"{processor.path} has no tokenizer.json, which finding answers needs. Add it.")
-        self._template, self._literal = ChatTemplate(processor), LiteralText(processor, keep_tokens)
+        self._template = ChatTemplate(processor)
         end = tokenizer.eos_token or "".join(tokenizer.convert_ids_to_tokens(processor.tokenizer.suffix_ids))
         self._finder = AnswerFinder(self._template, tokenizer, end)
         if loss_on != "last" and not self._finder.keeps_history:
@@ -72,8 +75,13 @@ class ChatEncoder:
                 f"{self._template.name} cannot be followed, as it does not write all turns once each, in "
                 f"order, with their answers whole. {OTHER_TEMPLATE} Or set LOSS_ON: last."
             )
-        self._markers = tokenizer.convert_tokens_to_ids(list(self._template.markers.values()))
-        self._added = set(tokenizer.added_tokens_decoder)
+        self._literal = LiteralText(processor, keep_tokens, self._finder.framing)
+        # Some tokenizers have runs of white space among these.
+        self._added = {
+            n: own.content for n, own in tokenizer.added_tokens_decoder.items() if own.content.strip()
+        }
+        self._markers = [n for n, token in self._added.items() if token in self._template.markers.values()]
+        self.stop_id: int = tokenizer.convert_tokens_to_ids(self._finder.stop_token)
 
     def to_generate(self, conversation: Conversation) -> Inputs:
         """Return the arguments with which `generate` writes the next turn."""
@@ -168,9 +176,9 @@ class ChatEncoder:
         layout = self._finder(messages, conversation.tools, others=others)
         inputs = self._processed(conversation, layout.text)
         ids = inputs["input_ids"][0]
-        places = TokenPlaces(layout, self._tokenizer, ids.tolist(), self._markers)
+        places = TokenPlaces(layout, self._tokenizer, ids.tolist(), self._markers, self._added)
         is_media = torch.isin(
-            ids, torch.tensor([*self._markers, *places.grown & self._added], dtype=ids.dtype)
+            ids, torch.tensor([*self._markers, *places.grown & self._added.keys()], dtype=ids.dtype)
         )
         is_media &= bool(conversation.images or conversation.videos)
         is_trained, turns = torch.full_like(is_media, is_all), torch.full_like(ids, -1)

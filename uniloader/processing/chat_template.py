@@ -16,8 +16,8 @@ OTHER_TEMPLATE = "Give another, as PROCESSOR.CHAT_TEMPLATE."
 
 
 def stand_in(number: int) -> str:
-    """Return a text that no template writes itself, and that shows if one changes case or cuts it."""
-    return f"Zq{number}x7Wv"
+    """Return a text that no template writes itself, and that no change of case or escaping alters."""
+    return f"9073_{number}_5186"
 
 
 def turn(role: str, text: str, **more: Any) -> Message:

@@ -215,6 +215,7 @@ class HuggingFaceProcessor:
             per_token = has_a_value_per_token(example, name)
             for sample in filled if per_token or name in self._with_a_row_per_sample else ():
                 shape = [1, sample["input_ids"].shape[1] * per_token, *example[name].shape[2:]]
+                del shape[example[name].ndim :]
                 sample.setdefault(name, example[name].new_zeros(shape))
         return filled
 
@@ -225,6 +226,12 @@ class HuggingFaceProcessor:
 
     def _refuse_hidden_padding(self, samples: Sequence[Mapping[str, Any]]) -> None:
         """Pixels can be padded only if a mask or the sizes go with them."""
+        videos = (sample.get("pixel_values_videos") for sample in samples)
+        if len(shapes := {tuple(own.shape[1:]) for own in videos if own is not None}) > 1:
+            raise ConfigError(
+                f"{self.path} gives videos of different shapes ({min(shapes)} and {max(shapes)}), and no "
+                "mask for padding. Give all as many frames, with SampleFrames' SHORT: repeat."
+            )
         samples = [sample for sample in samples if "pixel_values" in sample]
         names = {name for sample in samples[:1] for name in sample if not _may_be_of_tokens(name)}
         if names == {"pixel_values"}:

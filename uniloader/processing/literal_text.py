@@ -20,15 +20,21 @@ class LiteralText:
 
     Args:
         kept: The tokens that texts may spell on purpose.
+        framing: Further tokens to count as special.
     """
 
-    def __init__(self, processor: HuggingFaceProcessor, kept: Collection[str] = ()) -> None:
+    def __init__(
+        self, processor: HuggingFaceProcessor, kept: Collection[str] = (), framing: Collection[str] = ()
+    ) -> None:
         tokenizer, own = processor.own_tokenizer, processor.processor
         added = tokenizer.added_tokens_decoder.values()
         if unknown := sorted(set(kept) - {token.content for token in added}):
             raise ConfigError(f"KEEP_TOKENS has {unknown[0]}, which {processor.path} lacks. Use ADD_TOKENS.")
         markers = (getattr(own, f"{kind}_token", None) for kind in ("image", "video", "audio"))
-        special = {token.content for token in added if token.special} | set(map(str, filter(None, markers)))
+        special = {token.content for token in added if token.special} | {
+            *map(str, filter(None, markers)),
+            *framing,
+        }
         self._spelt = re.compile(f"(?=(?:{'|'.join(map(re.escape, special - set(kept))) or '(?!)'}))(.)(?=.)")
         around, whole = (tokenizer(t, add_special_tokens=False)["input_ids"] for t in ("<", f"<{_WEDGE}"))
         self._wedge = torch.tensor(whole[len(around) :], dtype=torch.long)

@@ -26,6 +26,9 @@ QUESTION = "{question}"
 class Prompter(Protocol):
     """Lays out a sample's image, a prompt with any `question` in it, and an answer, as a model expects."""
 
+    stop_id: int | None
+    """The token with which a template ends the answer."""
+
     def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
         """Return the arguments of `generate`."""
 
@@ -39,9 +42,14 @@ class Prompter(Protocol):
 
 
 def has_chat_template(processor: HuggingFaceProcessor) -> bool:
-    """Whether it has a template for turns with images. One that only its tokenizer has is for text."""
-    own = processor.processor
-    return own is not processor.own_tokenizer and bool(getattr(own, "chat_template", None))
+    """Whether it has a template for turns with images. One that only its tokenizer has may be for text."""
+    own, tokenizer = processor.processor, processor.own_tokenizer
+    if own is tokenizer:
+        return False
+    marker = getattr(own, "image_token", None)
+    return bool(
+        getattr(own, "chat_template", None) or (marker and str(marker) in str(tokenizer.chat_template))
+    )
 
 
 def prompter_for(processor: HuggingFaceProcessor, prompt: str) -> Prompter:
@@ -58,6 +66,7 @@ class ChatPrompter:
 
     def __init__(self, processor: HuggingFaceProcessor, prompt: str) -> None:
         self._processor, self._encoder, self._prompt = processor, ChatEncoder(processor, "last"), prompt
+        self.stop_id: int | None = self._encoder.stop_id
 
     def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
         return self._encoder.to_generate(self._asking(sample, question))
@@ -93,6 +102,8 @@ class PlainPrompter:
 
     Training extends the very inputs that generation starts from, so the two cannot differ.
     """
+
+    stop_id: int | None = None
 
     def __init__(self, processor: HuggingFaceProcessor, prompt: str) -> None:
         self.processor, self._tokenizer = processor, processor.own_tokenizer

@@ -1,7 +1,7 @@
 """From the characters of a conversation's text to the tokens of its inputs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,11 @@ class TokenPlaces:
         grown: The tokens that the processor has added to.
     """
 
-    def __init__(self, layout: Layout, tokenizer: Any, expanded: list[int], markers: list[int]) -> None:
+    def __init__(
+        self, layout: Layout, tokenizer: Any, expanded: list[int], markers: list[int], added: Container[int]
+    ) -> None:
         own = tokenizer(layout.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        self._spans, self._markers = layout.spans, markers
+        self._layout, self._markers, self._added = layout, markers, added
         self._offsets = np.array(own["offset_mapping"]).reshape(-1, 2)
         self._ids = own["input_ids"]
         # As strings, which Python searches quickly.
@@ -33,7 +35,7 @@ class TokenPlaces:
 
     def of(self, number: int) -> Iterator[slice]:
         """Yield the runs of tokens that the turn `number` has, around any images in it."""
-        for first, stop in self._runs(self._spans[number]):
+        for first, stop in self._runs(self._layout.spans[number]):
             for context in _CONTEXTS:
                 start = max(0, first - context)
                 before, after = (
@@ -51,6 +53,11 @@ class TokenPlaces:
             (self._offsets[:, 1] > span.start) & (self._offsets[:, 0] < span.stop)
         ).tolist()
         first = inside[0] if inside else 0
+        if (
+            self._ids[first] in self._added
+            and self._layout.text[span.start : self._offsets[first, 1]].isspace()
+        ):
+            first += 1  # the header's token, which swallows the white space after it
         for stop in [
             *(place for place in inside if self._ids[place] in self._markers),
             *(n + 1 for n in inside[-1:]),

@@ -65,7 +65,8 @@ def _parts(content: Any) -> list[Any]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind not in ("image", "video") and not (kind == "text" and isinstance(part.get("text"), str)):
             raise DataError(f"it has a part that is no text, image or video ({part!r:.60}). {_FORM}")
-    return list(content)
+    # A table gives each part the keys of all kinds, and templates tell a kind by its keys.
+    return [{key: value for key, value in part.items() if value is not None} for part in content]
 
 
 def count_parts(messages: Iterable[Message], kind: str) -> int:
@@ -91,7 +92,7 @@ def with_media_placed(messages: Sequence[Message], images: int, videos: int) -> 
     Raises:
         MarkerError: The parts and markers do not match the files.
     """
-    return _placed(_placed(list(messages), "video", videos), "image", images)
+    return _placed(_placed(list(messages), "video", videos, images), "image", images, videos)
 
 
 def without_markers(messages: Iterable[Message], kind: str) -> list[Message]:
@@ -99,7 +100,7 @@ def without_markers(messages: Iterable[Message], kind: str) -> list[Message]:
     return [m if m["role"] == "assistant" else _rewritten(m, kind, _markers_in(m, kind)) for m in messages]
 
 
-def _placed(messages: list[Message], kind: str, files: int) -> list[Message]:
+def _placed(messages: list[Message], kind: str, files: int, others: int) -> list[Message]:
     spelt = [_markers_in(message, kind) for message in messages]
     parts = [count_parts([message], kind) for message in messages]
     asked = [0 if m["role"] == "assistant" else count for m, count in zip(messages, spelt, strict=True)]
@@ -110,10 +111,12 @@ def _placed(messages: list[Message], kind: str, files: int) -> list[Message]:
                 turns = zip(messages, markers, doubled, strict=True)
                 return [_rewritten(m, kind, twice) if count else m for m, count, twice in turns]
     if marked := sum(parts) + sum(asked):
-        raise MarkerError(
-            f"it marks {marked} {kind}{'s' * (marked != 1)}, but has {files}. Give each file one <{kind}>, "
-            "and list a file twice if it is shown twice."
-        )
+        other = "video" if kind == "image" else "image"
+        fix = f"Give each file one <{kind}>, and list a file twice if it is shown twice."
+        if others and not files:
+            has = f"{others} {other}{'s' * (others != 1)}"
+            fix = f"It has only {has}: for each {other} write <{other}>, not <{kind}>."
+        raise MarkerError(f"it marks {marked} {kind}{'s' * (marked != 1)}, but has {files}. {fix}")
     media = [{"type": kind} for _ in range(files)]
     for number, message in enumerate(messages):
         if message["role"] == "user":

@@ -40,6 +40,10 @@ class CaptionObjective(Objective):
         published = network.generation_config
         if "max_length" not in settings:  # the model's own would count the image's tokens
             settings.setdefault("max_new_tokens", published.max_new_tokens or self.new_tokens)
+        ends = published.eos_token_id
+        ends = [ends] if isinstance(ends, int) else list(ends or ())
+        if self.task.stop_id not in (None, *ends):  # as with another template than the model's own
+            settings.setdefault("eos_token_id", [*ends, self.task.stop_id])
         known = {*vars(GenerationConfig()), *vars(published)}
         for name in settings.keys() - known - inspect.signature(GenerationMixin.generate).parameters.keys():
             hint = f"Did you mean {near.upper()}?" if (near := nearest(name, known)) else "Remove it."
@@ -70,7 +74,11 @@ class CaptionObjective(Objective):
         arguments["logits_processor"] = LogitsProcessorList([*arguments.get("logits_processor", ()), start])
         # A sharded model is gathered to be evaluated, so no rank need wait for another's tokens.
         ids = network.generate(**{**arguments, "return_dict_in_generate": False, "synced_gpus": False})
-        texts = tokenizer.batch_decode(ids[:, start.position :], skip_special_tokens=True)
+        rows = (
+            [token for token in row if token != self.task.stop_id]
+            for row in ids[:, start.position :].tolist()
+        )
+        texts = [tokenizer.decode(row, skip_special_tokens=True) for row in rows]
         return {self.result: [text.strip() for text in texts]}
 
     def before_export(self, network: Any) -> None:

@@ -8,9 +8,14 @@ from torch import Tensor
 
 
 def media_parameters(network: Any) -> list[Tensor]:
-    """Return the parameters outside the language model, which a batch of text alone does not use."""
+    """Return the parameters that a batch of text alone does not use.
+
+    They are those outside the language model, and those with which it attends to images, as Mllama's does.
+    """
     of_text = (network.get_decoder(), network.get_input_embeddings(), network.get_output_embeddings())
     always = {id(parameter) for part in of_text if part is not None for parameter in part.parameters()}
+    attending = (module for module in network.modules() if "CrossAttention" in type(module).__name__)
+    always -= {id(parameter) for module in attending for parameter in module.parameters()}
     return [parameter for parameter in network.parameters() if id(parameter) not in always]
 
 

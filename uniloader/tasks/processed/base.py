@@ -47,6 +47,8 @@ class GeneratingTask(ProcessedTask):
     """A task for a model that writes text. An item's `inputs` have `labels`, unless it is to generate."""
 
     generate: dict[str, Any]
+    stop_id: int | None
+    """The token with which its template ends an answer, if it has a template."""
     keeps_stills = True
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:

@@ -44,6 +44,7 @@ class ProcessedCaption(GeneratingTask):
         if prompt is None and (prompt := prompt_of(template)) is None:
             prompt = _CHAT_PROMPT if has_chat_template(processor) else ""
         self._prompter = prompter_for(processor, prompt)
+        self.stop_id = self._prompter.stop_id
 
     def options_for_texts(self, texts: list[str]) -> dict[str, Any]:
         """Return the options by which a predictor's question takes the place of the prompt."""

@@ -51,6 +51,7 @@ class Chat(GeneratingTask):
             raise ConfigError(f"MAX_LENGTH is {max_length}. Give 1 or more, or remove it.")
         self.processor, self.max_length, self.generate = processor, max_length, generation_options(generate)
         self._encoder = ChatEncoder(processor, loss_on, max_length, keep_tokens)
+        self.stop_id = self._encoder.stop_id
 
     def for_prediction(self) -> Self:
         """Return the form that asks for the next answer, in place of any with which a conversation ends."""

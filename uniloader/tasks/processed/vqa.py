@@ -39,7 +39,7 @@ class ProcessedVqa(GeneratingTask):
             raise ConfigError(f"MAX_LENGTH is {max_length}. Give 1 or more, or leave it to the model.")
         self.processor, self.max_length, self.stage = processor, max_length, stage
         self.generate, self._prompter = generation_options(generate), prompter_for(processor, prompt)
-        self.single_image = not is_chat
+        self.stop_id, self.single_image = self._prompter.stop_id, not is_chat
         self.requires = ("question",) if is_chat else ("image", "question")
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
