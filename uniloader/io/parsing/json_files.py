@@ -26,6 +26,10 @@ _REQUIRED: Any = object()
 _EXACT_FLOATS = 2**53
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SHAPES = {"start_array": "a list", "start_map": "an object"}
+_NO_JSON = {
+    r"^lexical error.*[:,\[] ?-?(NaN|Infinity)\b": "JSON has no NaN or Infinity: write null.",
+    r"^parse error: integer overflow": "A whole number is over 64 bits: write it as text.",
+}
 _BLOCK_LENGTH = 1 << 21
 _HEAD_BYTES = 4096
 _MAX_DEPTH = 512
@@ -198,8 +202,9 @@ def open_as_utf8(location: str) -> Iterator[Any]:
             detail = error.args[0]
             reason = detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)
             context = printable(" ".join(reason.replace("(right here) ------^", "").split()))
+            cause = next((f" {fix}" for sign, fix in _NO_JSON.items() if re.search(sign, context)), "")
             raise DataError(
-                f"{location}: broken JSON ({context:.160}). Fix the file and save it as UTF-8, "
+                f"{location}: broken JSON ({context:.160}).{cause} Fix the file and save it as UTF-8, "
                 "or copy it again if it was cut short."
             ) from None
 
