@@ -77,6 +77,7 @@ def test_pictures_get_a_user_turn_if_there_is_none():
         (["<image><image>"], 1, 0, "marks 2 images, but has 1"),
         ([IMAGE, IMAGE], 1, 0, "marks 2 images, but has 1"),
         (["<video>"], 1, 0, "marks 1 video, but has 0"),
+        (["<image>"], 0, 1, "marks 1 image, but has 0. It has only 1 video: for each video write <video>"),
     ],
 )
 def test_any_other_mismatch_is_refused(content, images, videos, problem):

@@ -1,5 +1,6 @@
 """Conversations in Parquet, tar shards, Hugging Face's datasets, caption files and a user's own items."""
 
+import functools
 import json
 
 import datasets
@@ -127,7 +128,8 @@ def test_arrows_null_fields_do_not_show(table):
         {"messages": calls, "images": [], "system": "Help.", "tools": tools},
     )
     assert (first.messages, first.extra) == ([WHO[0], turns[1]], {})
-    assert (second.messages, second.extra) == ([turn("system", "Help."), *calls], {"tools": tools})
+    assert second.messages == [turn("system", "Help."), *calls]
+    assert second.extra == {"tools": [{"type": "function", "function": tool} for tool in tools]}
 
 
 @pytest.mark.parametrize("last", [{}, {"tool_calls": [call("now")]}], ids=["JSON content", "JSON turns"])
@@ -166,6 +168,7 @@ def test_a_mismatch_is_a_bad_sample(table):
         },
         {"conversations": llava("Who?"), "chosen": llava("Ann")[0], "rejected": llava("Bo")[0]},
         {"messages": chat("Who?", "Ann"), "rejected_response": "Bo"},
+        {"messages": chat("Who?", "Bo"), "label": False},
     ],
 )
 def test_preference_pairs_are_refused_by_name(table, tmp_path, row):
@@ -282,6 +285,78 @@ def test_tar_samples_with_one_picture_several_or_none(tmp_path):
     ]
     with pytest.raises(MarkerError, match=r"t\.tar@/f: it marks 3 images, but has 2"):
         dataset[5]
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        ("image.jpg", "image2.jpg"),
+        ("image.jpg", "image.png"),
+        ("image.jpg", "mask.png"),
+        ("images.0.jpg", "images.1.jpg"),
+        ("0.jpg", "1.gif"),
+        ("0.jpg", "1.gif", "2.jpg"),
+        ("image.jpg", "video.mp4"),
+        ("image.jpg", "image2.jpg", "video.webm"),
+    ],
+)
+def test_a_tar_sample_has_all_its_members_whatever_their_names(tmp_path, members):
+    files = {f"1.{name}": picture for name, picture in zip(members, PICTURES, strict=False)}
+    (record,) = from_tar(tmp_path, {**files, "1.json": {"messages": chat("Who?")}})
+    assert [read_media(file) for file in (*record.images, *record.videos)] == list(files.values())
+    assert record.messages == [turn("user", *(VIDEO if "video" in n else IMAGE for n in members), "Who?")]
+
+
+@pytest.mark.parametrize("first", ["image", "jpg"])
+def test_several_columns_of_pictures_beside_a_video(table, tmp_path, first):
+    (record,) = table({first: PICTURES[0], "png": PICTURES[1], "video": "v.mp4", "messages": chat("Who?")})
+    assert ([*map(read_media, record.images)], record.videos) == (PICTURES[:2], [f"{tmp_path}/v.mp4"])
+
+
+@pytest.mark.parametrize(
+    ("media", "lost"),
+    [
+        ({"images": CELLS[:1], "mask": CELLS[1]}, "mask"),
+        ({"image": CELLS[0], "video": "v.mp4", "mask": CELLS[1]}, "mask"),
+        ({"videos": ["v.mp4"], "image_path": "a.jpg"}, "image_path"),
+        ({"image": CELLS[0], "images": ["a.jpg"]}, "its lone image"),
+    ],
+)
+def test_media_that_a_conversation_does_not_get_are_warned_of(table, media, lost):
+    with notes.collected() as made:
+        table({**media, "messages": chat("Who?")})
+    (warning,) = (note.text for note in made if note.kind == "warning")
+    assert f"passes over {lost}." in warning
+
+
+def test_captions_beside_several_pictures_need_a_choice(table, tmp_path):
+    row = {"img": PICTURES[0], "png": PICTURES[1], "text": "A dog.", "messages": chat("Who?")}
+    members = {"a.0.jpg": PICTURES[0], "a.1.jpg": PICTURES[1], "a.txt": b"A dog.", "a.json": chat("Who?")}
+    for read in (functools.partial(table, row), functools.partial(from_tar, tmp_path, members)):
+        with pytest.raises(DataError, match=r"any of .* could give the image\. Set FIELDS"):
+            read()
+        assert pictures(read(fields={"captions": []})[0]) == PICTURES[:2]
+    assert read_media(table(row, fields={"image": "png"})[0].image) == PICTURES[1]
+
+
+def test_a_label_refuses_a_table_only_as_a_flag_that_is_false(table):
+    def rows(*labels):
+        return ({"messages": chat("Hi", "Ho"), "label": label} for label in labels)
+
+    with pytest.raises(DataError, match=r'"label" shows that these are preference pairs.* rename it'):
+        table(*rows(True, False))
+    for labels in ((True, None), (0, 1)):
+        assert [record.messages for record in table(*rows(*labels))] == [TEXT_ONLY] * 2
+
+
+def test_a_parts_bounds_never_change_a_lone_video(table):
+    turns = chat([{"type": "video", "video_start": 3, "video_end": 5}])
+    (listed,) = table({"videos": ["v.mp4"], "messages": turns})
+    assert (listed.start, listed.end, listed.messages) == (3, 5, [turn("user", VIDEO)])
+    (lone,) = table({"video": "v.mp4", "messages": turns})
+    assert (lone.start, lone.end) == (None, None)
+    with pytest.raises(DataError, match="other bounds than the row does"):
+        list(lone.messages)
 
 
 def test_own_items_keep_their_conversation_in_extra_too():

@@ -5,13 +5,15 @@ import os
 import statistics
 from collections import Counter
 
+import fsspec
 import pytest
+from PIL import Image
 
 from tests.datasets.conversation_rows import IMAGE, VIDEO, call, chat, llava, turn, write_lines
 from uniloader import DataError
 from uniloader.datasets import Conversations, HoldOut, Subset
 from uniloader.datasets.wrappers.exclusion import Exclusion, without_excluded
-from uniloader.io.images.media import media_identity
+from uniloader.io.images.media import media_identity, read_media
 from uniloader.structures.messages import MarkerError, count_parts
 from uniloader.utils import notes
 
@@ -35,6 +37,12 @@ def asking(*parts):
         {"image": ["a.jpg"], "video": None, "conversations": llava("Who?", "Ann")},
         {"image": ".\\a.jpg", "conversations": json.dumps(llava("Who?", "Ann"))},
         {"image": "a.jpg", "conversations": {"from": ["Human", "bot"], "value": ["Who?", "Ann"]}},
+        {"image_path": "a.jpg", "conversations": llava("Who?", "Ann")},
+        {"image": None, "img": ["a.jpg"], **asking(IMAGE)},
+        {"image_url": "a.jpg", "label": True, **asking()},
+        {"image_url": "https://example.com/b.jpg", "file_name": "a.jpg", **asking()},
+        {"image": "a.jpg", "image_path": "b.jpg", "video_name": "v.mp4", "start_time": 7, **asking()},
+        {"image_path": "b.jpg", **asking({"image": "a.jpg"})},
         {"images": ["a.jpg"], "conversation": chat("<image>Who?", "Ann")},
         {
             "images": [{"bytes": None, "path": "a.jpg"}],
@@ -104,6 +112,9 @@ def test_a_parts_index_chooses_its_file(read, tmp_path):
     [
         ({"video": "v.mp4"}, ["/v.mp4"]),
         ({"image": "v.mp4"}, ["/v.mp4"]),
+        ({"video_path": "v.mp4"}, ["/v.mp4"]),
+        ({"file_name": "v.mp4", "video_path": "v.mp4"}, ["/v.mp4"]),
+        ({"video_files": ["1.jpg", "2.jpg"]}, [["/1.jpg", "/2.jpg"]]),
         ({"video": ["v.mp4", "w.avi"]}, ["/v.mp4", "/w.avi"]),
         ({"video": ["1.jpg", "2.jpg"]}, [["/1.jpg", "/2.jpg"]]),
         ({"videos": [["1.jpg"], "v.mp4"]}, [["/1.jpg"], "/v.mp4"]),
@@ -131,7 +142,7 @@ def test_a_video_is_a_file_or_its_frames(tmp_path, media, videos):
         },
         {
             "system_prompt": "Help.",
-            "tools": [TOOL],
+            "tools": [{"type": "function", "function": TOOL}],
             "messages": [
                 {"role": "user", "content": "Age?", "tool_calls": None, "name": None, "language": "en"},
                 {
@@ -155,7 +166,81 @@ def test_tools_and_their_calls_come_in_transformers_form(read, row):
         turn("assistant", "", tool_calls=[call("age", of="Ann", at=None), call("now")]),
         turn("tool", '{"years": 7}'),
     ]
-    assert record.extra == {"tools": [TOOL]}
+    assert record.extra == {"tools": [{"type": "function", "function": TOOL}]}
+
+
+def test_every_function_gets_transformers_form_and_other_tools_stay(read):
+    tools = [TOOL, {"type": "function", **TOOL}, {"function": json.dumps(TOOL)}, {"type": "web_search"}]
+    expected = [{"type": "function", "function": TOOL}] * 3 + tools[3:]
+    assert read({"functions": tools, **asking()})[0].extra == {"tools": expected}
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ({"loss": "false"}, {"loss": False}),
+        ({"loss": "True", "weight": ""}, {"loss": True}),
+        ({"weight": "0"}, {"weight": 0}),
+        ({"loss_weight": "0.0"}, {"weight": 0}),
+        ({"loss_scale": 0}, {"weight": 0}),
+    ],
+)
+def test_flags_are_read_from_texts_and_from_exchanges(read, given, kept):
+    first, second = read(
+        {"messages": [{"role": "assistant", "content": "Ann", **given}]},
+        {"texts": [{"user": "Who?", "assistant": "Ann", **given}]},
+    )
+    assert first.messages == [turn("assistant", "Ann", **kept)]
+    assert second.messages == [turn("user", "Who?", **kept), *first.messages]
+
+
+@pytest.mark.parametrize(
+    ("row", "bounds"),
+    [
+        ({"video": "v.mp4", "start": 3, "end": 5, **asking()}, (3, 5)),
+        ({"video_path": "v.mp4", "video_start": "0:03", "video_end": -1, **asking()}, (3, None)),
+        ({"videos": ["v.mp4"], "start_ms": 3000, "end_time": 5, **asking()}, (3, 5)),
+        (asking({"type": "video", "video": "v.mp4", "video_start": 3, "video_end": 5}), (3, 5)),
+        ({"video": "v.mp4", "start": 1, "end": 5, **asking({"type": "video", "start": 3})}, (3, 5)),
+        ({"video": "v.mp4", "start": None, "from": "YouTube", **asking()}, (None, None)),
+    ],
+)
+def test_a_lone_videos_bounds_are_the_records(read, tmp_path, row, bounds):
+    record = read(row)[0]
+    assert (record.start, record.end, record.videos) == (*bounds, [f"{tmp_path}/v.mp4"])
+    assert record.messages == [turn("user", VIDEO, "Who?"), WHO[1]]
+
+
+def test_bounds_do_not_apply_to_videos_that_are_cut_already(read, tmp_path):
+    frames = [Image.new("RGB", (8, 8), (50 * number, 0, 0)) for number in range(4)]
+    frames[0].save(tmp_path / "v.gif", save_all=True, append_images=frames[1:], duration=500)
+    with notes.collected() as made:
+        record = read({"video": "v.gif", "start": 60, "end": 62, **asking()})[0]
+    assert (record.start, record.end) == (None, None)
+    assert made[-1].text.startswith("reads whole videos, as they are cut already")
+
+
+def test_other_columns_are_named_once(read):
+    row = {"image_path": "a.jpg", "image_id": "a", "model": "", "mask": "m.png", "score": 3, **asking()}
+    with notes.collected() as made:
+        read(row, row, {"image": "a.jpg", "images": ["b.jpg"], "image_b64": "AAAA", **asking()})
+    assert [(note.kind, note.text.partition(". ")[0]) for note in made] == [
+        ("choice", "reads image from image_path."),
+        ("choice", "does not read the columns image_id, mask, score, image_b64, image."),
+        ("warning", "passes over mask, image_b64, image"),
+    ]
+
+
+def test_remote_files(tmp_path):
+    store, files = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
+    row = json.dumps({"image": "a.jpg", **asking()})
+    files.pipe({f"{store}/1.json": f"[{row}]".encode(), f"{store}/2.json.gz": gzip.compress(row.encode())})
+    files.pipe({f"{store}/a.jpg": b"beside", f"{store}/pictures/a.jpg": b"rooted"})
+    for root, content in ((None, b"beside"), (f"{store}/pictures", b"rooted")):
+        records = Conversations(f"{store}/*.json*", root)
+        assert [(r.key, r.messages, read_media(r.images[0])) for r in records] == [
+            (key, WHO, content) for key in ("1.json#0", "2.json.gz#0")
+        ]
 
 
 def test_a_turn_keeps_the_keys_that_have_a_meaning(read):
@@ -184,6 +269,13 @@ def test_a_turn_keeps_the_keys_that_have_a_meaning(read):
         ({"conversations": llava("<image>")}, MarkerError, ": it marks 1 image, but has 0"),
         ({"image": "a.jpg", **asking({"image": "b.jpg"})}, MarkerError, ": it marks 1 image, but has 2"),
         (asking(IMAGE), MarkerError, ": it marks 1 image, but has 0"),
+        ({"video": "v.mp4", "messages": chat("<image>")}, MarkerError, ": .* only 1 video: .* write <video>"),
+        ({"videos": ["v.mp4", "w.mp4"], "end": 5, **asking()}, DataError, ": .* clip's end, but 2 videos"),
+        (asking({"video": "v.mp4", "start": 1}, {"video": "w.mp4"}), DataError, ": .* but 2 videos"),
+        ({"start": 3, "end": 5, **asking()}, DataError, ": .* start and end, but 0 videos"),
+        ({"video": "v.mp4", "start": 5, "end": 3, **asking()}, DataError, ": the clip starts at 5 s"),
+        ({"video": "v.mp4", "start": "3rd", **asking()}, DataError, ": \"start\" is '3rd'"),
+        ({"messages": [turn("user", "Hi", loss="off")]}, DataError, ", turn 1: \"loss\" is 'off'"),
         (asking({"type": "audio_url", "value": "a.wav"}), DataError, ", turn 1: .* type 'audio_url'"),
         ({"audios": ["a.wav"], **asking()}, DataError, ": it has audio"),
         (asking({"image": "data:image/png;base64,%"}), DataError, ": .* is not base64"),
@@ -215,6 +307,7 @@ def test_a_bad_row_counts_and_is_named_when_it_is_read(read, row, kind, problem)
         {"chosen_messages": chat("Who?", "Ann"), "rejected_messages": chat("Who?", "Bo")},
         {"input": {"messages": chat("Who?")}, "preferred_output": [{}], "non_preferred_output": [{}]},
         {"messages": chat("Who?", "Bo"), "kto_tag": False},
+        {"messages": chat("Who?", "Bo"), "label": False},
     ],
 )
 def test_preference_pairs_are_refused_by_name(read, row):
@@ -226,6 +319,10 @@ def test_a_flag_called_rejected_is_no_preference_pair(read):
     assert len(read({**asking(), "rejected": False}, {**asking(), "chosen": None, "rejected": None})) == 2
 
 
+def test_only_a_label_that_is_false_rejects_an_answer(read):
+    assert len(list(read(*({**asking(), "label": label} for label in (True, 0, "no", None))))) == 4
+
+
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
@@ -233,6 +330,8 @@ def test_a_flag_called_rejected_is_no_preference_pair(read):
         (b"[]", "there are no rows"),
         (b'[{"image": "a.jpg", "caption": "A"}]', "row 0: there is no conversation.* has: image, caption"),
         (b'[{"messages": [', "broken JSON"),
+        (b'[{"id": 1, "image": NaN}]', "broken JSON.* has no NaN or Infinity: write null"),
+        (b'[{"id": 18446744073709551611}]', "broken JSON.* over 64 bits: write it as text"),
         (gzip.compress(b"{}\n" * 9000)[:-20], "broken gzip"),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 from tests.datasets.caption_files import build, dump
 from uniloader import ConfigError, DataError
 from uniloader.datasets import VqaQuestions
+from uniloader.io.images.media import read_media
 
 QUESTIONS = [
     {"question_id": 420, "image_id": 42, "question": "Is it a café?"},
@@ -188,6 +189,7 @@ def test_remote_files(tmp_path):
     files.pipe(f"{store}/coco/7.jpg", b"x")
     record = VqaQuestions(f"{store}/q.json.gz", f"{store}/a.json", f"{store}/coco")[1]
     assert (record.image, record.answers) == (f"{store}/coco/7.jpg", ["two", "2"])
+    assert read_media(record.image) == b"x"
 
 
 @pytest.mark.parametrize("header", [{}, {"data_subtype": "val2014"}])

@@ -7,7 +7,7 @@ from typing import Any
 
 from uniloader.datasets.fields import names
 from uniloader.datasets.fields.columns import columns_in, dig, in_counting_order, resolve, stated
-from uniloader.datasets.fields.conversation import COMPANIONS, PAIR_COLUMNS
+from uniloader.datasets.fields.conversation import COMPANIONS, PAIR_COLUMNS, VERDICT
 from uniloader.datasets.fields.findings import COLUMNS_SHOWN, Findings, shown, warn
 from uniloader.datasets.fields.names import Shape
 from uniloader.datasets.fields.rules import (
@@ -182,7 +182,7 @@ class Choice:
         turns = self.columns["messages"]
         folders = dict.fromkeys(["", *(c[: c.rfind(".") + 1] for c in turns), "json."])
         present = {column.lower() for column in self._judged}
-        present |= {column.rpartition(".")[0] for column in present}  # a struct is there by its parts
+        present |= {c.lower().rpartition(".")[0] for c in self._judged if not self._is_member(c)}  # structs
         beside = {
             name: resolve(folder + name, self._shape)[0]
             for folder in folders
@@ -190,8 +190,22 @@ class Choice:
             if folder + name in present
         }
         if turns:
+            for folder in folders:
+                if self._shape.get(folder + VERDICT) == "other":  # a flag, and no class or picture
+                    beside[VERDICT] = folder + VERDICT
             return {"messages": turns[0], **beside}
         return {name: column for name, column in beside.items() if self._shape.get(column) not in BYTE_KINDS}
+
+    def _is_member(self, column: str) -> bool:
+        """Whether a dotted name is that of a file, as a shard's `image.jpg` is, and not a struct's part."""
+        return "." in column and self._shape.get(column) in BYTE_KINDS and not column.endswith(".bytes")
+
+    def _has_captions(self, media: list[str]) -> bool:
+        rules = self.rules
+        if "captions" not in rules.given and rules.classes and rules.classes.names:
+            return True
+        found = rules.candidates("captions", self._shape, media)
+        return any(self._shape.get(column) != names.NULL for columns in found for column in columns)
 
     def _find_its_media(self) -> bool:
         """Return whether a conversation's media are settled here. If not, they are found as in any row."""
@@ -199,18 +213,30 @@ class Choice:
         if self.rules.given.keys() & MEDIA:
             return False
         usual = {name: column for name, column in usual.items() if self._shape.get(column) != names.NULL}
-        best, *_ = self.rules.candidates("media", self._shape) or [[]]
+        best, *rest = self.rules.candidates("media", self._shape) or [[]]
+        found = best + [c for columns in rest for c in columns if self._shape.get(c) == names.MEDIA_BYTES]
+        has_captions = self._has_captions(best)
+        if has_captions and len(best) > 1:
+            return False  # captions are of one picture, which the user must choose
         others = [column for column in best if column not in usual.values()]
         if others and any("." in column for column in usual.values()):
             usual = {}  # a shard's JSON only names the members that hold them
-        if len(others) > 1 and not usual and all(self._shape.get(c) in BYTE_KINDS for c in others):
-            self.columns["images"] = in_counting_order(others)
+        are_equals = len(best) > 1 or (len(found) > 1 and all(map(self._is_member, found)))
+        if others and are_equals and not has_captions and all(self._shape.get(c) in BYTE_KINDS for c in best):
+            self.columns["images"] = in_counting_order(found)
             self.lists.add("images")
+            self.conversation |= {name: column for name, column in usual.items() if column not in found}
             return True
         if len(best) == 1 and best[0] not in (usual.get("images"), usual.get("videos")):
             usual = {name: column for name, column in usual.items() if [column] != best}
             self.columns["image"] = best if usual else []
         self.conversation |= usual
+        read = {*usual.values(), *self.columns.get("image", ())}
+        if usual and (lost := [c for c in found if read.isdisjoint((c, c.rpartition(".")[0]))]):
+            self.warn(
+                f"takes a conversation's files from {shown(sorted(read))}, and passes over {shown(lost)}. "
+                f"To read them all, set FIELDS: {{images: [{shown([*sorted(read), *lost])}]}}."
+            )
         return bool(usual)
 
     def _guess(self, role: str, name: str) -> list[str]:

@@ -26,10 +26,13 @@ def are_cut_already(dataset: IndexedDataset, fields: Fields) -> bool:
     return are_cut_among(read, len(dataset), fields)
 
 
-def are_cut_among(read: Callable[[int], Record | None], size: int, fields: Fields) -> bool:
+def are_cut_among(read: Callable[[int], Record | None], size: int, fields: Fields | None = None) -> bool:
     """As `are_cut_already`, of `size` records that `read` gives. It may leave out those with no bounds."""
-    if fields.given.keys() & {"start", "end"}:
+    if fields and fields.given.keys() & {"start", "end"}:
         return False
+    advice = (
+        " To apply the bounds anyway, name their columns as FIELDS.start and FIELDS.end." if fields else ""
+    )
     agreeing, is_certain = 0, False
     for position in spread_indices(size, _ROWS_TRIED):
         try:
@@ -49,8 +52,7 @@ def are_cut_among(read: Callable[[int], Record | None], size: int, fields: Field
         if is_certain := record.start >= duration or agreeing == _ENOUGH_VIDEOS:
             note(
                 f"reads whole videos, as they are cut already: that of {record.key} lasts {duration:.1f} s, "
-                f"and its clip is from {record.start:g} to {record.end:g} s. To apply the bounds anyway, "
-                "name their columns as FIELDS.start and FIELDS.end."
+                f"and its clip is from {record.start:g} to {record.end:g} s.{advice}"
             )
             break
     return is_certain

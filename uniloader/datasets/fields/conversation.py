@@ -6,8 +6,11 @@ import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from uniloader.datasets.base import is_video
 from uniloader.datasets.fields.turns import (
+    BOUNDS,
     SOURCE,
     TURN_COLUMNS,
     first_of,
@@ -17,7 +20,7 @@ from uniloader.datasets.fields.turns import (
     read_tools,
     read_turns,
 )
-from uniloader.datasets.fields.values import MEDIA, parsed
+from uniloader.datasets.fields.values import MEDIA, parsed, settle_bounds, time_in
 from uniloader.io.images.media import location_of, plain_media
 from uniloader.structures.messages import (
     MarkerError,
@@ -37,6 +40,8 @@ _REJECTED = (
 PAIR_COLUMNS = (*_CHOSEN, *_REJECTED)
 COMPANIONS = ("system", "system_prompt", "tools", "functions", "audio", "audios", *PAIR_COLUMNS)
 """The columns that belong to a conversation, beside its turns and its media."""
+VERDICT = "label"
+"""KTO's column, which is false for an answer that is not to be learnt."""
 
 Locate = Callable[[str], Any]
 _KINDS = ("image", "video")
@@ -59,7 +64,7 @@ def preference_column(row: Mapping[str, Any]) -> str | None:
         value = plain(row[name])
         if value is not None if name == "kto_tag" else isinstance(value, str | list | dict) and value:
             return name
-    return None
+    return VERDICT if isinstance(row.get(VERDICT), bool | np.bool_) and not row[VERDICT] else None
 
 
 def preference_error(column: str, where: str) -> DataError:
@@ -68,15 +73,19 @@ def preference_error(column: str, where: str) -> DataError:
         f'{where}: "{column}" shows that these are preference pairs (chosen and rejected answers), which are '
         "not read as conversations. To train on the chosen answers, write a file whose conversations end in "
         "them, without the rejected ones."
+        + (f' If a false "{VERDICT}" rejects no answer, rename it.' if column == VERDICT else "")
     )
 
 
-def read_conversation(row: Mapping[str, Any], where: str, locate: Locate) -> dict[str, Any]:
-    """The `messages`, `images`, `videos` and `extra` of the record for a `row`.
+def read_conversation(
+    row: Mapping[str, Any], where: str, locate: Locate, bounds: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """The `messages`, `images`, `videos`, `extra` and any `start` and `end` of the record for a `row`.
 
     Args:
         where: The file and the row, for messages.
         locate: Turns a file's name into what a record holds.
+        bounds: The row's columns of `start` and `end`. Those of a video's part go before them.
 
     Raises:
         MarkerError: Its markers do not match its files.
@@ -99,6 +108,9 @@ def read_conversation(row: Mapping[str, Any], where: str, locate: Locate) -> dic
     if is_exchange(turns[0]):  # their pictures come first, whatever the texts say
         messages = without_markers(messages, "image")
     listed = _media_in(row)
+    times = [(name, column, row[column]) for name, column in (bounds or {}).items()]
+    for part in _parts(messages, "video"):
+        times += [(name, key, part[key]) for name, keys in BOUNDS.items() for key in keys if key in part]
     try:
         messages, media = _with_files(messages, listed)
     except MarkerError as error:
@@ -107,6 +119,7 @@ def read_conversation(row: Mapping[str, Any], where: str, locate: Locate) -> dic
     return {
         "messages": messages,
         **_located(media, where, locate),
+        **_clip(times, len(media["video"]), where),
         "extra": {"tools": tools} if tools else {},
     }
 
@@ -141,6 +154,11 @@ def with_conversation(fields: dict[str, Any], locate: Locate) -> dict[str, Any]:
                 f"{where}: it has captions for one {lone[0]}, and a conversation with other files. To read "
                 "that, leave the captions out, as with FIELDS: {captions: []}."
             )
+        if "video" in lone and any(read[name] != fields.get(name) for name in read.keys() & BOUNDS):
+            raise DataError(
+                f"{where}: its conversation gives its video other bounds than the row does. Give them as "
+                "the columns start and end."
+            )
     except DataError as error:
         if not keeps_form and not fields["messages"]["has_other_use"]:
             raise
@@ -157,13 +175,45 @@ def media_names(row: Mapping[str, Any]) -> list[str]:
 
     There are none unless each file has one.
     """
+    files = [file for listed in files_of(row).values() for file in listed]
+    return files if all(isinstance(file, str) for file in files) else []
+
+
+def files_of(row: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """By kind, the files that a row lists or, if it lists none, those of its parts: None for a bare one."""
     listed = _media_in(row)
     if not any(listed.values()):
         with contextlib.suppress(DataError):  # `read_conversation` raises it, for the record
             messages = read_turns(turns_of(row) or [], "")
-            listed = {kind: [part[SOURCE] for part in _parts(messages, kind)] for kind in _KINDS}
-    files = [*listed["image"], *listed["video"]]
-    return files if all(isinstance(file, str) for file in files) else []
+            return {kind: [part[SOURCE] for part in _parts(messages, kind)] for kind in _KINDS}
+    return listed
+
+
+def passed_over(row: Mapping[str, Any]) -> list[str]:
+    """Those of a row's `image` and `video` that are not read, as `images` or `videos` lists other files."""
+    return [
+        kind
+        for kind in _KINDS
+        if (files := _listed(row.get(f"{kind}s"))) and any(f not in files for f in _listed(row.get(kind)))
+    ]
+
+
+def _clip(times: list[tuple[str, str, Any]], videos: int, where: str) -> dict[str, float]:
+    """A record's bounds, from each (`start` or `end`, column, value) in `times`."""
+    clip: dict[str, float] = {}
+    for name, column, value in times:
+        try:
+            if (time := time_in(value, column)) is not None:
+                clip[name] = time
+        except ValueError as error:
+            raise DataError(f'{where}: "{column}" is {value!r:.60} ({error}). Give seconds.') from None
+    settle_bounds(clip, where)
+    if videos != 1 and any(clip.values()):
+        raise DataError(
+            f"{where}: it has a clip's {' and '.join(filter(clip.get, BOUNDS))}, but {videos} videos. "
+            "Bounds are read only for one video: remove them, and cut any videos beforehand."
+        )
+    return clip if videos == 1 else {}
 
 
 def _media_in(row: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -216,13 +266,14 @@ def _with_files(
     counts = {}
     for kind in _KINDS:
         parts, files = list(_parts(messages, kind)), listed[kind]
-        indices = [part.pop("index") for part in parts]
+        indices: list[Any] = [part.get("index") for part in parts]
         if all(type(index) is int for index in indices) and set(indices) == set(range(len(files))):
             files[:] = [files[index] for index in indices]
         are_listed = len(parts) == len(files) and all(map(_may_be_same, (p[SOURCE] for p in parts), files))
         for part in parts:
-            if are_listed or _is_empty(part[SOURCE]):
-                del part[SOURCE]
+            source = part[SOURCE]
+            part.clear()
+            part.update({"type": kind} if are_listed or _is_empty(source) else {"type": kind, SOURCE: source})
         counts[kind] = len(files) + sum(SOURCE in part for part in parts)
     messages, media = with_media_placed(messages, counts["image"], counts["video"]), {}
     for kind in _KINDS:

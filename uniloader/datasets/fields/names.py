@@ -17,6 +17,8 @@ Shape = Mapping[str, str]
 NULL, TEXT, NUMBER = "null", "text", "number"
 FILE, MEDIA_BYTES, BYTES = "the name of a picture or video", "a picture or video", "bytes"
 PAIR, PAIRS, TURNS = "two times", "a list of pairs", "a conversation"
+NAMED_AS_MEDIA = 2
+"""The `rank` of files' names or links in a column with a usual name."""
 
 _KIND_OF_TYPE = {type(None): NULL, int: NUMBER, float: NUMBER, bool: "other", bytes: TEXT}
 _KIND_OF_BYTES = {"text": TEXT, "bytes": BYTES}
@@ -143,7 +145,7 @@ def rank(role: str, column: str, kind: str) -> int | None:
         if "." in column:
             return None
         if is_usual and kind in (FILE, "url"):
-            return 2
+            return NAMED_AS_MEDIA
         return 3 if kind == FILE else 4 if is_usual and kind == "empty" else None
     if role == "captions":
         if kind not in (TEXT, "date") or said & _NOT_CAPTIONS or len(said) > 4:

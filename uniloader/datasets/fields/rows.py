@@ -6,7 +6,7 @@ from typing import Any
 from uniloader.datasets.fields import names
 from uniloader.datasets.fields.choice import Choice
 from uniloader.datasets.fields.columns import dig
-from uniloader.datasets.fields.conversation import holds_conversation, pending, preference_column
+from uniloader.datasets.fields.conversation import holds_conversation, passed_over, pending, preference_column
 from uniloader.datasets.fields.rules import ALSO_IN_EXTRA, LIST_FIELDS, RECORD_FIELDS
 from uniloader.datasets.fields.values import (
     MEDIA,
@@ -16,8 +16,8 @@ from uniloader.datasets.fields.values import (
     convert,
     holds_video,
     parsed,
+    settle_bounds,
 )
-from uniloader.utils.errors import DataError
 
 
 def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -91,6 +91,8 @@ def _add_conversation(choice: Choice, values: dict[str, Any], row: Mapping[str, 
         values["messages"] = pending(cells, where, has_other_use=bool(choice.rules.given))
         if column := preference_column(cells):
             choice.warn(f'reads no conversations from preference pairs, which have "{column}".')
+        for kind in () if "captions" in values else passed_over({**cells, **values}):
+            choice.warn(f"takes a conversation's files from its {kind}s, and passes over its lone {kind}.")
     elif "messages" in cells:
         choice.warn(f"puts {choice.conversation['messages']} in `extra` alone where it is no conversation.")
 
@@ -112,16 +114,5 @@ def _add_bounds(choice: Choice, values: dict[str, Any], row: Mapping[str, Any], 
     for name, column in bounds.items():
         if (time := convert(name, dig(row, column), column, where)) is not None:
             values[name] = time
-    if values.get("end") == -1:  # a usual mark for the video's own end, or for no bounds at all
-        del values["end"]
-        if values.get("start") == -1:
-            del values["start"]
-    if "end" in values and names.is_duration(bounds.get("end") or choice.columns["end"][0]):
-        length = values.pop("end")
-        if "start" in values:
-            values["end"] = round(values["start"] + length, 9)
-    if not 0 <= values.get("start", 0) <= values.get("end", float("inf")):
-        raise DataError(
-            f"{where}: the clip starts at {values.get('start', 0):g} s, which is before 0 or after its "
-            "end. Fix the row."
-        )
+    is_length = "end" in values and names.is_duration(bounds.get("end") or choice.columns["end"][0])
+    settle_bounds(values, where, is_length)

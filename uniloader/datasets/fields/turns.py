@@ -14,6 +14,8 @@ from uniloader.utils.errors import DataError
 TURN_COLUMNS = ("messages", "conversations", "conversation", "texts")
 SOURCE = "source"
 """In a part that `read_turns` gives, the key of the file that it names."""
+BOUNDS = {"start": ("start", "video_start"), "end": ("end", "video_end")}
+"""The names of a clip's bounds, in a row or in a video's part."""
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -30,7 +32,8 @@ _PART_TYPES = {
     "tool_call": "tool_call",
 }
 _CONTENTS = ("content", "value", "text")
-_KEPT = ("name", "tool_call_id", "reasoning_content", "thinking", "loss", "weight")
+_KEPT = ("name", "tool_call_id", "reasoning_content", "thinking")
+_FLAGS = {"loss": "loss", "weight": "weight", "loss_weight": "weight", "loss_scale": "weight"}
 
 
 def plain(value: Any) -> Any:
@@ -71,7 +74,7 @@ def is_exchange(turn: Mapping[str, Any]) -> bool:
 
 
 def read_turns(turns: list[Any], where: str) -> list[Message]:
-    """The `turns` as messages. A part for an image or a video has its `SOURCE`, or None, and its `index`.
+    """The `turns` as messages. A part for an image or a video is as it was given, with its `SOURCE` or None.
 
     Raises:
         DataError: A turn has an unknown role, or something that cannot be served.
@@ -81,7 +84,8 @@ def read_turns(turns: list[Any], where: str) -> list[Message]:
         place = f"{where}, turn {number}"
         if not isinstance(entry, Mapping):
             raise DataError(f'{place}: expected a "role" and a "content", got {entry!r:.60}. Fix the row.')
-        halves = ({"role": role, "content": entry[role]} for role in ("user", "assistant"))
+        flags = {name: entry[name] for name in _FLAGS if name in entry}
+        halves = ({"role": role, "content": entry[role], **flags} for role in ("user", "assistant"))
         for turn in halves if is_exchange(entry) else [entry]:
             role = str(first_of(turn, "role", "from")).strip().lower()
             message = _message(turn, role, place)
@@ -93,11 +97,20 @@ def read_turns(turns: list[Any], where: str) -> list[Message]:
 
 
 def read_tools(value: Any, where: str) -> list[dict[str, Any]]:
-    """The descriptions of tools in a list, or in JSON text."""
+    """The descriptions of tools in a list, or in JSON text, in transformers' form."""
     tools = [parsed(tool) for tool in _as_list(parsed(value))]
     if not all(isinstance(tool, dict) for tool in tools):
         raise DataError(f'{where}: "tools" is {value!r:.60}. Give a list of JSON objects.')
-    return tools
+    return [_tool(tool) for tool in tools]
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT gives the bare function. A tool that is no function stays as it is."""
+    if isinstance(function := parsed(tool.get("function")), dict):
+        return {"type": "function", **tool, "function": function}
+    if "name" not in tool or tool.get("type") not in (None, "function"):
+        return tool
+    return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
 
 
 def _goes_on(last: Message, call: Message) -> bool:
@@ -113,8 +126,9 @@ def _message(turn: Mapping[str, Any], role: str, where: str) -> Message:
         )
     message: Message = {"role": _ROLES.get(role, "assistant"), "content": []}
     message |= {name: value for name in _KEPT if (value := plain(turn.get(name))) not in (None, "")}
-    if (weight := plain(turn.get("loss_weight"))) is not None:
-        message.setdefault("weight", weight)
+    for name, meaning in _FLAGS.items():
+        if (flag := _flag(turn.get(name), name, where)) is not None:
+            message.setdefault(meaning, flag)
     content = first_of(turn, *_CONTENTS)
     calls = _as_list(parsed(first_of(turn, "tool_calls", "function_call")))
     if role in _CALLING_ROLES:
@@ -124,7 +138,7 @@ def _message(turn: Mapping[str, Any], role: str, where: str) -> Message:
     elif message["role"] == "tool" and not _is_content(content):
         content = json.dumps(content, ensure_ascii=False, default=str)  # a tool's result, as data
     own_images = [{"type": "image", "image": image} for image in _as_list(first_of(turn, "images", "image"))]
-    for kind, value, index in _parts([*own_images, *_as_list(content)], where):
+    for kind, value, part in _parts([*own_images, *_as_list(content)], where):
         if kind == "text":
             message["content"].append(text_part(_text(value, where)))
         elif kind == "reasoning":
@@ -132,9 +146,17 @@ def _message(turn: Mapping[str, Any], role: str, where: str) -> Message:
         elif kind == "tool_call":
             calls.append(value)
         else:
-            message["content"].append({"type": kind, SOURCE: value, "index": index})
+            message["content"].append({**part, "type": kind, SOURCE: value})
     message["content"] = message["content"] or [text_part("")]
     return message | ({"tool_calls": [_tool_call(call, where) for call in calls]} if calls else {})
+
+
+def _flag(value: Any, name: str, where: str) -> Any:
+    """A table may hold a flag or a weight as text."""
+    flag = plain(parsed(value.lower()) if isinstance(value, str) else value)
+    if isinstance(flag, str | list | dict):
+        raise DataError(f'{where}: "{name}" is {value!r:.60}. Give true, false or a number.')
+    return flag
 
 
 def _is_content(value: Any) -> bool:
@@ -146,7 +168,7 @@ def _is_content(value: Any) -> bool:
 
 
 def _parts(parts: list[Any], where: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each part's kind, its text or file, and its `index` into the row's files."""
+    """Each part's kind, its text or file, and the part itself."""
     for part in parts:
         if not isinstance(part, Mapping):
             yield "text", part, None
@@ -163,7 +185,7 @@ def _parts(parts: list[Any], where: str) -> Iterator[tuple[str, Any, Any]]:
             value = value["url"]
         if value is None and (encoded := part.get("base64")):
             value = encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
-        yield kind, value, part.get("index")
+        yield kind, value, part
 
 
 def _text(value: Any, where: str) -> str:

@@ -103,7 +103,7 @@ def convert(name: str, value: Any, column: str, where: str) -> Any:
             value = parsed(value) if name == "choices" else value
             return as_texts(field({column: value}, column, (str, list), where, []), where)
         if name in ("start", "end"):
-            return seconds(value, 0.001 if _MILLISECONDS.search(column) else 1.0)
+            return time_in(value, column)
         if name in _ARRAYS:
             return _array(name, parsed(value))
         kinds = {"question": (str,), "answer": (int, str)}.get(name)
@@ -120,6 +120,28 @@ def convert(name: str, value: Any, column: str, where: str) -> Any:
             f'{where}: "{column}" is {value!r:.60}, which cannot be read as {name} ({error!s:.80}). '
             f"Write it as {wanted}, or set FIELDS.{name} to another column."
         ) from None
+
+
+def time_in(value: Any, column: str) -> float | None:
+    """As `seconds`, with the unit that the `column`'s name says."""
+    return seconds(value, 0.001 if _MILLISECONDS.search(column) else 1.0)
+
+
+def settle_bounds(values: dict[str, Any], where: str, end_is_length: bool = False) -> None:
+    """Make the `start` and `end` among the `values` a clip's bounds, or raise a `DataError`."""
+    if values.get("end") == -1:  # a usual mark for the video's own end, or for no bounds at all
+        del values["end"]
+        if values.get("start") == -1:
+            del values["start"]
+    if "end" in values and end_is_length:
+        length = values.pop("end")
+        if "start" in values:
+            values["end"] = round(values["start"] + length, 9)
+    if not 0 <= values.get("start", 0) <= values.get("end", float("inf")):
+        raise DataError(
+            f"{where}: the clip starts at {values.get('start', 0):g} s, which is before 0 or after its "
+            "end. Fix the row."
+        )
 
 
 def answer_texts(value: Any) -> list[str] | None:

@@ -192,6 +192,8 @@ class Cells:
             return dict(item for value in values for item in value)
         if _is(kind, _TEXT):
             return _typical([value for value in values if value])
+        if pa.types.is_boolean(kind):
+            return all(values)
         return next(filter(None, values), None if pa.types.is_null(kind) else 0)
 
     def _embedded(self, path: str, address: Any, name: str | None) -> Embedded:

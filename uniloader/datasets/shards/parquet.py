@@ -112,7 +112,7 @@ class ParquetDataset(GroupedDataset):
         if self._classes:
             self.metadata = self._classes.metadata(self._fields.given)
         options = {"fields": self._fields.options, "skip": skip_bad_rows}
-        self.index = open_index("parquet-6", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("parquet-7", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:

@@ -110,7 +110,7 @@ class WebDataset(ShardedDataset):
         named = [spec for specs in Fields(fields).given.values() for spec in specs]
         self._named = [spec.lower() for spec in (*named, media_field, text_field) if spec]
         options = {"fields": self._fields.options, "dot": key_ends_at, "skip": skip_bad_rows}
-        self.index = open_index("webdataset-6", _SCHEMA, self._parse, containers=self.files, options=options)
+        self.index = open_index("webdataset-7", _SCHEMA, self._parse, containers=self.files, options=options)
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:
