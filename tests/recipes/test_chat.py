@@ -141,3 +141,16 @@ def test_tuned_smolvlm_has_a_lower_held_out_loss_and_its_export_answers_alike(re
     assert after < before - 0.1
     assert main(["export", "--run", str(run), "--output", str(out), "--merge-lora"]) == 0
     assert_answers_as_alone(run, out, real_data)
+
+
+def test_a_run_says_once_how_it_reads_a_test_set(tiny, tmp_path):
+    write_layouts(tmp_path)
+    places = [f"DATA_ROOT={tmp_path}", f"OUTPUT_DIR={tmp_path / 'run'}", f"MODEL.PATH={tiny('llava')}"]
+    small = [
+        "DATALOADER.NUM_WORKERS=0",
+        "TASKS.chat.BATCH_SIZE=2",
+        "TEST.EVAL_PERIOD=1",
+        "SOLVER.WARMUP_ITERS=0",
+    ]
+    run_config(load_config(CONFIGS / "llava_1_5.yaml", [*places, *small]))
+    assert (tmp_path / "run/log.txt").read_text().count("has the form of VQAv2") == 1

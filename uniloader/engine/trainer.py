@@ -35,6 +35,7 @@ from uniloader.utils.errors import ConfigError, suggest
 from uniloader.utils.global_rng import seed_all
 from uniloader.utils.logs import get_logger
 from uniloader.utils.non_finite import NonFiniteError, what_to_do
+from uniloader.utils.notes import Note, unrepeated
 
 logger = get_logger(__name__)
 
@@ -59,7 +60,8 @@ class DefaultTrainer(TrainerBase):
         startup.output_dir(cfg).mkdir(parents=True, exist_ok=True)
         cfg = with_kept_exclusions(cfg, startup.output_dir(cfg))
         self.device = current_device()
-        with (run := RunSetup(cfg, comm.current_topology())).active():
+        self._notes: set[Note] = set()  # each evaluation opens its test sets anew
+        with (run := RunSetup(cfg, comm.current_topology())).active(), unrepeated(self._notes):
             self.data_loader = self.build_train_loader(cfg)
             trained = self.data_loader.datasets.keys() & cfg.TASKS.keys()
             self._classes = {task: run.task(task).traits.classes_in_data for task in trained}
@@ -175,13 +177,14 @@ class DefaultTrainer(TrainerBase):
         if earlier_runs.set_aside(folder, resume=self.start_iter > 0, has_begun=True):
             earlier_runs.report(folder)
         if self.start_iter < self.max_iter:
-            self._rehearse_evaluation()
+            with unrepeated(self._notes):
+                self._rehearse_evaluation()
         if comm.is_main_process():
             for task, dataset in self.data_loader.datasets.items():
                 startup.save_vocabulary(folder, task, dataset, self._classes.get(task, ()))
         self._steps_done = self.start_iter
         self.model.train()
-        with self.data_loader, deferring_stop_signals():
+        with self.data_loader, deferring_stop_signals(), unrepeated(self._notes):
             try:
                 super().train(self.start_iter, self.max_iter)
             except Preempted:

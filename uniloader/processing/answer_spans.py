@@ -135,7 +135,8 @@ class AnswerFinder:
         inner, final = (self._end_in(text, [self._eos] if is_shared else []) for text in (middle, last))
         if inner and inner[0] != self._eos:  # it may be no end, but the start of the user's header
             if middle[inner.start() :].strip() == opening.strip():
-                inner, final = None, None if final and final[0] == inner[0] else final
+                final = None if final and final[0] == inner[0] else final
+                inner = None
             elif not (final and (final[0] == inner[0] or self._added.match(middle[inner.end() :].lstrip()))):
                 inner = None
         return [match.string[: match.end()] for match in (inner, final) if match]

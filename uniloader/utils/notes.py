@@ -31,6 +31,7 @@ class Note(NamedTuple):
 
 
 _collector: ContextVar[list[Note] | None] = ContextVar("notes", default=None)
+_said: ContextVar[set[Note] | None] = ContextVar("notes_said", default=None)
 
 
 def note(text: str, warn: bool = False) -> None:
@@ -58,8 +59,22 @@ def repeat(notes: Iterable[Note]) -> None:
 
 def log(entry: Note) -> None:
     """Write a note to the log, at the level of its kind."""
+    if (said := _said.get()) is not None:
+        if entry in said:
+            return
+        said.add(entry)
     levels = {"choice": logging.INFO, "warning": logging.WARNING, "correction": logging.DEBUG}
     logger.log(levels[entry.kind], "%s", entry)
+
+
+@contextmanager
+def unrepeated(said: set[Note]) -> Iterator[None]:
+    """Log only those of the block's notes that are not in `said`, and add them to it."""
+    token = _said.set(said)
+    try:
+        yield
+    finally:
+        _said.reset(token)
 
 
 @contextmanager

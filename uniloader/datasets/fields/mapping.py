@@ -17,6 +17,8 @@ FieldMap = dict[str, str | list[str]]
 
 _SHAPES_KEPT = 256
 
+_READ_FROM_EXTRA = {"answer_type", "image_name", "question_id", "question_type"}  # no misspelt fields
+
 
 class Fields:
     """Maps a format's rows to records' fields, by the user's options or else by the usual names.
@@ -92,7 +94,7 @@ class Fields:
         """Note what was chosen and passed over. Raise a `ColumnError` for a named column that no row had."""
         if self._findings.columns:
             self._rules.require(self._findings.found, self._findings.columns, location)
-        for name in self.given.keys() - RECORD_FIELDS:
+        for name in self.given.keys() - RECORD_FIELDS - _READ_FROM_EXTRA:
             if meant := nearest(name, RECORD_FIELDS - self.given.keys()):
                 warn(f"puts FIELDS.{name} in `extra`, as records have no such field. They have {meant}.")
         self._findings.say()
