@@ -216,9 +216,14 @@ def test_a_call_may_have_its_own_end_and_no_header(folder):
 
 
 def test_calls_that_the_template_leaves_out_are_not_learnt_as_silence(folder, caplog):
-    with pytest.raises(DataError, match="has tool calls, which the chat template of .* leaves out"):
+    with pytest.raises(DataError, match="has tool calls or results, which"):
+        trained(
+            encoder(folder, REASONING.replace("in messages %", "in messages if m.role != 'tool' %")),
+            WITH_TOOLS,
+        )
+    with pytest.raises(DataError, match="has tool calls, which the given CHAT_TEMPLATE leaves out"):
         trained(encoder(folder, STYLES["plain"][0]), WITH_TOOLS, [{"name": "find"}])
-    assert "The data has tools, which the chat template" in caplog.text
+    assert "The data has tools, which the given CHAT_TEMPLATE leaves out" in caplog.text
 
 
 ONLY_THE_LAST = chatml("{{ text if loop.last or m.role == 'user' else '...' }}")
@@ -316,3 +321,11 @@ def test_the_opening_that_the_prompt_writes_is_not_trained(folder):
     own = encoder(folder, chatml(body + "{{ text }}", after=ASK.replace("\n", "\n<think>")))
     messages = [*exchange("a", "cat", "b"), say("assistant", "dog", thought="so")]
     assert trained(own, messages) == ["cat<|end|>", "so</think>dog<|end|>"]
+
+
+def test_a_mistake_in_ones_own_template_is_named(folder, tmp_path, caplog):
+    (file := tmp_path / "own.jinja").write_text("\n{% endif %}")
+    with pytest.raises(ConfigError, match=r"the template .*own.jinja is unusable \(line 2: "):
+        encoder(folder, str(file))
+    encoder(folder, chatml("{{ text }}").replace("<|end|>", "<|eot_id|>"))
+    assert "writes '<|eot_id|>', which has no end token. The model learns to stop with <|end|>" in caplog.text

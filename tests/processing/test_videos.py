@@ -39,6 +39,7 @@ def assert_is_the_processors_own(inputs, path, messages, file, numbers, **fields
         ({"NUM_FRAMES": 16, "FPS": 1, "SHORT": "keep", "LONG": "spread"}, {}, [0, 25, 50, 75], 1.0),
         ({"NUM_FRAMES": 16, "FPS": 1, "SHORT": "pad"}, {}, [0, 25, 50, 75], 1.0),
         ({"NUM_FRAMES": 6, "FPS": 5, "SHORT": "keep", "LONG": "spread"}, {}, [0, 15, 30, 45, 60, 75], 0.6),
+        ({"NUM_FRAMES": 8, "FPS": 1}, {}, [0, 25, 50, 75, 75, 75, 75, 75], 1.0),
         ({"NUM_FRAMES": 8, "SHORT": "keep"}, {"end": 0.15}, [0, 1, 2, 3], 0.04),
     ],
 )
@@ -70,8 +71,7 @@ def test_a_model_that_writes_times_gets_those_of_an_uneven_video(tmp_path, tiny)
     assert "<0.2 seconds><5.5 seconds>describe" in text  # each is the middle of a pair of frames
 
 
-def test_a_list_of_frames_has_the_rate_that_it_is_given(tmp_path, tiny, caplog, monkeypatch):
-    monkeypatch.setattr("uniloader.utils.first_warning._given", set())
+def test_a_list_of_frames_has_the_rate_that_it_is_given(tmp_path, tiny, caplog):
     records = [record(ABOUT_A_VIDEO, videos=[[painted_frame(number) for number in range(4)]])]
     inputs = first_batch(config(tmp_path, tiny("qwen_vl"), records, task=sampling(STORED_FPS=0.5)))["inputs"]
     assert inputs["second_per_grid_ts"].tolist() == [4]
@@ -142,3 +142,11 @@ def test_frames_are_not_padded_behind_the_models_back(tmp_path, tiny):
         first_batch(config(tmp_path, tiny("onevision"), records, task=sampling(SHORT="keep")))
     inputs = first_batch(config(tmp_path, tiny("onevision"), records))["inputs"]
     assert hf.AutoModelForImageTextToText.from_pretrained(tiny("onevision"))(**inputs).loss > 0
+
+
+def test_a_rate_that_shows_only_part_of_a_video_is_warned_of(tmp_path, tiny, caplog):
+    records = [record(ABOUT_A_VIDEO, videos=[write_video(tmp_path / "a.mp4", 75)])]
+    first_batch(config(tmp_path, tiny("qwen_vl"), records, task=sampling(FPS=4, LONG="spread")))
+    assert "The model sees" not in caplog.text
+    first_batch(config(tmp_path, tiny("qwen_vl"), records, task=sampling(FPS=4)))
+    assert "The model sees 1 s of a video of 3 s" in caplog.text

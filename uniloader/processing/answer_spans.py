@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate, Tools, stand_in, turn
 from uniloader.structures.messages import Message
 from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.first_warning import warn_once
 
 Render = Callable[[Sequence[Message]], str]
 
@@ -75,6 +76,11 @@ class AnswerFinder:
                 "model could not learn to stop. Set PROCESSOR.OPTIONS: {eos_token: one of its tokens}."
             )
         self._end = next(iter(self._ends), end)
+        if not self._ends and (mark := glue[-1].strip()):
+            warn_once(
+                f"After an answer {template.name} writes {mark!r:.40}, which has no end token. The model "
+                f"learns to stop with {end} instead. If that is a token of your own, give it in ADD_TOKENS."
+            )
         self.stop_token = (
             self._ends[-1] if self._closings and glue[-1].startswith(self._closings[-1]) else self._end
         )

@@ -15,7 +15,7 @@ from uniloader.processing.token_places import TokenPlaces
 from uniloader.structures import IGNORE_LABEL
 from uniloader.structures.messages import Message
 from uniloader.utils.errors import ConfigError, DataError
-from uniloader.utils.first_warning import warn_of_first
+from uniloader.utils.first_warning import warn_of_first, warn_once
 
 LossOn = Literal["assistant", "last", "all"]
 
@@ -135,7 +135,7 @@ class ChatEncoder:
     def _prepared(self, conversation: Conversation) -> Conversation:
         processor, template = self.processor, self._template
         if conversation.videos and not (processor.takes_videos and template.writes("video")):
-            warn_of_first(f"frames {processor.path}", f"{processor.path} gets a video's frames as images.")
+            warn_once(f"{processor.path} gets a video's frames as images.")
             conversation = conversation.with_frames_as_images()
         if conversation.images and not processor.takes_images:
             raise DataError(f"it has images, which {processor.path} does not take. Remove the record.")
@@ -145,7 +145,7 @@ class ChatEncoder:
             and not template.writes("image")
         ):
             raise ConfigError(f"it has images, which {template.name} leaves out. {OTHER_TEMPLATE}")
-        template.warn_of_omissions(conversation.messages, conversation.tools)
+        template.check_omissions(conversation.messages, conversation.tools)
         messages = [self._literal.wedged_turn(message) for message in conversation.messages]
         return replace(conversation, messages=messages, tools=self._literal.wedged(conversation.tools))
 

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from uniloader.processing.huggingface import HuggingFaceProcessor
 from uniloader.structures.messages import Message, text_part
 from uniloader.utils.errors import ConfigError, DataError
-from uniloader.utils.first_warning import warn_of_first
+from uniloader.utils.first_warning import warn_once
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -33,14 +33,14 @@ class ChatTemplate:
     """
 
     def __init__(self, processor: HuggingFaceProcessor) -> None:
-        self.name, own = f"the chat template of {processor.path}", processor.processor
+        self.name, own = processor.template_name, processor.processor
         self._owner = own if getattr(own, "chat_template", None) else processor.own_tokenizer
         if not self._owner.chat_template:
             raise ConfigError(
                 f"{processor.path} has no chat template. Choose a chat model, or set PROCESSOR.CHAT_TEMPLATE."
             )
         if "strftime_now" in str(self._owner.chat_template):
-            warn_of_first(self.name, f"{self.name} writes the date, so the stream changes from day to day.")
+            warn_once(f"{self.name} writes the date, so the stream changes from day to day.")
         tokens = {kind: getattr(own, f"{kind}_token", None) for kind in ("image", "video")}
         self._tokens = {kind: str(token) for kind, token in tokens.items() if token}
         self._as_text: set[str] = set()
@@ -71,11 +71,15 @@ class ChatTemplate:
         except (TemplateError, TypeError, ValueError) as error:
             raise DataError(f"{self.name} refuses it ({error}).") from error
 
-    def warn_of_omissions(self, messages: Sequence[Message], tools: Tools) -> None:
-        """Say, once, which of a conversation's roles and tools the model will not see."""
-        for omitted in self._unwritten & {"tools" if tools else "", *(m["role"] for m in messages)}:
-            what = omitted if omitted == "tools" else f"{omitted} turns"
-            warn_of_first(self.name + what, f"The data has {what}, which {self.name} leaves out.")
+    def check_omissions(self, messages: Sequence[Message], tools: Tools) -> None:
+        """Warn of tools and system turns that it leaves out. Raise `DataError` for tools' results."""
+        omitted = self._unwritten & {"tools" if tools else "", *(m["role"] for m in messages)}
+        for name in sorted(omitted - {"tool"}):
+            warn_once(
+                f"The data has {name if name == 'tools' else f'{name} turns'}, which {self.name} leaves out."
+            )
+        if "tool" in omitted:
+            raise DataError(f"it has tool calls or results, which {self.name} leaves out. {OTHER_TEMPLATE}")
 
     def _shaped(self, message: Message) -> Message:
         # Templates ask whether a turn that calls tools has any content.
@@ -100,7 +104,10 @@ class ChatTemplate:
             try:
                 self([user, answer])
             except DataError as error:
-                raise ConfigError(f"{self.name} is unusable ({error.__cause__}). {OTHER_TEMPLATE}") from error
+                line = f"line {number}: " if (number := getattr(error.__cause__, "lineno", None)) else ""
+                raise ConfigError(
+                    f"{self.name} is unusable ({line}{error.__cause__}). {OTHER_TEMPLATE}"
+                ) from error
             raise ConfigError(f"{self.name} does not write an answer after a question. {OTHER_TEMPLATE}")
         unwritten = {role for role, probe in others.items() if not self._choose(probe, [set(), {role}])}
         about = {"name": stand_in(2), "description": "", "parameters": {"type": "object", "properties": {}}}

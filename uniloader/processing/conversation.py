@@ -35,8 +35,9 @@ class Video(NamedTuple):
                 "A list of frames has no times, so the processor guesses them. Set SampleFrames.STORED_FPS.",
             )
             return described | {"total_num_frames": count, "frames_indices": list(range(count))}
-        times, duration = self.times
+        times, duration, fps = self.times
         stride = (times[-1] - times[0]) / (count - 1) if times[-1] > times[0] else duration or 1
+        stride = 1 / fps if fps else stride  # also where a short clip's last frame is repeated
         return described | {
             "fps": _TICKS,
             "frames_indices": [round(time * _TICKS) for time in times],
@@ -100,6 +101,12 @@ def videos_of(sample: Sample) -> list[Video]:
         if (np.diff(times.frames[shown]) < 0).any():
             raise ConfigError(
                 "a processor takes one clip of each video. Remove TEST_CLIPS from SampleFrames."
+            )
+        if times.fps and (len(frames) + 1) / times.fps < times.duration:
+            warn_of_first(
+                "video window",
+                f"The model sees {len(frames) / times.fps:.3g} s of a video of {times.duration:.3g} s. To "
+                "show it all, give SampleFrames more NUM_FRAMES, with SHORT: keep and LONG: spread.",
             )
         videos.append(Video(frames[: shown.sum()], times._replace(frames=times.frames[shown])))
     return videos

@@ -56,7 +56,11 @@ class HuggingFaceProcessor:
         self.add_tokens = list(add_tokens)
         if add_tokens:
             self.own_tokenizer.add_tokens(self.add_tokens)
+        self.template_name = f"the chat template of {self.path}"
         if chat_template is not None:
+            self.template_name = (
+                "the given CHAT_TEMPLATE" if "{" in chat_template else f"the template {chat_template}"
+            )
             self.processor.chat_template = read_chat_template(chat_template)
 
     @classmethod

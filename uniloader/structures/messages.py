@@ -116,6 +116,8 @@ def _placed(messages: list[Message], kind: str, files: int, others: int) -> list
         if others and not files:
             has = f"{others} {other}{'s' * (others != 1)}"
             fix = f"It has only {has}: for each {other} write <{other}>, not <{kind}>."
+        elif not files:
+            fix = f"Name its file or, if the text only speaks of <{kind}>, spell that otherwise."
         raise MarkerError(f"it marks {marked} {kind}{'s' * (marked != 1)}, but has {files}. {fix}")
     media = [{"type": kind} for _ in range(files)]
     for number, message in enumerate(messages):

@@ -117,6 +117,8 @@ class ClipTimes(NamedTuple):
 
     frames: Any
     duration: float
+    fps: float | None = None
+    """The rate at which the frames were chosen, if they were so."""
 
 
 @dataclass(kw_only=True)
@@ -132,7 +134,7 @@ class Sample:
     videos: list[Any] = field(default_factory=list)
     """For the task: all the record's images and clips, transformed. `image` is then the first of them."""
     clip_times: list[ClipTimes | None] = field(default_factory=list)
-    """For each of `videos`, the (`frames`' times, `duration`) in seconds, or None if they are not known."""
+    """For each of `videos`, its times in seconds, or None if they are not known."""
     text: str | None = None
     """The caption drawn for this visit; in evaluation, the first."""
     texts: list[str] = field(default_factory=list)

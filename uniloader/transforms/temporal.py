@@ -77,12 +77,10 @@ class SampleFrames(Deferred):
             return sample
         clip = replace(_as_clip(canvas.source), stored_fps=self.stored_fps)
         count = len(clip.span)
-        places = np.array(
-            self._by_rate(clip, self.fps, rng) if self.fps and count > 1 else self._by_stride(count, rng)
-        )
-        canvas.source = clip.choose(
-            (places[places != BLANK] if self.short == "keep" else places.ravel()).tolist()
-        )
+        by_rate = self._by_rate(clip, self.fps, rng) if self.fps and count > 1 else None
+        places = np.array(by_rate or self._by_stride(count, rng))
+        taken = places[places != BLANK] if self.short == "keep" else places.ravel()
+        canvas.source = replace(clip.choose(taken.tolist()), chosen_fps=self.fps if by_rate else None)
         if self._takes_several_clips or self.short == "pad":
             sample.extra["frame_mask"] = (places if self._takes_several_clips else places[0]) != BLANK
         sample.extra["frames"] = canvas.source.chosen
@@ -102,15 +100,15 @@ class SampleFrames(Deferred):
             return [spread(0, count - 1, wanted)]
         return [spread(start, min(start + (wanted - 1) * stride, count - 1), wanted) for start in starts]
 
-    def _by_rate(self, clip: Clip, fps: float, rng: Generator) -> list[list[int]]:
-        """For each clip to take, the positions of the frames on screen at evenly spaced times."""
+    def _by_rate(self, clip: Clip, fps: float, rng: Generator) -> list[list[int]] | None:
+        """For each clip, the positions of the frames on screen at evenly spaced times; None to spread them."""
         if (times := clip.times) is None:
             raise ConfigError("a list of frames has no times for FPS to go by. Set STORED_FPS as well.")
         offsets, end = np.arange(self.num_frames) / fps, 2 * times[-1] - times[-2]
         choices = max(1, int(np.searchsorted(times, times[-1] - offsets[-1] + TIME_SLACK)))
         to_cover = math.ceil((end - times[0] - TIME_SLACK) * fps / self.num_frames)
         if self.long == "spread" and to_cover > 1:
-            return self._by_stride(len(times), rng)
+            return None
         starts = self._starts(choices, max(1, min(choices, to_cover)), rng)
         moments = times[starts, None] + offsets + TIME_SLACK
         places = np.searchsorted(times, moments) - 1

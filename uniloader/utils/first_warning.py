@@ -12,3 +12,10 @@ def warn_of_first(kind: str, message: str) -> None:
     if kind not in _given:
         _given.add(kind)
         logger.warning("%s Others like it are not listed.", message)
+
+
+def warn_once(message: str) -> None:
+    """Log `message` unless this process has done so."""
+    if message not in _given:
+        _given.add(message)
+        logger.warning("%s", message)

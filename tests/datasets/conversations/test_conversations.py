@@ -179,6 +179,7 @@ def test_every_function_gets_transformers_form_and_other_tools_stay(read):
     ("given", "kept"),
     [
         ({"loss": "false"}, {"loss": False}),
+        ({"train": False}, {"loss": False}),
         ({"loss": "True", "weight": ""}, {"loss": True}),
         ({"weight": "0"}, {"weight": 0}),
         ({"loss_weight": "0.0"}, {"weight": 0}),

@@ -33,7 +33,10 @@ _PART_TYPES = {
 }
 _CONTENTS = ("content", "value", "text")
 _KEPT = ("name", "tool_call_id", "reasoning_content", "thinking")
-_FLAGS = {"loss": "loss", "weight": "weight", "loss_weight": "weight", "loss_scale": "weight"}
+_FLAGS = {
+    **dict.fromkeys(("loss", "train", "training"), "loss"),
+    **dict.fromkeys(("weight", "loss_weight", "loss_scale"), "weight"),
+}
 
 
 def plain(value: Any) -> Any:

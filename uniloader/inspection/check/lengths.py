@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uniloader.inspection.check.report import BLANK_SIDE, EXAMPLES, Finding, Lengths, Report
+from uniloader.inspection.check.report import BLANK_SIDE, Finding, Lengths, Report
 from uniloader.inspection.check.scan import Source
 from uniloader.inspection.check.turns import fault_of, place_of, without_max_length
 from uniloader.inspection.chunks import in_chunks
@@ -66,7 +66,7 @@ def measure_lengths(run: RunSetup, source: Source, task: str, indices: Sequence[
         longest_at=longest.place,
         max_length=stage.max_length,
         cut=len(cut),
-        cut_at=[one.place for one in cut[:EXAMPLES]],
+        cut_at=[one.place for one in cut],
         cut_to_nothing=sum(not one.kept for one in measured),
         model_limit=limit,
         over_model_limit=sum(one.kept > limit for one in measured) if limit else 0,

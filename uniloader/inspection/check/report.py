@@ -215,7 +215,7 @@ def _lengths(figures: Lengths) -> Iterator[str]:
     if figures.max_length:
         examples = ", such as" if figures.cut else ""
         yield f"  MAX_LENGTH {figures.max_length:,} cuts {share(figures.cut)}{examples}"
-        yield from (f"    {named(place)}" for place in figures.cut_at)
+        yield from (f"    {named(place)}" for place in figures.cut_at[:EXAMPLES])
     if figures.cut_to_nothing:
         yield f"  it leaves nothing to learn in another {share(figures.cut_to_nothing)}"
     if figures.model_limit:

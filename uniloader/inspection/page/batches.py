@@ -45,7 +45,7 @@ def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html
         "div",
         tag("h3", heading, tag("small", f"{len(cards)} of {count} samples")),
         tag("div", keys, class_="chips"),
-        notices(f"Left out: {fault.error}" for fault in rebuilt.faults),
+        notices(dict.fromkeys(f"Left out: {fault.error}" for fault in rebuilt.faults)),
         tag("div", cards, class_="cards wide" if is_wide else "cards"),
     )
 

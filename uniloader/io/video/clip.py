@@ -129,6 +129,8 @@ class Clip:
     chosen: Sequence[int]
     stored_fps: float | None = None
     """The rate of frames that have no times of their own."""
+    chosen_fps: float | None = None
+    """The rate at which the frames were chosen, if they were so."""
     orientation, is_animated = 1, False
 
     @classmethod
@@ -153,7 +155,7 @@ class Clip:
             return None
         times, chosen = times - times[0], np.asarray(self.chosen)
         own = np.where(chosen == BLANK, np.nan, times[(chosen - self.span.start).clip(0)])
-        return ClipTimes(own, float(2 * times[-1] - times[-2:][0]))
+        return ClipTimes(own, float(2 * times[-1] - times[-2:][0]), self.chosen_fps)
 
     def choose(self, places: Sequence[int]) -> "Clip":
         """The clip of the frames at these places in the span, which may repeat, or be `BLANK`."""
