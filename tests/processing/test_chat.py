@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from tokenizers.processors import TemplateProcessing
 
 from tests.processing.chats import (
     IMAGE,
@@ -336,3 +337,14 @@ def test_a_template_that_only_the_tokenizer_has_serves_captions_too(tmp_path, ti
         {"NAME": "Caption", "PROMPT": "describe"},
     )
     assert_same(train_batches(config(tmp_path, folder, records, kind))[0]["inputs"], expected)
+
+
+def test_an_end_token_that_the_tokenizer_adds_is_no_part_of_a_picture(tmp_path, tiny):
+    own = hf.AutoProcessor.from_pretrained(tiny("llava"))
+    own.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "$A <|end|>", special_tokens=[("<|end|>", 2)]
+    )
+    own.save_pretrained(tmp_path / "model")
+    assert learnt(tmp_path, tmp_path / "model", exchange((IMAGE, "a"), "a" + " cat" * 9), MAX_LENGTH=16) == [
+        "a cat cat"
+    ]

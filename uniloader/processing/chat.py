@@ -177,9 +177,9 @@ class ChatEncoder:
         inputs = self._processed(conversation, layout.text)
         ids = inputs["input_ids"][0]
         places = TokenPlaces(layout, self._tokenizer, ids.tolist(), self._markers, self._added)
-        is_media = torch.isin(
-            ids, torch.tensor([*self._markers, *places.grown & self._added.keys()], dtype=ids.dtype)
-        )
+        frame = self.processor.tokenizer.prefix_ids + self.processor.tokenizer.suffix_ids
+        of_media = [*self._markers, *(places.grown & self._added.keys()).difference(frame)]
+        is_media = torch.isin(ids, torch.tensor(of_media, dtype=ids.dtype))
         is_media &= bool(conversation.images or conversation.videos)
         is_trained, turns = torch.full_like(is_media, is_all), torch.full_like(ids, -1)
         for number in layout.spans.keys() & {*trained, *left_out}:

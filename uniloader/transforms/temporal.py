@@ -101,7 +101,7 @@ class SampleFrames(Deferred):
         return [spread(start, min(start + (wanted - 1) * stride, count - 1), wanted) for start in starts]
 
     def _by_rate(self, clip: Clip, fps: float, rng: Generator) -> list[list[int]] | None:
-        """For each clip, the positions of the frames on screen at evenly spaced times; None to spread them."""
+        """For each clip, the positions of the frames on screen at evenly spaced times; None to spread."""
         if (times := clip.times) is None:
             raise ConfigError("a list of frames has no times for FPS to go by. Set STORED_FPS as well.")
         offsets, end = np.arange(self.num_frames) / fps, 2 * times[-1] - times[-2]
