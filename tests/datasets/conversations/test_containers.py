@@ -132,6 +132,7 @@ def test_arrows_null_fields_do_not_show(table):
     assert second.extra == {"tools": [{"type": "function", "function": tool} for tool in tools]}
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets cannot load a column of mixed types")
 @pytest.mark.parametrize("last", [{}, {"tool_calls": [call("now")]}], ids=["JSON content", "JSON turns"])
 def test_a_file_of_mixed_types_is_the_same_after_load_dataset(tmp_path, last):
     turns = chat([IMAGE, {"type": "text", "text": "Who?"}], '{"box": [1,  2]}', "And?", "[1, 2]")
