@@ -48,9 +48,12 @@ def only(*kinds):
 @pytest.mark.parametrize("name", ["a.txt", "a.tar"])
 def test_one_request_reads_a_range_and_tells_a_changed_file(store, name):
     url, file = f"{store.top}/{name}", store.folder / name
+    # For a stamp gcsfs also begins a listing, whose answer would set off one more request. So it gets none.
+    store.fail = lambda path: "stall" if path.endswith("/bucket/o") else None
     stamp = storage.stamp(url)
     store.requests.clear()
     assert storage.read_bytes(url, 2, 3, stamp) == b"234"
+    store.fail = lambda path: None
     # The Hub redirects to its large files, and a listing that gcsfs began for the stamp may still arrive.
     assert sum("/cdn/" not in request and "prefix=" not in request for request in store.requests) == 1
     assert storage.read_bytes(url, 20, 3, stamp) == b""
