@@ -1,7 +1,7 @@
 """From the characters of a conversation's text to the tokens of its inputs."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,7 @@ class TokenPlaces:
         self._layout, self._markers, self._added = layout, markers, added
         self._offsets = np.array(own["offset_mapping"]).reshape(-1, 2)
         self._ids = own["input_ids"]
-        # As strings, which Python searches quickly.
-        self._plain, self._expanded = ("".join(map(chr, ids)) for ids in (self._ids, expanded))
+        self._plain, self._expanded = searchable(self._ids), searchable(expanded)
         self.grown = set(Counter(expanded) - Counter(self._ids))
 
     def of(self, number: int) -> Iterator[slice]:
@@ -65,6 +64,11 @@ class TokenPlaces:
             if first < stop:
                 yield first, stop
             first = stop + 1
+
+
+def searchable(ids: Iterable[int]) -> str:
+    """Return tokens as a string, which Python searches quickly."""
+    return "".join(map(chr, ids))
 
 
 def _starts(piece: str, whole: str) -> list[int]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -21,6 +20,7 @@ from uniloader.datasets.base import (
     stem,
 )
 from uniloader.datasets.captions.base import refuse_empty
+from uniloader.datasets.fields.columns import require_placeholder
 from uniloader.datasets.folders.files import found_instead
 from uniloader.datasets.splits import listed, spelt_among, split_of_stage, use_of
 from uniloader.datasets.video.caption_layouts import Span, read_spans
@@ -45,7 +45,6 @@ _SCHEMA = pa.schema(
         "end": pa.float64(),
     }
 )
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _PROBED_NAMES = 16
 
 
@@ -79,10 +78,7 @@ class VideoCaptions(IndexedDataset):
         language: Literal["en", "zh"] = "en",
         stage: str | None = None,
     ) -> None:
-        if path_template and not _PLACEHOLDER.search(path_template):
-            raise ConfigError(
-                f'PATH_TEMPLATE {path_template!r} names no field. Write it like "{{video_id}}.mp4".'
-            )
+        require_placeholder(path_template, "{video_id}.mp4")
         self.annotations = paths.absolute(annotations)
         self._ids_file = paths.absolute(video_ids) if video_ids else None
         self._split, self._stage = split, None if video_ids else stage

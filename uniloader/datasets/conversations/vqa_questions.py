@@ -24,6 +24,7 @@ from uniloader.datasets.conversations.vqa_forms import (
     question_of,
 )
 from uniloader.datasets.conversations.vqa_images import find_images
+from uniloader.datasets.fields.columns import require_placeholder
 from uniloader.datasets.splits import listed
 from uniloader.io.index import open_index
 from uniloader.io.parsing.json_files import field
@@ -46,7 +47,6 @@ _SCHEMA = pa.schema(
     }
 )
 _SUMMARY = pa.schema({"form": pa.string(), "subtype": pa.string(), "repeated": pa.list_(pa.string())})
-_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _PROBED_ROWS = 8
 
 
@@ -73,10 +73,7 @@ class VqaQuestions(IndexedDataset):
         image_root: DataPath | None = None,
         path_template: str | None = None,
     ) -> None:
-        if path_template and not _PLACEHOLDER.search(path_template):
-            raise ConfigError(
-                f'PATH_TEMPLATE {path_template!r} names no field. Write it like "{{image_id:012d}}.jpg".'
-            )
+        require_placeholder(path_template, "{image_id:012d}.jpg")
         self.questions = paths.absolute(questions)
         self.annotations = paths.absolute(annotations) if annotations else None
         self._template, root = path_template, media_root(image_root)

@@ -8,6 +8,7 @@ from typing import Any
 from uniloader.datasets.fields.names import Shape
 from uniloader.datasets.fields.values import Embedded, as_extra, parsed
 from uniloader.io.parsing.tables import column_name
+from uniloader.utils.errors import ConfigError
 
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
@@ -81,3 +82,9 @@ def dig(value: Any, path: str) -> Any:
         ]
     item = value[int(head)] if int(head) < len(value) else None
     return dig(item, rest) if rest else item
+
+
+def require_placeholder(path_template: str | None, example: str) -> None:
+    """Raise a `ConfigError` if the option `PATH_TEMPLATE` is given, and would name one file for all rows."""
+    if path_template and not _PLACEHOLDER.search(path_template):
+        raise ConfigError(f'PATH_TEMPLATE {path_template!r} names no field. Write it like "{example}".')

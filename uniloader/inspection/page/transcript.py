@@ -15,6 +15,7 @@ from uniloader.processing import HuggingFaceProcessor
 from uniloader.processing.answer_spans import shared_length
 from uniloader.processing.chat_template import ChatTemplate, stand_in, turn
 from uniloader.processing.conversation import Conversation
+from uniloader.processing.token_places import searchable
 from uniloader.utils.errors import DataError
 
 _MOST_TOKENS_PER_WORD = 8
@@ -82,7 +83,7 @@ class Transcriber:
     def media(self, conversation: Conversation, ids: Sequence[int], is_cut: bool) -> list[Medium]:
         """Return the conversation's images and videos in its order, each with its place among the `ids`."""
         # Each kind has its own position, as a template may write a turn's images before its videos.
-        tokens, done, media = _searchable(ids), {"image": 0, "video": 0}, []
+        tokens, done, media = searchable(ids), {"image": 0, "video": 0}, []
         for medium, runs in self._with_own_tokens(conversation):
             kind = "image" if medium.as_images else medium.kind
             spans = [*_one_after_another(runs, tokens, done[kind])]
@@ -121,7 +122,7 @@ class Transcriber:
         ids = inputs["input_ids"][0].tolist()
         # Plain tokens at either end may merge with the text around them.
         special = [place for place, token in enumerate(ids) if token in self._special]
-        return _searchable(ids[special[0] : special[-1] + 1] if special else []), inputs.get("pixel_values")
+        return searchable(ids[special[0] : special[-1] + 1] if special else []), inputs.get("pixel_values")
 
     def _learn_joints(self) -> Iterator[tuple[str, str]]:
         """What the template writes between two turns, as (the first's footer, the second's header)."""
@@ -151,10 +152,6 @@ class Transcriber:
 def _key(word: Word) -> str:
     """The word without white space, and such that no text that spells a special token passes for it."""
     return f"\0{word.ids[0]}\0" if word.is_special else "".join(word.text.replace("\0", "").split())
-
-
-def _searchable(ids: Sequence[int]) -> str:
-    return "".join(map(chr, ids))
 
 
 def _one_after_another(runs: Sequence[str], tokens: str, done: int) -> Iterator[slice]:

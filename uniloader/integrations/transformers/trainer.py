@@ -90,9 +90,11 @@ class StreamTrainer(Trainer):
         self._mean_loss = self.compute_loss
         self.__dict__["compute_loss"] = self._weighted_loss
         settings.report()
-        self._tasks = {name: s.pipeline.collate.task.component for name, s in source.streams.items()}
-        for task in self._tasks.values():
-            self._check_classes(task)
+        self._chat_tasks: set[str] = set()
+        for name, stream in source.streams.items():
+            self._check_classes(task := stream.pipeline.collate.task.component)
+            if isinstance(task, GeneratingTask) and has_chat_template(task.processor):
+                self._chat_tasks.add(name)
 
     @property
     def task(self) -> str:
@@ -200,13 +202,8 @@ class StreamTrainer(Trainer):
             return self._mean_loss(model, inputs, *args, **kwargs)
         self.current_gradient_accumulation_steps = 1  # Trainer divides by this, but the share covers it
         network = self.accelerator.unwrap_model(model, keep_torch_compile=False)
-        task = self._tasks[self.task]
-        is_chat = isinstance(task, GeneratingTask) and has_chat_template(task.processor)
-        with (
-            with_all_parameters_used(network)
-            if is_chat and hasattr(network, "get_decoder")
-            else nullcontext()
-        ):
+        mixes_media = self.task in self._chat_tasks and hasattr(network, "get_decoder")
+        with with_all_parameters_used(network) if mixes_media else nullcontext():
             result = self._mean_loss(model, inputs, *args, **kwargs)
         loss, *outputs = result if isinstance(result, tuple) else (result,)
         # The ranks' gradients are averaged, but should be added.
@@ -230,9 +227,8 @@ class StreamTrainer(Trainer):
     def _test_loader(self, task: str, split: str, args: Any) -> EvaluationLoader:
         with self._setup.active():
             setup = self._setup.task(task, split)
-            if isinstance(
-                setup.task, GeneratingTask | ProcessedRetrieval
-            ):  # their test forms may give no loss
+            # Their test forms may give no loss.
+            if isinstance(setup.task, GeneratingTask | ProcessedRetrieval):
                 setup.task = self._setup.task(task).task
             return evaluation_loader(setup, args.device)
 
