@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from uniloader.inspection.check.similarity import MAX_DISTANCE, HashIndex, bit_counts
-from uniloader.inspection.chunks import CHUNK_SIZE
+from uniloader.loader.workers.chunks import CHUNK_SIZE
 
 
 def main() -> None:

@@ -75,6 +75,8 @@ class BuildContext:
     """The `rank`, `world_size` and `local_size`."""
     processor: Any
     """For the parts of a task: its `HuggingFaceProcessor`, or None."""
+    lengths: Any
+    """For samplers: an array with the tokens of each record. They are measured once, and cached."""
     in_worker: Callable[..., Any]
     """For datasets and the parts of a task: `in_worker(function, *args)` calls the function in a worker, and
     returns its result. Read records that way, so that the files they open are not inherited by a fork."""

@@ -1,6 +1,7 @@
 """A task's entry in the config: its keys, and `TASK_DEFAULTS` merged under it."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from uniloader.config.conversion import convert
@@ -19,6 +20,7 @@ TASK_KEYS: dict[str, Any] = {
     "BATCH_FRAMES": 0,  # the frames per sample that BATCH_SIZE is meant for: with fewer, the batch grows
     "MAX_BATCH_SIZE": 0,  # over all ranks, a cap on that growth in training; 0: none
     "TEST_BATCH_SIZE": 0,  # per rank; 0: the rank's share of BATCH_SIZE
+    "PACK": None,  # {MAX_TOKENS, MAX_IMAGES}: train on rows of several samples, which BATCH_SIZE then counts
     "SAMPLER": None,  # by default the dataset's own, else ShuffleSampler
     "TRANSFORMS": [],
     "TEST_TRANSFORMS": None,  # by default the deterministic forms of TRANSFORMS
@@ -28,6 +30,20 @@ TASK_KEYS: dict[str, Any] = {
     "HEAD": None,  # by default the TYPE's
     "EVALUATOR": None,  # by default the TYPE's
 }
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A task's `PACK`: the most tokens and images in a row, and whether to `check` the model for leaks."""
+
+    max_tokens: int
+    max_images: int | None = None
+    check: bool = True
+
+    def __post_init__(self) -> None:
+        for name, value in (("MAX_TOKENS", self.max_tokens), ("MAX_IMAGES", self.max_images)):
+            if value is not None and value < 1:
+                raise ConfigError(f"{name} is {value}. Give 1 or more.")
 
 
 def task_config(cfg: CfgNode, name: str) -> CfgNode:

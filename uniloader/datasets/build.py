@@ -100,6 +100,11 @@ def with_parts(dataset: Dataset, replacements: Iterator[Dataset]) -> Dataset:
     return ConcatDataset([with_parts(member, replacements) for member in dataset.parts])
 
 
+def single_datasets(dataset: Dataset) -> list[Dataset]:
+    """Return the parts that `with_parts` replaces."""
+    return [part.dataset for part in _flattened(Part("", "", dataset))]
+
+
 def _flattened(part: Part) -> Iterator[Part]:
     if not isinstance(part.dataset, ConcatDataset):
         yield part

@@ -4,6 +4,7 @@ import json
 import math
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.distributed.preemption import stop_if_asked
 from uniloader.engine.reporting.writers import EventWriter
 from uniloader.engine.train_loop import HookBase, leaves
+from uniloader.processing.packed_rows import real_tokens
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import ConfigError, DataError, suggest
@@ -52,6 +54,33 @@ class IterationTimer(HookBase):
 
     def after_step(self) -> None:
         self.trainer.storage.put_scalar("time", time.perf_counter() - self._started)
+
+
+class TokenRate(HookBase):
+    """Records `tokens_per_second`, over all ranks and without padding, for each task that has a processor."""
+
+    def __init__(self) -> None:
+        self._task = ""
+        self._tokens: dict[str, Any] = {}
+        self._seconds = defaultdict[str, float](float)
+
+    def count(self, task: str, batches: Sequence[Any]) -> None:
+        """Take this rank's batches of the step."""
+        if counts := [count for count in map(real_tokens, batches) if count is not None]:
+            self._task, self._tokens[task] = task, self._tokens.get(task, 0) + sum(counts)
+
+    def before_step(self) -> None:
+        self._task, self._started = "", time.perf_counter()
+
+    def after_step(self) -> None:
+        self._seconds[self._task] += time.perf_counter() - self._started
+        if self._tokens and _is_due(self.trainer, WRITE_PERIOD):
+            of_ranks = comm.all_gather({task: int(tokens) for task, tokens in self._tokens.items()})
+            for task in self._tokens:
+                rate = sum(own[task] for own in of_ranks) / self._seconds[task]
+                self.trainer.storage.put_scalar(f"{task}/tokens_per_second", rate, smoothing_hint=False)
+            self._tokens.clear()
+            self._seconds.clear()
 
 
 class LRScheduler(HookBase):

@@ -17,6 +17,7 @@ from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device, parallelize, unwrapped
 from uniloader.engine.distributed.preemption import Preempted, deferring_stop_signals
 from uniloader.engine.distributed.watchdog import StallWatchdog
+from uniloader.engine.leak_guard import guard_packing
 from uniloader.engine.reporting.exclusions import with_kept_exclusions
 from uniloader.engine.reporting.history import HistoryWriter
 from uniloader.engine.reporting.terminal import ProgressBar, Results, log_results, show_results
@@ -27,6 +28,7 @@ from uniloader.engine.train_loop import HookBase, TrainerBase
 from uniloader.loader import MetaLoader, build_test_loader, build_train_loader, move_to_device
 from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling import build_model
+from uniloader.modeling.isolation import packed_tasks
 from uniloader.structures import Evaluator
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
@@ -64,6 +66,7 @@ class DefaultTrainer(TrainerBase):
         with (run := RunSetup(cfg, comm.current_topology())).active(), unrepeated(self._notes):
             self.data_loader = self.build_train_loader(cfg)
             trained = self.data_loader.datasets.keys() & cfg.TASKS.keys()
+            self._packed = [setup for setup in packed_tasks(run) if setup.name in trained]
             self._classes = {task: run.task(task).traits.classes_in_data for task in trained}
             self.cfg = cfg = solver.with_run_length(cfg, self.data_loader)
             test_sets = startup.all_test_sets(cfg)
@@ -75,7 +78,8 @@ class DefaultTrainer(TrainerBase):
             self.model = self.build_parallel_model(cfg)
         self.optimizer = self.build_optimizer(cfg, self.model)
         self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
-        self._gradients = GradientComputer(self.model, dtype)
+        self._gradients, self._dtype = GradientComputer(self.model, dtype), dtype
+        self._token_rate = hooks.TokenRate()
         self._scaler = self._gradients.scaler
         self._loss_weights = {name: task_config(cfg, name).LOSS_WEIGHT for name in cfg.TASKS}
         random_state = ModelRandomState(cfg.SEED, self.data_loader)
@@ -145,6 +149,7 @@ class DefaultTrainer(TrainerBase):
             hooks.StopOnSignal(),
             HistoryWriter(startup.output_dir(self.cfg), config_text),
             hooks.IterationTimer(),
+            self._token_rate,
             hooks.LRScheduler(),
             ProgressBar(list(self.cfg.TASKS)) if comm.is_main_process() else None,
             hooks.PeriodicCheckpointer(self.checkpointer, period, max_to_keep),
@@ -174,6 +179,8 @@ class DefaultTrainer(TrainerBase):
         A run from step 0 first moves an earlier run's checkpoints, and all that goes with them, aside.
         """
         folder = startup.output_dir(self.cfg)
+        for setup in self._packed if self.start_iter < self.max_iter else ():
+            guard_packing(setup, self.model, self._dtype)
         if earlier_runs.set_aside(folder, resume=self.start_iter > 0, has_begun=True):
             earlier_runs.report(folder)
         if self.start_iter < self.max_iter:
@@ -214,6 +221,7 @@ class DefaultTrainer(TrainerBase):
         started = time.perf_counter()
         drawn = [next(self.data_loader) for _ in range(self.data_loader.accum_steps)]
         (task, *_), batches = zip(*drawn, strict=True)
+        self._token_rate.count(task, batches)
         batches = batches if self.device.type == "cpu" else move_to_device(batches, self.device)
         self.storage.put_scalar("data_time", time.perf_counter() - started)
         # None, not zero: an optimiser leaves alone the heads that have no gradient.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from uniloader.config import CfgNode
-from uniloader.inspection.chunks import CHUNK_SIZE, in_chunks
 from uniloader.io.caches.base import media_folder
 from uniloader.io.caches.store import ABOUT, ENTRIES, TABLE, count_entries
 from uniloader.io.video.clip import Clip
@@ -16,6 +15,7 @@ from uniloader.loader.build import build_pipeline
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.run_setup import RunSetup
+from uniloader.loader.workers.chunks import CHUNK_SIZE, in_chunks
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Fault, Request, Skip
 from uniloader.structures.traits import TaskTraits

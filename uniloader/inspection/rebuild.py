@@ -72,8 +72,9 @@ class Rebuilder:
         with self._as_a_worker():
             rows, faults = self._stream.load(request, skip)
             items = [item for row in rows for item in row]
-            due = [visit for row in self._stream.schedule.rows(request.seed, request.number) for visit in row]
-            substitutes = [item.index != visit.dataset_index for item, visit in zip(items, due, strict=True)]
+            planned = self._stream.schedule.rows(request.seed, request.number)
+            due = {(visit.dataset_index, visit.key) for row in planned for visit in row}
+            substitutes = [(item.index, item.key) not in due for item in items]
             batch = self._device_stage(self.pipeline.collate(rows))
         return Rebuilt(self.setup, batch, items, faults, substitutes)
 

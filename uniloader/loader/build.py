@@ -1,8 +1,9 @@
 """From a config to its loaders. What is built here takes plain values, and never sees the config."""
 
+import functools
 import itertools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +12,7 @@ from uniloader.config.components import Lazy, build_component, located
 from uniloader.config.conversion import convert
 from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.loader.evaluation_loader import EvaluationLoader, EvaluationShare
+from uniloader.loader.lengths.cache import task_lengths
 from uniloader.loader.meta_loader import MetaLoader
 from uniloader.loader.pipeline.collate import Collate, Encode
 from uniloader.loader.pipeline.device import Buffers, DeviceStage
@@ -20,12 +22,13 @@ from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.plan import DefaultFrames, Plan
 from uniloader.loader.pipeline.render import Render
 from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.schedule.packing import Lengths, planned_rows, refuse_records
 from uniloader.loader.schedule.rows import RowSchedule
 from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME, BadSampleLog
 from uniloader.loader.sources.tasks import TaskSource, TaskStream
 from uniloader.structures import Transform
 from uniloader.structures.traits import MixerTraits
-from uniloader.transforms.canvas import needs_pixels
+from uniloader.transforms.canvas import split_at_pixels
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils import comm, paths
@@ -160,8 +163,7 @@ def build_pipeline(setup: TaskSetup) -> Pipeline:
         raise ConfigError.at(setup.data_place, "the dataset has no records. Check its files and options.")
     name, task, training = setup.name, setup.traits, setup.stage == "train"
     frames, chain, _ = _split_chain(setup)
-    planned = list(itertools.takewhile(lambda transform: not needs_pixels(transform), chain))
-    rest = chain[len(planned) :]
+    planned, rest = split_at_pixels(chain)
     shrinks = setup.cache is not None and setup.cache.changes_pixels
     cache = setup.cache if training or not shrinks else None
     # A cache that shrinks images has done the exact resize. Done view by view, it would first be undone.
@@ -174,7 +176,7 @@ def build_pipeline(setup: TaskSetup) -> Pipeline:
         Plan(name, setup.read, choice, planned, bool(rest), training, exact, setup.run.decoding, cache),
         Render(name, task, rest),
         Encode(name, task, task_may_draw(task) or (task.dataset is not None and others_run)),
-        Collate(name, setup.dataset, task),
+        Collate(name, setup.dataset, task, setup.pack is not None),
     )
 
 
@@ -185,7 +187,7 @@ def build_device_stage(setup: TaskSetup, device: torch.device | str, buffers: Bu
         return DeviceStage(setup.traits, transforms, torch.device(device), buffers)
 
 
-def build_stream(setup: TaskSetup) -> TaskStream:
+def build_stream(setup: TaskSetup, measure_anew: bool = False) -> TaskStream:
     """Build what makes a task's training batches, and check that its batch size fits."""
     pipeline = build_pipeline(setup)
     batch_size, ranks, place = setup.batch_size, setup.topology.world_size, setup.cfg.place("BATCH_SIZE")
@@ -195,16 +197,31 @@ def build_stream(setup: TaskSetup) -> TaskStream:
             f"the batch of {batch_size} for task {setup.name} is global, and cannot be divided "
             f"among {ranks} ranks. Use a multiple of {ranks}, such as {batch_size + -batch_size % ranks}.",
         )
-    if batch_size > (available := len(setup.sampler)):
+    measured: list[Lengths] = []
+
+    def lengths() -> Lengths:
+        measure = functools.partial(task_lengths, setup, pipeline, _split_chain(setup)[1], measure_anew)
+        measured.append(setup.run.once(("lengths", setup.name), measure))
+        return measured[-1]
+
+    plan, context = None, dict[str, Any](lengths=Lazy(lambda: lengths().tokens))
+    if setup.pack:
+        plan, rows = planned_rows(setup.dataset, lengths(), setup.pack, batch_size)
+        if setup.topology.rank == 0:
+            logger.info(f"Task {setup.name} packs {len(setup.dataset):,} records into {plan}.")
+        context = {"dataset": rows, "lengths": Lazy(refuse_records)}
+    sampler = setup.build_sampler(**context)
+    if batch_size > len(sampler):
         raise ConfigError.at(
             place,
-            f"the batch of {batch_size} is larger than the {available} samples in a pass of task "
-            f"{setup.name}, whose data has {len(setup.dataset)} records. Lower BATCH_SIZE, or add data.",
+            f"the batch of {batch_size} is larger than the {len(sampler)} {'rows' if plan else 'samples'} in "
+            f"a pass of task {setup.name}, whose data has {len(setup.dataset)} records. Lower BATCH_SIZE, or "
+            "add data.",
         )
-    schedule = RowSchedule(setup.name, setup.sampler, batch_size, setup.topology)
+    schedule = RowSchedule(setup.name, sampler, batch_size, setup.topology, plan)
     parts = data_parts([(part.name, part.dataset) for part in setup.parts])
     corrections = [note for note in setup.notes if note.kind == "correction"]
-    return TaskStream(pipeline, setup.data_place, schedule, parts, corrections)
+    return TaskStream(pipeline, setup.data_place, schedule, parts, corrections, *measured[:1])
 
 
 def _split_chain(setup: TaskSetup) -> tuple[SampleFrames | None, list[Transform], list[Transform]]:

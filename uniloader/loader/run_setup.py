@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from uniloader.config import CACHES, PROCESSORS, SAMPLERS, TASKS, TOKENIZERS, TRANSFORMS, CfgNode, Registry
-from uniloader.config.components import Lazy, build_component, factory_of, located
+from uniloader.config.components import Lazy, build_component, build_options, factory_of, located
 from uniloader.config.imports import run_imports
 from uniloader.config.live import Live, live_objects, warn_of_placeholders
-from uniloader.config.tasks import require_at_least, require_choice, task_config
+from uniloader.config.tasks import Pack, require_at_least, require_choice, task_config
 from uniloader.datasets.alternatives import reason_for_absence, with_alternatives
 from uniloader.datasets.build import Part, build_dataset, parts_of, with_parts
 from uniloader.datasets.wrappers import exclusion
@@ -22,6 +22,7 @@ from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.read import Probe, Read
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Call, Skip
+from uniloader.processing.packed_rows import WITHOUT_PACKING
 from uniloader.processing.spec import processor_spec
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
@@ -118,7 +119,8 @@ class RunSetup:
         with WorkerPool(self.pool_options, {"the setup": handler}) as pool:
             return pool.fetch(Call("the setup"))
 
-    def _once(self, identity: Any, make: Callable[[], Any]) -> Any:
+    def once(self, identity: Any, make: Callable[[], Any]) -> Any:
+        """Return `make()`, which is called only for the run's first such `identity`."""
         if identity not in self._built:
             self._built[identity] = self._build(make)
         return self._built[identity]
@@ -190,7 +192,7 @@ class TaskSetup:
         if (spec := self._processor_spec) is None:
             return None
         build = functools.partial(build_component, PROCESSORS, spec, {"root_cfg": self.run.cfg})
-        return self.run._once(("processor", spec.identity()), build)
+        return self.run.once(("processor", spec.identity()), build)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -229,7 +231,7 @@ class TaskSetup:
         if node is not self.cfg or not (locations := exclusion.exclusion_files(cfg)):
             return parts
         with located(cfg.place("EXCLUDE")):
-            files = self.run._once(tuple(locations), lambda: [*map(exclusion.read_exclusions, locations)])
+            files = self.run.once(tuple(locations), lambda: [*map(exclusion.read_exclusions, locations)])
         with self.run.storage.in_use():
             return [p._replace(dataset=exclusion.without_excluded(p.dataset, p.name, files)) for p in parts]
 
@@ -246,7 +248,15 @@ class TaskSetup:
             raise ConfigError.at(
                 self.cfg.place("TYPE"), f"its requires is a text. Write a list: [{task.requires!r}]."
             )
-        return task
+        if self.pack is None:
+            return task
+        with located(self.cfg.place("PACK")):
+            if (within := TaskTraits.of(task).within) is None:
+                raise ConfigError(
+                    f"the task {self.name} cannot be packed; Chat, Caption and Vqa can, with a processor. "
+                    f"{WITHOUT_PACKING}"
+                )
+            return within(self.pack.max_tokens)
 
     @cached_property
     def traits(self) -> TaskTraits:
@@ -263,11 +273,20 @@ class TaskSetup:
         """What a few of its records tell. They are read in a worker."""
         return self.run._in_worker(self.read.probe)
 
-    @cached_property
-    def sampler(self) -> Sampler:
-        """What `SAMPLER` names, or else the dataset's default."""
+    def build_sampler(self, **context: Any) -> Sampler:
+        """Build what `SAMPLER` names, or else the dataset's default, with further `context`."""
         default = self.dataset_traits.default_sampler or "ShuffleSampler"
-        return self._build(SAMPLERS, self._spec("SAMPLER", default))
+        return self._build(SAMPLERS, self._spec("SAMPLER", default), **context)
+
+    @cached_property
+    def pack(self) -> Pack | None:
+        """The options of `PACK`, if this is the training of a task that packs."""
+        if self.cfg.PACK is None or self.stage != "train" or not self.cfg.TRAIN:
+            return None
+        with located(self.cfg.place("PACK")):
+            if not isinstance(self.cfg.PACK, CfgNode):
+                raise ConfigError("expected a mapping, such as {MAX_TOKENS: 4096}.")
+            return build_options(Pack, self.cfg.PACK, "PACK")
 
     @cached_property
     def transforms(self) -> list[Transform]:
@@ -392,7 +411,7 @@ class TaskSetup:
                 self.run._log_once(remark)
             return built
 
-        return self.run._once((self._for_model, identity), noted)
+        return self.run.once((self._for_model, identity), noted)
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], skip: Skip) -> Any:

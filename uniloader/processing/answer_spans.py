@@ -123,6 +123,12 @@ class AnswerFinder:
             spans[number] = Span(start, len(written))
         return Layout(written + text[done:], spans)
 
+    def text(self, messages: Sequence[Message], tools: Tools) -> str:
+        """Return just the text of their layout. Where no end token is missing, that takes one rendering."""
+        if len(self._closings) == 2 and not any(message.get("tool_calls") for message in messages):
+            return self._template(messages, tools)
+        return self(messages, tools).text
+
     def _learn_headers(self, glue: str) -> set[str]:
         """The texts after which the model takes over, given the `glue` between a question and its answer."""
         question = [turn("user", stand_in(0))]

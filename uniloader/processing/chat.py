@@ -1,23 +1,28 @@
 """From a conversation to a chat model's inputs and labels."""
 
+import bisect
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
 from uniloader.processing.answer_spans import AnswerFinder, is_answer
-from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate
-from uniloader.processing.conversation import Conversation
+from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate, turn
+from uniloader.processing.conversation import Conversation, Video
 from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, with_tokens
 from uniloader.processing.literal_text import LiteralText
+from uniloader.processing.media_tokens import MediaTokens
 from uniloader.processing.token_places import TokenPlaces
 from uniloader.structures import IGNORE_LABEL
-from uniloader.structures.messages import Message
+from uniloader.structures.messages import Message, with_media_placed
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.first_warning import warn_of_first, warn_once
 
 LossOn = Literal["assistant", "last", "all"]
+
+_AFTER_AN_ANSWER = 8  # the most tokens that a template is expected to write after the last end token
 
 
 class NothingToLearnError(DataError):
@@ -51,6 +56,7 @@ class ChatEncoder:
 
     Attributes:
         stop_id: The token with which the model learns to end its answer.
+        media_tokens: Of the processor, with this template.
 
     Raises:
         ConfigError: There is no template, or it cannot be followed.
@@ -82,6 +88,30 @@ class ChatEncoder:
         }
         self._markers = [n for n, token in self._added.items() if token in self._template.markers.values()]
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self._finder.stop_token)
+        self.media_tokens, self._limit_name = MediaTokens(processor, self._added_tokens), "MAX_LENGTH"
+
+    def within(self, tokens: int) -> Self:
+        """Return an encoder that also cuts to fit a packed row, which has room for so many `tokens`."""
+        encoder = copy.copy(self)
+        if self._max_length is None or tokens < self._max_length:
+            encoder._max_length, encoder._limit_name = tokens, "PACK.MAX_TOKENS"
+        return encoder
+
+    def count(self, conversation: Conversation) -> int:
+        """Return the most tokens that `to_train` gives. Of the pixels it uses only the shapes."""
+        conversation, limit = self._prepared(conversation), self._max_length
+
+        def up_to(number: int) -> int:
+            own = conversation.first(number + 1) if number + 1 < len(conversation.messages) else conversation
+            text = self._finder.text(own.messages, own.tools)
+            return self.processor.count(text) + self.media_tokens(own.images, own.videos)
+
+        whole = up_to(len(conversation.messages))
+        if limit is None or whole <= limit:
+            return whole
+        trained = self._trained_answers(conversation.messages)
+        fitting = bisect.bisect(trained, limit + _AFTER_AN_ANSWER, key=up_to)
+        return min(limit, up_to(trained[fitting - 1])) if fitting else limit
 
     def to_generate(self, conversation: Conversation) -> Inputs:
         """Return the arguments with which `generate` writes the next turn."""
@@ -110,9 +140,8 @@ class ChatEncoder:
         if limit is not None and length > limit:
             inputs = self._cut(conversation, whole, trained, limit)
         if not (inputs["labels"][0, 1:] != IGNORE_LABEL).any():
-            reason = (
-                f"in its first {limit} of {length} tokens. Raise MAX_LENGTH" if limit else "at all. Add some"
-            )
+            within = f"in its first {limit} of {length} tokens. Raise {self._limit_name}"
+            reason = within if limit else "at all. Add some"
             raise NothingToLearnError(f"it has no text to train on {reason}, or remove the record.")
         return Encoded(inputs, length)
 
@@ -127,10 +156,16 @@ class ChatEncoder:
                 break
         if shorter.least > limit:
             raise NothingToLearnError(
-                f"its images or videos reach to token {shorter.least}, and MAX_LENGTH is {limit}. Raise "
-                "that, or let the processor take fewer pixels."
+                f"its images or videos reach to token {shorter.least}, and {self._limit_name} is {limit}. "
+                "Raise that, or let the processor take fewer pixels."
             )
         return with_tokens(shorter.inputs, slice(limit))
+
+    def _added_tokens(self, images: list[Any], videos: list[Video]) -> int:
+        messages = with_media_placed([turn("user", "a"), turn("assistant", "a")], len(images), len(videos))
+        text = self._finder.text(messages, None)
+        inputs = self._processed(Conversation(messages, images, videos), text)
+        return int(inputs["input_ids"].shape[1]) - self.processor.count(text)
 
     def _prepared(self, conversation: Conversation) -> Conversation:
         processor, template = self.processor, self._template

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from PIL import Image
 
 from uniloader.config import PROCESSORS, CfgNode, configurable, plain_arguments
@@ -137,6 +138,24 @@ class HuggingFaceProcessor:
             raise ConfigError(f"{self.path} does not say to how many tokens to pad a text. Set MAX_LENGTH.")
         return width
 
+    def count(self, text: str) -> int:
+        """Return how many tokens `text` itself has."""
+        return len(self.own_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def fingerprint(self) -> str:
+        """Return a text that changes with its tokens, its template and its settings."""
+        import transformers
+
+        tokenizer, digest = self._tokenizer, xxhash.xxh3_64(transformers.__version__.encode())
+        parts = [self.processor, self._image_processor, getattr(self.processor, "video_processor", None)]
+        texts = [part.to_json_string() for part in parts if part is not None and part is not tokenizer]
+        if tokenizer is not None:
+            rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+            texts += [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.max_length]
+        for text in [*texts, getattr(self.processor, "chat_template", None)]:
+            digest.update(str(text).encode())
+        return digest.hexdigest()
+
     def __call__(
         self, image: Any = None, text: str | None = None, videos: Sequence[Video] = (), **options: Any
     ) -> Inputs:
@@ -207,6 +226,23 @@ class HuggingFaceProcessor:
             per_token = all(has_a_value_per_token(sample, name) for sample in having)
             options = (left, width) if per_token else (False, 0)
             joined[name] = _concatenated(values, IGNORE_LABEL if name == "labels" else fill, *options)
+        return joined
+
+    def end_to_end(self, samples: Sequence[Mapping[str, Any]]) -> Inputs:
+        """Return the inputs of one sample that has all the tokens and all the media of the `samples`."""
+        self._refuse_hidden_padding(samples)
+        joined: Inputs = {}
+        for name, example in {name: sample for sample in samples for name in sample}.items():
+            values = [sample[name] for sample in samples if name in sample]
+            if not isinstance(values[0], torch.Tensor):
+                joined[name] = [item for value in values for item in value]
+            elif has_a_value_per_token(example, name):
+                zeros = (values[0].new_zeros(*s["input_ids"].shape, *values[0].shape[2:]) for s in samples)
+                joined[name] = torch.cat([s.get(name, own) for s, own in zip(samples, zeros, strict=True)], 1)
+            elif values[0].ndim > 1 and name in self._with_a_row_per_sample:
+                joined[name] = _concatenated([value[0] for value in values], 0, False, 0)[None]
+            else:
+                joined[name] = _concatenated(values, 0, False, 0)
         return joined
 
     def _with_blanks(self, samples: Sequence[Mapping[str, Any]]) -> list[Inputs]:

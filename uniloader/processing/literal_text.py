@@ -35,15 +35,17 @@ class LiteralText:
             *map(str, filter(None, markers)),
             *framing,
         }
-        self._spelt = re.compile(f"(?=(?:{'|'.join(map(re.escape, special - set(kept))) or '(?!)'}))(.)(?=.)")
+        self._any = re.compile("|".join(map(re.escape, special - set(kept))) or "(?!)")
+        self._spelt = re.compile(f"(?=(?:{self._any.pattern}))(.)(?=.)")
         around, whole = (tokenizer(t, add_special_tokens=False)["input_ids"] for t in ("<", f"<{_WEDGE}"))
         self._wedge = torch.tensor(whole[len(around) :], dtype=torch.long)
 
     def wedged(self, value: Any) -> Any:
         """Return `value`, a text or any nesting of texts, with the wedges in."""
         if isinstance(value, str):
-            return self._spelt.sub(rf"\1{_WEDGE}", value)
-        if isinstance(value, Mapping):
+            # The plain search skips to a token's first character, and is many times quicker.
+            return self._spelt.sub(rf"\1{_WEDGE}", value) if self._any.search(value) else value
+        if isinstance(value, dict | Mapping):
             return {self.wedged(key): self.wedged(item) for key, item in value.items()}
         return [self.wedged(item) for item in value] if isinstance(value, list | tuple) else value
 

@@ -8,9 +8,10 @@ import torch
 
 from uniloader.processing.chat import ChatEncoder
 from uniloader.processing.chat_template import turn
-from uniloader.processing.conversation import Conversation, videos_of
+from uniloader.processing.conversation import Conversation, Video, videos_of
 from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, has_a_value_per_token
 from uniloader.processing.literal_text import LiteralText
+from uniloader.processing.media_tokens import MediaTokens
 from uniloader.structures import IGNORE_LABEL, Sample
 from uniloader.structures.messages import text_part, with_media_placed
 from uniloader.text.encoding import characters_for
@@ -28,6 +29,7 @@ class Prompter(Protocol):
 
     stop_id: int | None
     """The token with which a template ends the answer."""
+    media_tokens: MediaTokens
 
     def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
         """Return the arguments of `generate`."""
@@ -39,6 +41,9 @@ class Prompter(Protocol):
 
         `max_length` limits the answer's own tokens; by default the model's limit does.
         """
+
+    def count(self, sample: Sample, answer: str, max_length: int | None, question: str | None = None) -> int:
+        """Return the most tokens that `to_train` gives. Of the pixels it uses only the shapes."""
 
 
 def has_chat_template(processor: HuggingFaceProcessor) -> bool:
@@ -67,6 +72,7 @@ class ChatPrompter:
     def __init__(self, processor: HuggingFaceProcessor, prompt: str) -> None:
         self._processor, self._encoder, self._prompt = processor, ChatEncoder(processor, "last"), prompt
         self.stop_id: int | None = self._encoder.stop_id
+        self.media_tokens = self._encoder.media_tokens
 
     def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
         return self._encoder.to_generate(self._asking(sample, question))
@@ -74,20 +80,29 @@ class ChatPrompter:
     def to_train(
         self, sample: Sample, answer: str, max_length: int | None, question: str | None = None
     ) -> Inputs:
+        with_answer, kept = self._exchange(sample, answer, max_length, question)
+        inputs = self._encoder.to_train(with_answer(kept)).inputs
+        surplus = inputs["input_ids"].shape[1] - self._processor.max_length
+        return self._encoder.to_train(with_answer(max(1, kept - surplus))).inputs if surplus > 0 else inputs
+
+    def count(self, sample: Sample, answer: str, max_length: int | None, question: str | None = None) -> int:
+        with_answer, kept = self._exchange(sample, answer, max_length, question)
+        return self._encoder.count(with_answer(kept))
+
+    def _exchange(
+        self, sample: Sample, answer: str, max_length: int | None, question: str | None
+    ) -> tuple[Callable[[int], Conversation], int]:
+        """What gives the conversation with so many of the answer's tokens, and how many it may have."""
         asking, limit = self._asking(sample, question), self._processor.max_length
         answer = answer[: characters_for(min(max_length or limit, limit))].strip()
         options = {"add_special_tokens": False, "split_special_tokens": True, "return_offsets_mapping": True}
         offsets = self._processor.own_tokenizer(answer, verbose=False, **options)["offset_mapping"]
 
-        def with_answer(tokens: int) -> Inputs:
-            own = turn(
-                "assistant", answer[: offsets[tokens][0]].rstrip() if tokens < len(offsets) else answer
-            )
-            return self._encoder.to_train(replace(asking, messages=[*asking.messages, own])).inputs
+        def with_answer(tokens: int) -> Conversation:
+            kept = answer[: offsets[tokens][0]].rstrip() if tokens < len(offsets) else answer
+            return replace(asking, messages=[*asking.messages, turn("assistant", kept)])
 
-        inputs = with_answer(kept := min(len(offsets), max_length or limit))
-        surplus = inputs["input_ids"].shape[1] - limit
-        return with_answer(max(1, kept - surplus)) if surplus > 0 else inputs
+        return with_answer, min(len(offsets), max_length or limit)
 
     def _asking(self, sample: Sample, question: str | None) -> Conversation:
         # The question is filled in last, so that a marker in it stays text.
@@ -128,6 +143,8 @@ class PlainPrompter:
             # The caption's first token is predicted from the one before.
             self._text = self._tokenizer.bos_token or self._tokenizer.eos_token or "\n"
         self._needs_text = bool(self._text) or adds_marker
+        self._has_image_tokens = bool(marker) or adds_marker
+        self.media_tokens = MediaTokens(processor, self._added_tokens)
 
     def to_generate(self, sample: Sample, question: str | None = None) -> Inputs:
         if not self._needs_text:
@@ -163,6 +180,20 @@ class PlainPrompter:
             inputs[name] = torch.cat([inputs[name], tail], 1)
         inputs["labels"] = torch.tensor([[IGNORE_LABEL] * given + learnt])
         return self._with_own_start(inputs)
+
+    def count(self, sample: Sample, answer: str, max_length: int | None, question: str | None = None) -> int:
+        room = min(max_length or self.processor.max_length, self.processor.max_length)
+        text = self._asking(question)
+        learnt = min(room, len(self._answer_ids(text, answer[: characters_for(room)].strip())))
+        given = self.processor.count(text) + self.media_tokens([sample.image])
+        return given + learnt + len(self.processor.tokenizer.suffix_ids)
+
+    def _added_tokens(self, images: list[Any], videos: list[Video]) -> int:
+        if not self._has_image_tokens:
+            return len(self.processor.tokenizer.prefix_ids)
+        return int(self._unended(images[0], self._text)["input_ids"].shape[1]) - self.processor.count(
+            self._text
+        )
 
     def _asking(self, question: str | None) -> str:
         return _filler(self._literal.wedged(question))(self._text)

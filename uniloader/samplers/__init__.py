@@ -1,6 +1,7 @@
 """Orders in which a task visits its dataset, and two torch samplers for a `DataLoader` of your own."""
 
 from uniloader.samplers.aspect_group import AspectGroupSampler
+from uniloader.samplers.length_group import LengthGroupSampler
 from uniloader.samplers.mixture import MixtureSampler
 from uniloader.samplers.per_rank import NodeDistributedSampler, NodeSplitSampler
 from uniloader.samplers.shuffle import LimitedSampler, SequentialSampler, ShardShuffleSampler, ShuffleSampler
@@ -10,6 +11,7 @@ __all__ = [
     "AspectGroupSampler",
     "InfiniteConcatDistributedSampler",
     "IterationBasedBatchSampler",
+    "LengthGroupSampler",
     "LimitedSampler",
     "MixtureSampler",
     "NodeDistributedSampler",

@@ -61,26 +61,33 @@ class MixtureSampler:
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
         shuffled = functools.lru_cache(2 * len(self.drawn_spans))(self._shuffled)
 
-        def batch(number: int) -> Indices:
-            first = pass_index * len(self) + number * self._batch_size
-            turns = self._shares.turns(first, first + self._batch_size)
-            # Evenly spaced turns could fall in step with the ranks' slices, and tie a dataset to a rank.
-            parts, draws = np.array(turns)[Permutation(len(turns), hash_key(self.stream_key, first))[:]].T
-            indices = np.empty_like(draws)
-            for part, places in by_value(parts):
-                passes, offsets = divmod(draws[places], len(self.drawn_spans[part]))
-                for own_pass, rows in by_value(passes):
-                    order = shuffled(part, own_pass)
-                    indices[places[rows]] = self.drawn_spans[part].start + order.take(offsets[rows])
-            return indices
-
         def compute(positions: Indices) -> Indices:
+            parts, passes, offsets = self._draws(pass_index, positions)
             indices = np.empty_like(positions)
-            for number, places in by_value(positions // self._batch_size):
-                indices[places] = batch(number)[positions[places] % self._batch_size]
+            for part, places in by_value(parts):
+                for own_pass, rows in by_value(passes[places]):
+                    order = shuffled(part, own_pass)
+                    indices[places[rows]] = self.drawn_spans[part].start + order.take(offsets[places[rows]])
             return indices
 
         return ComputedOrder(len(self), compute)
+
+    def rounds(self, pass_index: int, positions: Indices) -> Indices:
+        """Return which of its own passes the dataset at each position is in."""
+        return self._draws(pass_index, positions)[1]
+
+    def _draws(self, pass_index: int, positions: Indices) -> tuple[Indices, Indices, Indices]:
+        """For each position its dataset, that one's own pass, and the offset in it."""
+        parts, draws = np.empty((2, len(positions)), np.int64)
+        for number, places in by_value(positions // self._batch_size):
+            first = pass_index * len(self) + number * self._batch_size
+            turns = self._shares.turns(first, first + self._batch_size)
+            # Evenly spaced turns could fall in step with the ranks' slices, and tie a dataset to a rank.
+            shuffle = Permutation(len(turns), hash_key(self.stream_key, first))
+            parts[places], draws[places] = np.array(turns)[
+                shuffle.take(positions[places] % self._batch_size)
+            ].T
+        return parts, *np.divmod(draws, np.array([len(span) for span in self.drawn_spans])[parts])
 
     def _shuffled(self, part: int, own_pass: int) -> LazyOrder:
         """The order of one dataset in one of its own passes."""

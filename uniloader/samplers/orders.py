@@ -1,6 +1,7 @@
 """The parts from which samplers build orders that cost no memory per record."""
 
 from collections.abc import Callable, Iterator, Sized
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +49,17 @@ class Shards:
             raise ValueError(
                 f"{type(dataset).__name__} has {len(dataset)} records, but {self._sizes.sum()} in its shards."
             )
+
+    def runs(self, weights: NDArray[np.integer[Any]], least: int) -> Iterator[Indices]:
+        """Yield the records of runs of shards, whose `weights` add up to at least `least` if they can."""
+        members, first, weight = self._members, 0, 0
+        weights = weights if members is None else weights[members]
+        left = int(weights.sum(dtype=np.int64))
+        for start, stop in zip(self._starts.tolist(), (self._starts + self._sizes).tolist(), strict=True):
+            weight += int(weights[start:stop].sum(dtype=np.int64))
+            if stop == len(weights) or (weight >= least and left - weight >= least // 2):
+                yield np.arange(first, stop) if members is None else members[first:stop]
+                first, left, weight = stop, left - weight, 0
 
     def shuffled(self, window: int, key: int) -> LazyOrder:
         """Return an order that shuffles the shards, and then the records of each `window` of them."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.random import Generator
 
 from uniloader.config import SAMPLERS
-from uniloader.samplers.orders import ComputedOrder, Shards
+from uniloader.samplers.orders import ComputedOrder, Indices, Shards
 from uniloader.structures import Dataset
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
@@ -53,6 +54,10 @@ class LimitedSampler(_SizedSampler):
         choice = Permutation(self._records, hash_key(self.stream_key, "limited"))
         shuffle = Permutation(self._size, draw_key(rng))
         return ComputedOrder(self._size, lambda positions: choice.take(shuffle.take(positions)))
+
+    def rounds(self, pass_index: int, positions: Indices) -> Indices:
+        """Return 0 for each position while there is a limit, so that packed rows keep their records."""
+        return np.full_like(positions, pass_index * (self._size == self._records))
 
 
 @SAMPLERS.register(built_in=True)

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from uniloader.config.registry import BUILT_IN
 from uniloader.structures.contracts import Batch, Transform
-from uniloader.structures.record import Metadata
+from uniloader.structures.record import Metadata, Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,8 @@ class SamplerTraits(Traits):
     """Unless it lacks this attribute, the loader sets it to the key of the task's stream before each pass."""
     drawn_spans: Sequence[range] | None = None
     """The only indices that it draws, if it leaves whole datasets of a list out."""
+    rounds: Callable[[int, NDArray[np.int64]], NDArray[np.int64]] | None = None
+    """Takes a pass and positions in it, and gives for each the pass to fill its packed row for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +111,12 @@ class TaskTraits(Traits):
     finish: Callable[[Batch], Batch] | None = None
     for_prediction: Callable[[], Any] | None = None
     """Gives its form for a predictor's records, which need no annotations."""
+    within: Callable[[int], Any] | None = None
+    """Gives its form for packed rows of so many tokens."""
+    count_tokens: Callable[[Sample, Any], int] | None = None
+    """Like `encode`, but takes a sample with blank pixels, and gives the most tokens that it can have."""
+    sizes_matter: Callable[[], bool] | None = None
+    """Tells whether that count depends on the sizes of the images."""
     options_for_texts: Callable[[list[str]], Mapping[str, Any]] | None = None
     """Gives the options of `TYPE` that hold a predictor's texts, which otherwise go into the records."""
     classes_in_data: Sequence[str] = ()

@@ -1,5 +1,6 @@
 """Running a chain of transforms: geometry is noted down, and pixels are made only when one needs them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -149,6 +150,12 @@ def evaluation_forms(transforms: Sequence[Transform]) -> list[Transform]:
 def needs_pixels(transform: Transform) -> bool:
     """Whether the image has to be decoded for `transform` to run."""
     return not isinstance(transform, Deferred) or any(map(needs_pixels, transform._members()))
+
+
+def split_at_pixels(chain: Sequence[Transform]) -> tuple[list[Transform], list[Transform]]:
+    """Return the transforms before the first that needs pixels, and the others."""
+    planned = list(itertools.takewhile(lambda transform: not needs_pixels(transform), chain))
+    return planned, list(chain[len(planned) :])
 
 
 def own_pixels(canvas: Canvas) -> Pixels | None:

@@ -14,6 +14,7 @@ _TASK_FIGURES = {
     "total_loss": "loss {:.4g}",
     "delivered_share": "share {:.1%}",
     "asked_share": "asked {:.1%}",
+    "tokens_per_second": "{:,.0f} tokens/s",
     "passes": "passes {:.2f}",
 }
 

@@ -11,11 +11,11 @@ import numpy as np
 from uniloader.inspection.check.report import BLANK_SIDE, Finding, Lengths, Report
 from uniloader.inspection.check.scan import Source
 from uniloader.inspection.check.turns import fault_of, place_of, without_max_length
-from uniloader.inspection.chunks import in_chunks
 from uniloader.loader.build import build_pipeline
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.run_setup import RunSetup
+from uniloader.loader.workers.chunks import in_chunks
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Request, Skip
 from uniloader.processing.huggingface import NO_LIMIT

@@ -14,7 +14,6 @@ from uniloader.inspection.check import annotations
 from uniloader.inspection.check.annotations import Geometry
 from uniloader.inspection.check.report import Finding
 from uniloader.inspection.check.similarity import DECODE_SIDE, Signature, signature_of
-from uniloader.inspection.chunks import in_chunks
 from uniloader.io.images.media import first_location, location_of, media_of, read_ahead
 from uniloader.io.storage.errors import MissingFileError
 from uniloader.io.video.clip import Clip
@@ -23,9 +22,9 @@ from uniloader.loader.pipeline.plan import open_pixels
 from uniloader.loader.pipeline.read import LIST_FIELDS, Read, missing_fields, surplus_media
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.workers.chunks import in_chunks
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Fault, Request, Skip
-from uniloader.samplers.mixture import MixtureSampler
 from uniloader.structures import Dataset
 from uniloader.structures.contracts import members_of
 from uniloader.structures.record import Record, split_media
@@ -36,6 +35,7 @@ from uniloader.utils.errors import DataError, ResourceError, WrongPathError
 from uniloader.utils.notes import Note
 
 _FRAMES_DECODED = 8
+_MIXING = ("MixtureSampler", "LengthGroupSampler")
 
 
 @dataclass(eq=False)
@@ -96,7 +96,8 @@ def _shares(setup: TaskSetup) -> list[float]:
     """The share of the task's samples that each part of its data provides."""
     sizes = np.array([len(part.dataset) for part in setup.parts])
     members = members_of(setup.dataset)
-    if setup.stage != "train" or not isinstance(setup.sampler, MixtureSampler):
+    sampler = setup.cfg.SAMPLER if setup.stage == "train" else None
+    if not isinstance(sampler, Mapping) or sampler.get("NAME") not in _MIXING or not sampler.get("WEIGHTS"):
         return list(sizes / max(sizes.sum(), 1))
     weights, lengths = np.array(setup.cfg.SAMPLER.WEIGHTS), np.array([len(member) for member in members])
     member_of_part = np.searchsorted(np.cumsum(lengths), np.cumsum(sizes))

@@ -7,11 +7,11 @@ from typing import Any
 
 from uniloader.inspection.check.report import Finding
 from uniloader.inspection.check.scan import Source
-from uniloader.inspection.chunks import in_chunks
 from uniloader.inspection.conversations import Turns
 from uniloader.loader.pipeline.read import Read, missing_fields
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.workers.chunks import in_chunks
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Request, Skip
 from uniloader.processing.answer_spans import is_answer

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from transformers import TrainerCallback
 
 from uniloader.loader import MetaLoader
+from uniloader.processing.packed_rows import real_tokens
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
@@ -49,7 +51,8 @@ class Stream(TrainerCallback):
         self.batches: list[Batch] = []
         self.losses: defaultdict[str, list[float]] = defaultdict(list)
         self._shares: list[float] = []
-        self._step = 0
+        self._tokens, self._seconds = defaultdict[str, int](int), defaultdict[str, float](float)
+        self._step, self._started = 0, 0.0
         self._loss: Any = 0.0
 
     def __len__(self) -> int:
@@ -57,11 +60,14 @@ class Stream(TrainerCallback):
 
     def __iter__(self) -> Iterator[Any]:
         while True:
+            self._started = time.perf_counter()
             drawn = [next(self.loader) for _ in range(self.loader.accum_steps)]
             self.task, self.batches = drawn[0][0], [batch for _, batch in drawn]
             inputs = [self._to_inputs(self.task, batch) for batch in self.batches]
             counts = list(map(loss_count, inputs, self.batches))
-            total = sum(comm.all_gather(sum(counts)))
+            tokens = sum(int(own) for own in map(real_tokens, self.batches) if own is not None)
+            total, tokens = map(sum, zip(*comm.all_gather((sum(counts), tokens)), strict=True))
+            self._tokens[self.task] += tokens
             self._shares, self.position, self._loss = [n / (total or 1) for n in counts], 0, 0.0
             yield from inputs
 
@@ -72,12 +78,19 @@ class Stream(TrainerCallback):
         self._loss += part.detach().float()
         return part
 
+    def take_token_rates(self) -> dict[str, float]:
+        """Return each task's real tokens per second, over all ranks, since the last call."""
+        rates = {task: self._tokens.pop(task) / seconds for task, seconds in self._seconds.items()}
+        self._seconds.clear()
+        return {f"{task}/tokens_per_second": rate for task, rate in rates.items() if rate}
+
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.position += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.losses[self.task].append(loss := sum(comm.all_gather(float(self._loss))))
         self.loader.report_loss(self._step, self.task, loss)
+        self._seconds[self.task] += time.perf_counter() - self._started
         self._step = self.loader.step
         # Trainer skips no batches at a resume, so it believes that an epoch began there.
         state.epoch = state.global_step / self._steps_per_epoch

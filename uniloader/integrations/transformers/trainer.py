@@ -26,6 +26,7 @@ from uniloader.loader.build import build_train_parts, evaluation_loader
 from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.loader.run_setup import RunSetup
 from uniloader.modeling.huggingface.mixed_batches import with_all_parameters_used
+from uniloader.modeling.isolation import logits_of, packed_tasks, require_isolation
 from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.tasks.processed import ProcessedClassification, ProcessedRetrieval
@@ -90,6 +91,7 @@ class StreamTrainer(Trainer):
         self._mean_loss = self.compute_loss
         self.__dict__["compute_loss"] = self._weighted_loss
         settings.report()
+        self._unguarded = [setup for setup in packed_tasks(self._setup) if setup.name in source.tasks]
         self._chat_tasks: set[str] = set()
         for name, stream in source.streams.items():
             self._check_classes(task := stream.pipeline.collate.task.component)
@@ -179,6 +181,7 @@ class StreamTrainer(Trainer):
         if "loss" in logs:
             logs |= {f"{task}/loss": statistics.fmean(steps) for task, steps in self._stream.losses.items()}
             self._stream.losses.clear()
+            logs |= self._stream.take_token_rates()
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -202,6 +205,10 @@ class StreamTrainer(Trainer):
             return self._mean_loss(model, inputs, *args, **kwargs)
         self.current_gradient_accumulation_steps = 1  # Trainer divides by this, but the share covers it
         network = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        while self._unguarded:  # only now is the model on its device, and wrapped as it is trained
+            with self.accelerator.autocast():
+                require_isolation(self._unguarded[-1], model, functools.partial(logits_of, model))
+            self._unguarded.pop()
         mixes_media = self.task in self._chat_tasks and hasattr(network, "get_decoder")
         with with_all_parameters_used(network) if mixes_media else nullcontext():
             result = self._mean_loss(model, inputs, *args, **kwargs)

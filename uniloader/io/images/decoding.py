@@ -11,6 +11,7 @@ import simplejpeg
 import torch
 from PIL import ExifTags, Image
 
+from uniloader.io import storage
 from uniloader.io.images.media import DECODED, ByteRange, location_of, plain_media, read_media, remote_url
 from uniloader.io.images.opening import (
     PILLOW_ERRORS,
@@ -31,6 +32,7 @@ _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # the frames of the others a
 _PNG_METADATA = (b"IHDR", b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _IN_FILES = (str, os.PathLike, ByteRange)
 _FEW_PIXELS, _FEW_BYTES = 1 << 20, 1 << 22
+_JPEG_HEAD = 1 << 16  # the header of most, with its EXIF
 _OVERSHOOT = 1 / 4  # what a bicubic resize may leave below black and above white
 
 
@@ -49,6 +51,15 @@ def open_image(media: Any) -> PixelSource:
     if (header := _plain_jpeg_header(content)) is not None:
         return _JpegImage(content, header, name)
     return _PillowFile(media, content, name)
+
+
+def image_size(media: Any) -> tuple[int, int]:
+    """Return the upright (height, width) of what `Record.image` holds. Of a JPEG file it reads the start."""
+    if isinstance(path := plain_media(media), str | os.PathLike):
+        head = storage.read_bytes(os.fspath(path), 0, _JPEG_HEAD)
+        if (header := _plain_jpeg_header(head)) is not None:
+            return _JpegImage(head, header, redact(location_of(path) or "")).size
+    return open_image(media).size
 
 
 def _unread_file(image: Any, name: str) -> bytes | None:

@@ -58,6 +58,11 @@ class Decoded:
         return self.pixels, 1.0, 1.0
 
 
+def blank(*shape: int) -> Pixels:
+    """Return black, read-only pixels of the `shape` (H, W) or (T, H, W), which take no memory."""
+    return np.broadcast_to(np.uint8(0), (*shape, 3))
+
+
 def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolation: Interpolation) -> Pixels:
     """Resize the xyxy `window` of `pixels` to `size`, a (height, width), antialiased as Pillow does it."""
     height, width = pixels.shape[-3:-1]

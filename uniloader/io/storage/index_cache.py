@@ -204,8 +204,9 @@ def cached_index(
     options: Mapping[str, Any] | None = None,
     digest: Callable[[], str] = str,
     key_column: str = "",
+    anew: bool = False,
 ) -> Index:
-    """The table of `parse()`, which runs only if the cache has none for these `stamps` and `options`.
+    """The table of `parse()`, which runs only `anew`, or if the cache lacks these `stamps` and `options`.
 
     `stamps` pairs each file that the rows come from with its stamp, and `digest()` gives `Index.digest`.
     The notes that `parse` made are made again, whichever process ran it.
@@ -214,6 +215,9 @@ def cached_index(
     files = [(without_user(location), stamp[:2]) for location, stamp in stamps]
     identity = json.dumps([_INDEX_VERSION, str(schema), files, options], sort_keys=True)
     path = cache_dir() / "index" / f"{kind}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.arrow"
+    if anew:
+        with _writing(path):
+            path.unlink(missing_ok=True)
     index = Index(path, schema, parse, digest, dict(stamps), key_column)
     notes.repeat(index.notes)
     return index

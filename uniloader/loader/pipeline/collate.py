@@ -83,6 +83,7 @@ class Collate:
     task_name: str
     dataset: Dataset
     task: TaskTraits
+    packs: bool = False
 
     def __call__(self, rows: Sequence[Sequence[Item]], faults: Sequence[Fault] = ()) -> HostBatch:
         activity.enter("collate")
@@ -91,10 +92,13 @@ class Collate:
             seed_globals(hash_key("collate", *(item.key for item in items)))
         keys = [(item.sample.record.key, item.key) for item in items]
         batch = {"keys": [key for key, _ in keys], "group_ids": torch.tensor([*map(self._group_id, items)])}
-        if len(items) > len(rows):
-            batch["rows"] = torch.tensor([number for number, row in enumerate(rows) for _ in row])
+        encoded = [item.encoded for item in items]
+        if self.packs:
+            numbers = [number for number, row in enumerate(rows) for _ in row]
+            encoded = [{**own, "row": number} for own, number in zip(encoded, numbers, strict=True)]
+            batch["rows"] = torch.tensor(numbers)
         stacks = self._stacks(items, batch) if self.task.stacks_images else {}
-        batch.update(self.task.component.collate([item.encoded for item in items]))
+        batch.update(self.task.component.collate(encoded))
         stacks = {name: stacks[name] for name in stacks if name not in batch}
         return HostBatch(batch, stacks, keys, faults, [item.index for item in items])
 

@@ -59,6 +59,11 @@ class Item:
     encoded: Any = None
     """From `Encode`."""
 
+    def fail(self, reason: object) -> None:
+        """Make it a bad sample."""
+        key = self.record.key if self.record else None
+        self.fault = Fault(self.index, key, redact(f"{_describe(self)}: {reason}"))
+
     @property
     def sample(self) -> Sample:
         """What the task encodes. It is the first image's, which alone has the boxes."""
@@ -83,8 +88,7 @@ class Stage:
             except DataError as error:
                 if shortage_behind(error):  # any sample would have failed
                     raise
-                key = item.record.key if item.record else None
-                item.fault = Fault(item.index, key, redact(f"{_describe(item)}: {error}"))
+                item.fail(error)
             except (ConfigError, ResourceError) as error:
                 raise type(error)(f"task {self.task_name}, {_describe(item)}: {error}") from error
             except Exception as error:
@@ -95,6 +99,11 @@ class Stage:
     def apply(self, item: Item) -> None:
         """Fill in this stage's fields of `item`."""
         raise NotImplementedError
+
+
+def images_in(sample: Sample) -> int:
+    """Return how many images a rendered sample has, a video's frames among them."""
+    return len(sample.images) + sum(map(len, sample.videos))
 
 
 def _describe(item: Item) -> str:

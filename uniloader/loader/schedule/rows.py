@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from uniloader.loader.schedule.row_plan import RowPlan, Slot
 from uniloader.structures import Sampler
 from uniloader.structures.traits import SamplerTraits
 from uniloader.utils import activity
@@ -24,42 +25,71 @@ class Visit(NamedTuple):
     """Of the random numbers for this turn."""
     position: int
     """Of its row, in the task's whole sequence of rows."""
+    slot: Slot | None = None
+    """What a packed row keeps for it."""
 
 
 class RowSchedule:
-    """Cuts a sampler's passes into global batches of `batch_size` rows, and gives one rank its slice."""
+    """Cuts a sampler's passes into global batches of `batch_size` rows, and gives one rank its slice.
 
-    def __init__(self, task_name: str, sampler: Sampler, batch_size: int, topology: Topology) -> None:
-        self.task_name, self.batch_size, self.topology = task_name, batch_size, topology
+    The sampler orders records or, given a `plan`, its rows.
+    """
+
+    def __init__(
+        self,
+        task_name: str,
+        sampler: Sampler,
+        batch_size: int,
+        topology: Topology,
+        plan: RowPlan | None = None,
+    ) -> None:
+        self.task_name, self.batch_size, self.topology, self.plan = task_name, batch_size, topology, plan
         self.sampler = SamplerTraits.of(sampler)
         self.batches_per_pass = len(sampler) // batch_size
         self._pass_length = self.batches_per_pass * batch_size
         self._order: tuple[tuple[int, int], Sequence[int]] | None = None
 
     def rows(self, seed: int, number: int) -> list[list[Visit]]:
-        """This rank's rows of the batch `number`. Each has the one record that the sampler puts there."""
+        """This rank's rows of the batch `number`."""
         share = self.batch_size // self.topology.world_size
         first = number * self.batch_size + self.topology.rank * share
         pass_index, offset = divmod(first, self._pass_length)
-        indices = self._look_up(seed, pass_index, range(offset, offset + share))
-        return [
-            [Visit(index, hash_key(seed, self.task_name, position), position)]
-            for position, index in enumerate(indices, first)
-        ]
+        return self._rows(seed, pass_index, range(offset, offset + share), first)
 
-    def substitute(self, seed: int, visit: Visit, attempt: int) -> int:
-        """Choose a replacement for a bad sample: the record at the same position in a nearby batch.
+    def substitute(self, seed: int, position: int, attempt: int) -> list[Visit]:
+        """Choose a replacement for a row of bad samples: that at the same position in a nearby batch.
 
         That keeps it on its node, and in shards that are open anyway. Should a few of those fail too, any
-        record of the pass will do.
+        row of the pass will do.
         """
-        pass_index, offset = divmod(visit.position, self._pass_length)
-        key, reach = hash_key(visit.key, attempt), min(self.batches_per_pass - 1, _SUBSTITUTE_REACH)
-        if attempt >= min(reach, 3):
+        pass_index, offset = divmod(position, self._pass_length)
+        key = hash_key(hash_key(seed, self.task_name, position), attempt)
+        if attempt >= min(reach := min(self.batches_per_pass - 1, _SUBSTITUTE_REACH), 3):
             other = key % len(self._order_of(seed, pass_index))
         else:
             other = (offset + (1 + key % reach) * self.batch_size) % self._pass_length
-        return self._look_up(seed, pass_index, [other])[0]
+        return self._rows(seed, pass_index, [other], position)[0]
+
+    def drawn_records(self) -> Sequence[range] | None:
+        """The only records that it draws, if the sampler leaves whole datasets of a list out."""
+        spans, plan = self.sampler.drawn_spans, self.plan
+        return spans if plan is None or spans is None else [plan.records_of(span) for span in spans]
+
+    def _rows(self, seed: int, pass_index: int, offsets: Sequence[int], first: int) -> list[list[Visit]]:
+        """The rows at these `offsets` in a pass, to take the positions from `first` on."""
+        name, placed = self.task_name, enumerate(self._look_up(seed, pass_index, offsets), first)
+        if self.plan is None:
+            return [[Visit(index, hash_key(seed, name, position), position)] for position, index in placed]
+        rounds = np.full(len(offsets), pass_index)
+        if self.sampler.rounds:
+            rounds = self.sampler.rounds(pass_index, np.array(offsets, dtype=np.int64))
+        return [
+            [
+                Visit(slot.record, hash_key(seed, name, position, number), position, slot)
+                for number, slot in enumerate(self.plan.row(row, hash_key(seed, name, "fill", own)))
+            ]
+            for (position, row), own in zip(placed, rounds.tolist(), strict=True)
+        ]
 
     def _look_up(self, seed: int, pass_index: int, offsets: Sequence[int]) -> list[int]:
         activity.enter("sample", timed=False)  # ordering a whole pass may rightly take long

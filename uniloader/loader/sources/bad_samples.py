@@ -69,16 +69,22 @@ class BadSampleLog:
         self._listed: set[tuple[str, int, bool]] = set()
         self._warned: defaultdict[str, set[int]] = defaultdict(set)
 
-    def note(self, request: BatchRequest, faults: Sequence[Fault], fingerprint: Mapping[str, Any]) -> None:
-        """List the faults of a consumed batch."""
-        warned = self._warned[request.name]
+    def note(
+        self,
+        request: BatchRequest,
+        faults: Sequence[Fault],
+        fingerprint: Mapping[str, Any],
+        packs: bool = False,
+    ) -> None:
+        """List the faults of a consumed batch, of a task that `packs` or not."""
+        warned, fate = self._warned[request.name], "left out of its row" if packs else "substituted"
         for fault in faults:
             if (entry := (request.name, fault.dataset_index, fault.blamed)) not in self._listed:
                 self._append(request, fault, fingerprint)
                 self._listed.add(entry)
             if fault.dataset_index not in warned and len(warned) < _WARNINGS_PER_TASK:
                 warned.add(fault.dataset_index)
-                logger.warning("Task %s, %s It is substituted; see %s.", request.name, fault.error, self.path)
+                logger.warning("Task %s, %s It is %s; see %s.", request.name, fault.error, fate, self.path)
 
     def count(
         self, task: str, delivered: Sequence[int], faults: Sequence[Fault], parts: Sequence[DataPart]

@@ -75,6 +75,12 @@ class BatchSource(ABC):
                     "so samples would be repeated and missed. Make the data alike in every process: sort "
                     "what comes from a set or os.listdir, and give random_split a seeded generator."
                 )
+            if own.get("lengths") != of_rank_0.get(task, own).get("lengths"):
+                raise DataError(
+                    f"task {task}: rank {comm.get_rank()} has measured other lengths than rank 0, so samples "
+                    "would be repeated and missed. See that all machines can read the same files, and run "
+                    "`uniloader index --rebuild` on each."
+                )
 
     @abstractmethod
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """The batches of a config's tasks, made by one pool of workers."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,9 +15,12 @@ from uniloader.loader.pipeline.fingerprint import FingerprintRequest, same_data
 from uniloader.loader.pipeline.parts import DataPart
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item
+from uniloader.loader.schedule.packing import Lengths
+from uniloader.loader.schedule.row_plan import RowPlan
 from uniloader.loader.schedule.rows import RowSchedule, Visit
 from uniloader.loader.sources.bad_samples import BadSampleLog
 from uniloader.loader.sources.base import BatchRequest, BatchSource, refuse_late_process_group
+from uniloader.loader.sources.overflow import fitted
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Fault, Skip
 from uniloader.structures import Batch
@@ -40,6 +44,8 @@ class TaskStream:
     parts: Sequence[DataPart]
     corrections: Sequence[Note]
     """How its data is read otherwise than by the first release."""
+    lengths: Lengths | None = None
+    """Of its records, if the order follows from them."""
 
     def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
         """The requested batch, with a substitute for each bad sample."""
@@ -49,18 +55,26 @@ class TaskStream:
         """The batch's rows before they are collated, and the faults of the records that were replaced."""
         rows, faults = self.schedule.rows(request.seed, request.number), list[Fault]()
         items = iter(self.pipeline.load([(v.dataset_index, v.key) for row in rows for v in row], skip))
-        usable = [[self._usable(next(items), v, request.seed, skip, faults) for v in row] for row in rows]
+        usable = [self._usable(row, [next(items) for _ in row], request.seed, skip, faults) for row in rows]
         return usable, faults
 
-    def _usable(self, item: Item, visit: Visit, seed: int, skip: Skip, faults: list[Fault]) -> Item:
-        first = len(faults)
-        while item.fault is not None:
-            if (attempt := len(faults) - first) == _MAX_SUBSTITUTES:
-                name, error = self.schedule.task_name, faults[first].error
-                raise DataError(f"task {name}: {attempt} samples in a row failed. First, {error}")
-            faults.append(item.fault)
-            (item,) = self.pipeline.load([(self.schedule.substitute(seed, visit, attempt), visit.key)], skip)
-        return item
+    def _usable(
+        self, row: list[Visit], items: list[Item], seed: int, skip: Skip, faults: list[Fault]
+    ) -> list[Item]:
+        """The row without its bad samples or, if it has no others, a substitute."""
+        first, plan = len(faults), self.schedule.plan
+        for attempt in itertools.count():
+            if plan is not None:
+                items = fitted(items, row, plan, self.pipeline, skip)
+            faults += [item.fault for item in items if item.fault is not None]
+            if sound := [item for item in items if item.fault is None]:
+                return sound
+            if attempt == _MAX_SUBSTITUTES:
+                break
+            row = self.schedule.substitute(seed, row[0].position, attempt)
+            items = self.pipeline.load([(visit.dataset_index, visit.key) for visit in row], skip)
+        name, error = self.schedule.task_name, faults[first].error
+        raise DataError(f"task {name}: {_MAX_SUBSTITUTES} samples in a row failed. First, {error}")
 
 
 class TaskSource(BatchSource):
@@ -90,6 +104,9 @@ class TaskSource(BatchSource):
         self._accept_changes, self._assumed_alone = accept_changes, assumed_alone
         self.pool = WorkerPool(pool_options, streams)
         self._fingerprints = {}
+        plans = {name: stream.schedule.plan for name, stream in streams.items()}
+        self._plans = {name: _in_words(plan) for name, plan in plans.items() if plan is not None}
+        self._lengths = {name: stream.lengths.digest() for name, stream in streams.items() if stream.lengths}
         with ExitStack() as on_failure:
             on_failure.callback(self.pool.close)
             for name, stream in streams.items():
@@ -102,7 +119,9 @@ class TaskSource(BatchSource):
         if self._assumed_alone:
             refuse_late_process_group()
         host = self.pool.fetch(request, upcoming)
-        self._bad_samples.note(request, host.faults, self._fingerprints[request.name])
+        self._bad_samples.note(
+            request, host.faults, self._fingerprints[request.name], request.name in self._plans
+        )
         self._bad_samples.count(request.name, host.indices, host.faults, self.streams[request.name].parts)
         return self.device_stages[request.name](host)
 
@@ -121,6 +140,8 @@ class TaskSource(BatchSource):
                 "sampler": type(sampler.component).__name__ + options,
                 "readers": _READERS,
             }
+            if name in self._plans:
+                state[name]["packing"] = self._plans[name]
             if sampler.depends_on_topology:
                 state[name]["topology"] = [schedule.topology.world_size, schedule.topology.local_size]
         return state
@@ -129,10 +150,12 @@ class TaskSource(BatchSource):
         for name, current in self.state_dict().items():
             saved = state.get(name, current)
             changes = {
-                key: f"its {key.replace('_', ' ')} was {saved.get(key)} and is now {current[key]}"
-                for key in ("batch_size", "sampler", "batches_per_pass", "topology")
-                if saved.get(key) != current.get(key) and key in current
+                key: f"its {key.replace('_', ' ')} was {saved.get(key)} and is now {current.get(key)}"
+                for key in ("batch_size", "sampler", "packing", "batches_per_pass", "topology")
+                if saved.get(key) != current.get(key) and (key in current or key == "packing")
             }
+            if "packing" in changes:
+                changes["packing"] += " (that follows from PACK and the records' lengths)"
             if "data" not in saved or not same_data(saved["data"], current["data"]):
                 where = _changed_parts(saved.get("data", {}), current["data"], self.streams[name].parts)
                 changes = {"data": f"its data has changed{where}", **changes}
@@ -155,7 +178,9 @@ class TaskSource(BatchSource):
 
     def shared_data(self) -> dict[str, Any]:
         return {
-            name: data for name, data in self._fingerprints.items() if is_listed_anew(self.datasets[name])
+            name: data | {"lengths": self._lengths.get(name)}
+            for name, data in self._fingerprints.items()
+            if name in self._lengths or is_listed_anew(self.datasets[name])
         }
 
     def close(self) -> None:
@@ -163,10 +188,14 @@ class TaskSource(BatchSource):
 
     def _to_probe(self, task: str) -> tuple[DataPart, ...]:
         """The parts of a list that would stop the run later if they had no sound sample."""
-        parts, spans = self.streams[task].parts, self.streams[task].schedule.sampler.drawn_spans
+        parts, spans = self.streams[task].parts, self.streams[task].schedule.drawn_records()
         if len(parts) == 1 or self._bad_samples.limit >= 1:
             return ()
         return tuple(part for part in parts if spans is None or any(part.span.start in s for s in spans))
+
+
+def _in_words(plan: RowPlan) -> str:
+    return f"{len(plan)} rows of {plan.max_tokens} tokens, by the plan {plan.digest()}"
 
 
 def _following_from_data(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

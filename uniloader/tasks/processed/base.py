@@ -1,14 +1,21 @@
 """The base of the tasks that give a model's inputs."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
+
+import torch
+from numpy.random import Generator
 
 from uniloader.config import BuildContext, CfgNode, plain_arguments
 from uniloader.processing import HuggingFaceProcessor
-from uniloader.structures import Batch
-from uniloader.tasks.base import with_template
+from uniloader.processing.huggingface import NO_LIMIT, Inputs, with_tokens
+from uniloader.processing.media_tokens import MediaTokens
+from uniloader.processing.packed_rows import RowJoiner
+from uniloader.structures import IGNORE_LABEL, Batch, Sample
+from uniloader.tasks.base import changed, with_template
 from uniloader.text.encoding import Template
-from uniloader.utils.errors import ConfigError
+from uniloader.utils.errors import ConfigError, DataError
 
 
 class ProcessedTask:
@@ -44,16 +51,57 @@ class ProcessedTask:
 
 
 class GeneratingTask(ProcessedTask):
-    """A task for a model that writes text. An item's `inputs` have `labels`, unless it is to generate."""
+    """A task for a model that writes text. An item's `inputs` have `labels`, unless it is to generate.
+
+    If the task packs, each item also has its `row`, and the batch gets the `lengths` of its samples.
+    """
 
     generate: dict[str, Any]
     stop_id: int | None
     """The token with which its template ends an answer, if it has a template."""
     keeps_stills = True
+    _media_tokens: MediaTokens
+    _room = NO_LIMIT
+    _join_rows: RowJoiner
+
+    def __init_subclass__(cls) -> None:
+        if "encode" in vars(cls) and "count_tokens" not in vars(cls):  # its base's would not count that
+            cls.count_tokens = GeneratingTask.count_tokens  # type: ignore[method-assign]
+
+    def within(self, tokens: int) -> Self:
+        """Return the form for packed rows, which cuts a sample to so many `tokens`."""
+        return changed(self, _room=tokens, _join_rows=RowJoiner(self.processor))
+
+    def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def count_tokens(self, sample: Sample, rng: Generator) -> int:
+        """Return the most tokens that `encode` gives for a sample whose pixels are blank."""
+        return int(self.encode(sample, rng)["inputs"]["input_ids"].shape[1])
+
+    def sizes_matter(self) -> bool:
+        """Return whether an image's size changes its number of tokens."""
+        return type(self).count_tokens is GeneratingTask.count_tokens or self._media_tokens.sizes_matter()
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         samples = [item["inputs"] for item in items]
-        return {"inputs": self.processor.join(samples, left="labels" not in samples[0])}
+        if "row" not in items[0]:
+            return {"inputs": self.processor.join(samples, left="labels" not in samples[0])}
+        rows = [[item["inputs"] for item in row] for _, row in itertools.groupby(items, lambda i: i["row"])]
+        lengths = torch.tensor([sample["input_ids"].shape[1] for sample in samples])
+        return {"inputs": self._join_rows(rows), "lengths": lengths}
+
+    def _cut(self, inputs: Inputs) -> Inputs:
+        """The inputs of one exchange, whose answer is cut short if a row has no room for it."""
+        if self._room == NO_LIMIT or (length := inputs["input_ids"].shape[1]) <= self._room:
+            return inputs
+        inputs = with_tokens(inputs, slice(self._room))
+        if not (inputs["labels"] != IGNORE_LABEL).any():
+            raise DataError(
+                f"it has no text to train on in its first {self._room} of {length} tokens. Raise "
+                "PACK.MAX_TOKENS, or let the processor take fewer pixels."
+            )
+        return inputs
 
 
 def prompt_of(template: Template | None) -> str | None:

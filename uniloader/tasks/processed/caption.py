@@ -44,7 +44,7 @@ class ProcessedCaption(GeneratingTask):
         if prompt is None and (prompt := prompt_of(template)) is None:
             prompt = _CHAT_PROMPT if has_chat_template(processor) else ""
         self._prompter = prompter_for(processor, prompt)
-        self.stop_id = self._prompter.stop_id
+        self.stop_id, self._media_tokens = self._prompter.stop_id, self._prompter.media_tokens
 
     def options_for_texts(self, texts: list[str]) -> dict[str, Any]:
         """Return the options by which a predictor's question takes the place of the prompt."""
@@ -54,8 +54,11 @@ class ProcessedCaption(GeneratingTask):
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
         if self.stage == "train":
-            return {"inputs": self._prompter.to_train(sample, sample.text or "", self.max_length)}
+            return {"inputs": self._cut(self._prompter.to_train(sample, sample.text or "", self.max_length))}
         return {"inputs": self._prompter.to_generate(sample), **references_of(sample)}
+
+    def count_tokens(self, sample: Sample, rng: Generator) -> int:
+        return min(self._room, self._prompter.count(sample, sample.text or "", self.max_length))
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch = super().collate(items)

@@ -51,7 +51,13 @@ class Chat(GeneratingTask):
             raise ConfigError(f"MAX_LENGTH is {max_length}. Give 1 or more, or remove it.")
         self.processor, self.max_length, self.generate = processor, max_length, generation_options(generate)
         self._encoder = ChatEncoder(processor, loss_on, max_length, keep_tokens)
-        self.stop_id = self._encoder.stop_id
+        self.stop_id, self._media_tokens = self._encoder.stop_id, self._encoder.media_tokens
+
+    def within(self, tokens: int) -> Self:
+        return changed(super().within(tokens), _encoder=self._encoder.within(tokens))
+
+    def count_tokens(self, sample: Sample, rng: Generator) -> int:
+        return self._encoder.count(Conversation.of(sample))
 
     def for_prediction(self) -> Self:
         """Return the form that asks for the next answer, in place of any with which a conversation ends."""

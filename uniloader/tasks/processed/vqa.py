@@ -40,19 +40,35 @@ class ProcessedVqa(GeneratingTask):
         self.processor, self.max_length, self.stage = processor, max_length, stage
         self.generate, self._prompter = generation_options(generate), prompter_for(processor, prompt)
         self.stop_id, self.single_image = self._prompter.stop_id, not is_chat
+        self._media_tokens = self._prompter.media_tokens
         self.requires = ("question",) if is_chat else ("image", "question")
 
     def encode(self, sample: Sample, rng: Generator) -> dict[str, Any]:
-        if sample.image is None:
-            raise DataError("it has no image. Complete the record, or set its dataset's IMAGE_ROOT.")
-        question = sample.record.question
+        question = _question_of(sample)
         if self.stage != "train":
             return {"inputs": self._prompter.to_generate(sample, question), **references_of(sample)}
-        if not (answers := answers_of(sample.record)):
-            raise DataError("it has no answer. Give its dataset the ANNOTATIONS, or remove the record.")
+        answers = _answers_of(sample)
         answer = answers[rng.integers(len(answers))]
-        return {"inputs": self._prompter.to_train(sample, answer, self.max_length, question)}
+        return {"inputs": self._cut(self._prompter.to_train(sample, answer, self.max_length, question))}
+
+    def count_tokens(self, sample: Sample, rng: Generator) -> int:
+        question, answers = _question_of(sample), set(_answers_of(sample))
+        return min(
+            self._room, max(self._prompter.count(sample, a, self.max_length, question) for a in answers)
+        )
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch = super().collate(items)
         return batch if self.stage == "train" else with_references(batch, items)
+
+
+def _question_of(sample: Sample) -> str | None:
+    if sample.image is None:
+        raise DataError("it has no image. Complete the record, or set its dataset's IMAGE_ROOT.")
+    return sample.record.question
+
+
+def _answers_of(sample: Sample) -> list[str]:
+    if not (answers := answers_of(sample.record)):
+        raise DataError("it has no answer. Give its dataset the ANNOTATIONS, or remove the record.")
+    return answers

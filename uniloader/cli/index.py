@@ -1,0 +1,26 @@
+"""Index a config's datasets, and measure the lengths that packing or a sampler needs, ahead of the run.
+
+It works with DATALOADER.NUM_WORKERS processes, and writes into CACHE_DIR.
+"""
+
+import argparse
+
+from uniloader.config.arguments import add_config_arguments, load_config
+from uniloader.utils.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `uniloader index` to its parser."""
+    add_config_arguments(parser)
+    parser.add_argument("--task", action="append", default=[], metavar="NAME", help="only this task's data")
+    parser.add_argument("--rebuild", action="store_true", help="measure the lengths even if they are cached")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Build them, and print a line for each task and test set."""
+    cfg = load_config(args.config_file, args.opts)
+
+    from uniloader.inspection.indexing import build_indexes
+
+    for line in build_indexes(cfg, args.task, args.rebuild):
+        print(printable(line), flush=True)

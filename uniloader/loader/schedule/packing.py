@@ -1,0 +1,89 @@
+"""A task's packed rows, in the shape of its datasets, for a sampler to order."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from uniloader.config.tasks import Pack
+from uniloader.datasets.build import single_datasets, with_parts
+from uniloader.loader.schedule.row_plan import Numbers, RowPlan
+from uniloader.loader.workers.request import Fault
+from uniloader.samplers.orders import Shards
+from uniloader.structures import Dataset
+from uniloader.structures.traits import DatasetTraits
+from uniloader.utils.errors import ConfigError
+
+_ROWS_PER_RUN = 32  # a run of shards leaves about half a row empty
+_LARGEST_GROUP = 1 << 18  # which bounds the memory for planning
+
+
+class Lengths(NamedTuple):
+    """The most `tokens` and `images` that each record gives: zeros for those that have `faults`."""
+
+    tokens: NDArray[np.int32]
+    images: NDArray[np.int32]
+    faults: Sequence[Fault]
+
+    def digest(self) -> str:
+        """Return a text that changes with any of them."""
+        return xxhash.xxh3_64_hexdigest(self.tokens.data) + xxhash.xxh3_64_hexdigest(self.images.data)
+
+
+class _Rows:
+    """Stands for the rows of one dataset. Each run of its shards is a shard of rows."""
+
+    def __init__(self, dataset: DatasetTraits, runs: NDArray[np.int64], has_shards: bool) -> None:
+        self.metadata, self.default_sampler = dataset.metadata, dataset.default_sampler
+        self._runs, self._has_shards = runs, has_shards
+
+    def __len__(self) -> int:
+        return int(self._runs.sum())
+
+    def __getitem__(self, index: int) -> NoReturn:
+        refuse_records()
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        """Return the number of rows in each run."""
+        return self._runs if self._has_shards else None
+
+
+def refuse_records() -> NoReturn:
+    """Raise the error for a sampler that asks a packed task about single records."""
+    raise ConfigError(
+        "this sampler looks at records, but a task that packs orders rows. Remove one of the two."
+    )
+
+
+def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int) -> tuple[RowPlan, Dataset]:
+    """Plan whole batches of rows for the `dataset`, and return the plan and a dataset of its rows.
+
+    A row stays within one listed dataset, and one run of its shards. A bad record, which has no tokens or
+    too many images, gets an ordinary slot: so it is reported in its turn, and costs no more than that.
+    """
+    members, tokens, images = single_datasets(dataset), lengths.tokens, lengths.images
+    is_bad = (tokens == 0) | (images > (pack.max_images or np.inf))
+    tokens, images = np.minimum(tokens, pack.max_tokens), np.where(is_bad, 0, images)
+    if is_bad.any():
+        tokens[is_bad] = max(1, pack.max_tokens // 16) if is_bad.all() else np.median(tokens[~is_bad])
+    groups = [0] * len(members)
+
+    def all_groups() -> Iterator[Numbers]:
+        first = 0
+        for number, member in enumerate(members):
+            own = tokens[first : first + len(member)]
+            for run in Shards(member).runs(own, _ROWS_PER_RUN * pack.max_tokens) if len(member) else ():
+                count = -(-len(run) // _LARGEST_GROUP)
+                groups[number] += count
+                yield from (first + run[start::count] for start in range(count))
+            first += len(member)
+
+    plan = RowPlan(tokens, images, all_groups(), pack.max_tokens, pack.max_images, batch_size)
+    rows = []
+    for member, runs in zip(members, np.split(plan.group_rows, np.cumsum(groups)[:-1]), strict=True):
+        traits = DatasetTraits.of(member)
+        has_shards = traits.sizes_of_shards() is not None or traits.shard_of_each() is not None
+        rows.append(_Rows(traits, runs, has_shards))
+    return plan, with_parts(dataset, iter(rows))

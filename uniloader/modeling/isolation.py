@@ -1,0 +1,170 @@
+"""The guard against leaks: whether a model keeps the samples of a packed row apart."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniloader.config import CfgNode
+from uniloader.loader.pipeline.device import move_to_device
+from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.processing.chat import ChatEncoder
+from uniloader.processing.chat_template import turn
+from uniloader.processing.conversation import Conversation
+from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs
+from uniloader.processing.packed_rows import WITHOUT_PACKING, RowJoiner
+from uniloader.processing.prompts import prompter_for
+from uniloader.structures import IGNORE_LABEL, Batch, Record, Sample
+from uniloader.utils import comm
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.global_rng import preserved_globals
+
+_FIRST, _SECOND = "one red car on the left of a small dog", "a large blue bird in a green square"
+_PICTURE = 64, 256, 3  # thin, as a processor may enlarge it to many tiles
+# The relative errors that rounding explains: beside another neighbour, and alone, where all shapes differ.
+_IN_FLOAT32, _IN_FEWER_BITS = (1e-5, 1e-3), (0.02, 0.2)
+
+
+class LeakError(ConfigError):
+    """A model does not compute the same for a sample in a packed row as for that sample alone."""
+
+
+def check_packing(model: Callable[..., Any], cfg: CfgNode) -> None:
+    """Raise unless `model` keeps packed samples apart, for each task of `cfg` that has `PACK`.
+
+    It compares the logits of a short sample alone with those behind two different neighbours. Call it before
+    the first step, on every rank, under the autocast that you train with. It leaves no trace in the model.
+
+    Args:
+        model: Takes `**batch["inputs"]`, and returns `logits`, or at least a `loss`, as transformers does.
+        cfg: The config of the loader.
+
+    Raises:
+        ConfigError: The samples see each other, get other positions, or make the model fail.
+    """
+    for setup in packed_tasks(RunSetup(cfg, comm.current_topology())):
+        require_isolation(setup, model, functools.partial(logits_of, model))
+
+
+def logits_of(model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+    """Return what `model` gives for the batch's `inputs`: its logits or, if it has none, its loss."""
+    outputs = model(**batch["inputs"])
+    outputs = outputs if isinstance(outputs, Mapping | torch.Tensor) else vars(outputs)
+    if isinstance(outputs, Mapping):
+        outputs = outputs["loss"] if outputs.get("logits") is None else outputs["logits"]
+    return outputs if outputs.ndim else outputs[None]
+
+
+def packed_tasks(run: RunSetup) -> list[TaskSetup]:
+    """Return the tasks that pack, and ask for the guard."""
+    return [setup for setup in map(run.task, run.cfg.TASKS) if setup.pack and setup.pack.check]
+
+
+def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) -> None:
+    """Raise a `LeakError` unless the task's samples stay apart when `run` calls the `model`.
+
+    That returns (rows, tokens, features) or, if it cannot, a flat tensor of the batch's losses.
+    """
+    place, advice = setup.cfg.place("PACK"), f"the task {setup.name} cannot be packed for this model"
+    try:
+        with _undisturbed(model):
+            errors, is_float32 = _errors(setup, model, run)
+    except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+        if isinstance(error, ConfigError | torch.OutOfMemoryError):
+            raise
+        raise LeakError.at(place, f"{advice}, which fails on a row ({error!r}). {WITHOUT_PACKING}") from error
+    problems = (
+        "changes by {:.2%} with its neighbour in the row",
+        "in a row is {:.2%} from that of the sample alone",
+    )
+    limits = _IN_FLOAT32 if is_float32 else _IN_FEWER_BITS
+    for problem, found, limit in zip(problems, errors, limits, strict=True):
+        if not found <= limit:
+            raise LeakError.at(
+                place,
+                f"{advice}: its output for a sample {problem.format(found)}, so samples would learn from "
+                "each other. A model must heed `position_ids` that start anew, and get all of "
+                f'batch["inputs"], with no attention_mask added. {WITHOUT_PACKING}',
+            )
+
+
+def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) -> tuple[list[float], bool]:
+    """How far a sample's output is from that behind another neighbour, and from that alone."""
+    first, second = _examples(setup)
+    answer = (first["labels"][0] != IGNORE_LABEL).nonzero()[0]
+    other = first | {"input_ids": first["input_ids"].clone()}
+    other["input_ids"][0, answer:] = first["input_ids"][0, answer]
+    weights = next(model.parameters() if isinstance(model, torch.nn.Module) else iter(()), torch.zeros(0))
+    start, join = first["input_ids"].shape[1], RowJoiner(setup.processor)
+
+    def output(inputs: Inputs, rows: list[int], trained_row: int) -> torch.Tensor:
+        trained, inputs["labels"] = inputs["labels"], torch.full_like(inputs["labels"], IGNORE_LABEL)
+        inputs["labels"][trained_row, -second["labels"].shape[1] :] = trained[0, -second["labels"].shape[1] :]
+        for name, value in inputs.items():
+            is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+            inputs[name] = value.to(weights.dtype) if is_float and weights.is_floating_point() else value
+        batch = {"keys": [str(n) for n in range(len(rows))], "group_ids": torch.arange(len(rows))}
+        if len(rows) > 1:
+            lengths = [start, second["input_ids"].shape[1]] * 2
+            batch |= {"rows": torch.tensor(rows), "lengths": torch.tensor(lengths)}
+        return run(move_to_device(batch | {"inputs": inputs}, weights.device))
+
+    def packed(trained_row: int) -> torch.Tensor:
+        return output(join([[first, second], [other, second]]), [0, 0, 1, 1], trained_row)
+
+    alone, rows = output(setup.processor.join([second]), [0], 0), packed(0)
+    if alone.ndim == 3:
+        alone, behind_first, behind_other = alone[0], rows[0, start:], rows[1, start:]
+    else:
+        behind_first, behind_other = rows, packed(1)
+    is_rounded = torch.is_autocast_enabled(weights.device.type) or (
+        weights.is_cuda and torch.get_float32_matmul_precision() != "highest"
+    )
+    is_float32 = not is_rounded and all(own.element_size() >= 4 for own in (weights, alone))
+    return [_distance(behind_first, behind_other), _distance(behind_first, alone)], is_float32
+
+
+def _examples(setup: TaskSetup) -> list[Inputs]:
+    """Two short samples. The second has an image, if the task can have any."""
+    processor: HuggingFaceProcessor = setup.processor
+    image = np.random.default_rng(0).integers(0, 256, _PICTURE, dtype=np.uint8)
+    if "messages" not in setup.traits.requires and processor.takes_images:
+        sample, prompter = (
+            Sample(record=Record(key=""), image=image, images=[image]),
+            prompter_for(processor, "a"),
+        )
+        return [prompter.to_train(sample, text, None) for text in (_FIRST, _SECOND)]
+    encoder, images = ChatEncoder(processor, "last"), [image] * processor.takes_images
+    asking = turn("user", "a") | {"content": [{"type": "image"}] * len(images) + turn("user", "a")["content"]}
+    conversations = (
+        Conversation([turn("user", "a"), turn("assistant", _FIRST)]),
+        Conversation([asking, turn("assistant", _SECOND)], images),
+    )
+    return [encoder.to_train(conversation).inputs for conversation in conversations]
+
+
+def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest relative error of a token's features."""
+    found, expected = found.double(), expected.double()
+    if found.ndim > 1:  # an offset of all logits means nothing, and would hide an error
+        found, expected = (own - own.mean(-1, keepdim=True) for own in (found, expected))
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())
+
+
+@contextmanager
+def _undisturbed(model: Any) -> Iterator[None]:
+    """No dropout, no gradients, and afterwards each module's mode and the generators as they were."""
+    modes = (
+        {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
+    )
+    with torch.no_grad(), preserved_globals(with_gpu=True):
+        try:
+            for module in modes:
+                module.training = False
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode

@@ -1,0 +1,78 @@
+"""Batches of samples of similar lengths, which need little padding."""
+
+import functools
+
+import numpy as np
+import xxhash
+from numpy.random import Generator
+
+from uniloader.config import SAMPLERS, BuildContext
+from uniloader.samplers.mixture import MixtureSampler
+from uniloader.samplers.orders import ComputedOrder, Indices, by_value
+from uniloader.samplers.shuffle import ShardShuffleSampler, ShuffleSampler
+from uniloader.structures import Dataset
+from uniloader.structures.traits import DatasetTraits
+from uniloader.utils.errors import ConfigError
+from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
+
+
+@SAMPLERS.register(built_in=True)
+class LengthGroupSampler:
+    """Shuffles the records, sorts each `window` of batches by length, and shuffles those batches.
+
+    The lengths are measured once, and cached. A dataset that is read shard by shard stays so.
+
+    Args:
+        window: More batches give less padding, and less chance in who meets whom.
+        weights: Draw the datasets that TRAIN lists in these shares, as `MixtureSampler` does.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        context: BuildContext,
+        window: int = 64,
+        weights: list[float] | None = None,
+        stream_key: int = 0,
+    ) -> None:
+        if window < 1:
+            raise ConfigError(f"WINDOW is {window}. Give the number of batches to sort together, at least 1.")
+        self._mixture = None if weights is None else MixtureSampler(dataset, weights, batch_size)
+        plain = ShardShuffleSampler if DatasetTraits.of(dataset).default_sampler else ShuffleSampler
+        self._base = plain(dataset) if self._mixture is None else self._mixture
+        self.drawn_spans = None if self._mixture is None else self._mixture.drawn_spans
+        self._lengths, self._batch_size, self._window = context.lengths, batch_size, window
+        self.stream_key = stream_key
+
+    def __len__(self) -> int:
+        # The tail is dropped before the sorting, or it would always be the longest records.
+        return len(self._base) - len(self._base) % self._batch_size or len(self._base)
+
+    def fingerprint(self) -> str:
+        """Return what the order follows from, so that a resume notices a change."""
+        shares = "" if self._mixture is None else f", {self._mixture.fingerprint()}"
+        return f"window {self._window}, lengths {xxhash.xxh3_64_hexdigest(self._lengths)}{shares}"
+
+    def order(self, pass_index: int, rng: Generator) -> LazyOrder:
+        if self._mixture is not None:
+            self._mixture.stream_key = self.stream_key
+        shuffled, key, span = (
+            self._base.order(pass_index, rng),
+            draw_key(rng),
+            self._window * self._batch_size,
+        )
+
+        @functools.lru_cache(2)
+        def window(number: int) -> Indices:
+            indices = np.array(shuffled[number * span : min((number + 1) * span, len(self))])
+            batches = indices[np.argsort(self._lengths[indices], kind="stable")].reshape(-1, self._batch_size)
+            return batches[Permutation(len(batches), hash_key(key, number))[:]].ravel()
+
+        def compute(positions: Indices) -> Indices:
+            indices = np.empty_like(positions)
+            for number, places in by_value(positions // span):
+                indices[places] = window(number)[positions[places] % span]
+            return indices
+
+        return ComputedOrder(len(self), compute)
