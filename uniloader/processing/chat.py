@@ -181,7 +181,7 @@ class ChatEncoder:
         ):
             raise ConfigError(f"it has images, which {template.name} leaves out. {OTHER_TEMPLATE}")
         template.check_omissions(conversation.messages, conversation.tools)
-        messages = [self._literal.wedged_turn(message) for message in conversation.messages]
+        messages = self._literal.wedged_turns(conversation.messages)
         return replace(conversation, messages=messages, tools=self._literal.wedged(conversation.tools))
 
     def _trained_answers(self, messages: Sequence[Message]) -> list[int]:

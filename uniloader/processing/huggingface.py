@@ -140,7 +140,14 @@ class HuggingFaceProcessor:
 
     def count(self, text: str) -> int:
         """Return how many tokens `text` itself has."""
-        return len(self.own_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        if not (tokenizer := self.own_tokenizer).is_fast:
+            return len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        # Without offsets it takes a third less time. transformers sets these three anew for each call.
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        return len(backend.encode_batch_fast([text], add_special_tokens=False)[0])
 
     def fingerprint(self) -> str:
         """Return a text that changes with its tokens, its template and its settings."""

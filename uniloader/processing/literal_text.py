@@ -1,7 +1,7 @@
 """Keeping a user's text from becoming special tokens."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,14 +43,22 @@ class LiteralText:
     def wedged(self, value: Any) -> Any:
         """Return `value`, a text or any nesting of texts, with the wedges in."""
         if isinstance(value, str):
-            # The plain search skips to a token's first character, and is many times quicker.
-            return self._spelt.sub(rf"\1{_WEDGE}", value) if self._any.search(value) else value
-        if isinstance(value, dict | Mapping):
+            return self._spelt.sub(rf"\1{_WEDGE}", value)
+        if isinstance(value, Mapping):
             return {self.wedged(key): self.wedged(item) for key, item in value.items()}
         return [self.wedged(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def wedged_turn(self, message: Message) -> Message:
-        """Like `wedged`, but also for a token that the message's parts spell between them."""
+    def wedged_turns(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Like `wedged`, but also for a token that a message's parts spell between them."""
+        are_bare = all(
+            len(m) == 2 and all(len(p) == 1 + ("text" in p) for p in m["content"]) for m in messages
+        )
+        texts = (m["role"] + "".join(part.get("text", " ") for part in m["content"]) for m in messages)
+        if are_bare and not self._any.search("".join(texts)):
+            return messages
+        return [*map(self._wedged_turn, messages)]
+
+    def _wedged_turn(self, message: Message) -> Message:
         message = self.wedged(message)
         parts = message["content"]
         if len(parts) > 1 and self._spelt.search("".join(part.get("text", " ") for part in parts)):

@@ -85,6 +85,9 @@ def read_turns(turns: list[Any], where: str) -> list[Message]:
     messages: list[Message] = []
     for number, entry in enumerate(turns, 1):
         place = f"{where}, turn {number}"
+        if (message := _bare_turn(entry, place)) is not None:
+            messages.append(message)
+            continue
         if not isinstance(entry, Mapping):
             raise DataError(f'{place}: expected a "role" and a "content", got {entry!r:.60}. Fix the row.')
         flags = {name: entry[name] for name in _FLAGS if name in entry}
@@ -97,6 +100,15 @@ def read_turns(turns: list[Any], where: str) -> list[Message]:
             else:
                 messages.append(message)
     return messages
+
+
+def _bare_turn(entry: Any, where: str) -> Message | None:
+    """The message of an entry that has just a role and a text. Most have, and need few checks."""
+    if type(entry) is dict and len(entry) == 2:
+        role, text = entry.get("role") or entry.get("from"), entry.get("content") or entry.get("value")
+        if type(role) is str and role in _ROLES and type(text) is str:
+            return {"role": _ROLES[role], "content": [text_part(_text(text, where))]}
+    return None
 
 
 def read_tools(value: Any, where: str) -> list[dict[str, Any]]:

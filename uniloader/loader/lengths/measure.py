@@ -1,7 +1,7 @@
 """Measuring records in a worker, by the stages of training, but on blank pixels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from uniloader.io.video.clip import Clip
 from uniloader.loader.pipeline.drawing import transform_may_draw
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.plan import Plan
-from uniloader.loader.pipeline.read import Read, reading
+from uniloader.loader.pipeline.read import reading
 from uniloader.loader.pipeline.render import Render
 from uniloader.loader.pipeline.stage import Item, Stage, images_in
 from uniloader.loader.workers.request import Fault, Request, Skip
@@ -49,117 +49,138 @@ class MeasureRequest(Request[list[Length]]):
     indices: Sequence[int]
 
     def run(self, handler: "Measurer", skip: Skip) -> list[Length]:
-        items = handler.read([Item(index, hash_key(index, 0), skip.get(index)) for index in self.indices])
-        return [handler.longest(item, self.draws, skip) for item in items]
+        return handler(self.indices, self.draws, skip)
 
 
 class Measurer:
     """Measures the records of one `dataset` of a task, which trains with this `pipeline` and `chain`.
 
     A task that does not count its own tokens gets those of its texts, by the `tokenizer`.
+
+    Attributes:
+        may_draw: Whether code other than ours may change a length at random.
     """
 
     def __init__(
         self, pipeline: Pipeline, chain: Sequence[Transform], dataset: Dataset, tokenizer: Tokenizer
     ) -> None:
         task, name = pipeline.read.task, pipeline.read.task_name
+        self.read = replace(pipeline.read, dataset=DatasetTraits.of(dataset))
         if task.count_tokens is None:
             chain = [transform for transform in chain if isinstance(transform, TextTransform)]
-        self._task, self._plan, self._chain = task, pipeline.plan, chain
-        self.read = replace(pipeline.read, dataset=DatasetTraits.of(dataset))
-        self.may_draw = self.read.may_draw or any(needs_pixels(t) or transform_may_draw(t) for t in chain)
-        self._opens_media = task.uses_pixels and task.count_tokens is not None
+            task = replace(task, uses_pixels=False)
+        self._task, self._plan = task, replace(pipeline.plan, read=replace(self.read, task=task))
         self._count = _Count(name, task.count_tokens or functools.partial(_tokens_of_texts, tokenizer))
+        self._chains = extreme_chains(chain)
+        self.may_draw = self.read.may_draw or any(needs_pixels(t) or transform_may_draw(t) for t in chain)
 
-    def longest(self, item: Item, draws: int, skip: Skip) -> Length:
-        """Measure an item that has been read: with each of its captions, and each choice of a transform."""
-        lengths, record = [], None
-        needs_captions = "captions" in self._task.requires and item.fault is None
-        for draw in range(max(draws, len(item.record.captions) if needs_captions else 0)):
-            key = hash_key(item.index, draw)
-            if draw and self.read.may_draw:
-                item, record = self.read([Item(item.index, key, skip.get(item.index))])[0], None
-            if record is None:
-                if _Blank(self.read.task_name, self._blanked)([item])[0].fault is not None:
-                    return Length(0, 0, item.fault)
-                record = item.record
-            turn = draw % max(1, len(record.captions))
-            own = (
-                replace(record, captions=[*record.captions[turn:], *record.captions[:turn]])
-                if turn
-                else record
+    def __call__(self, indices: Sequence[int], draws: int, skip: Skip) -> list[Length]:
+        """Measure these records, with each of their captions and each choice of the transforms."""
+        found: dict[int, list[Length]] = {index: [] for index in indices}
+        readings = draws if self.read.may_draw else 1
+        for number in range(readings):
+            items = self._blank_records(indices, number, skip)
+            for item in (item for item in items if item.fault is not None):
+                found[item.index].append(Length(0, 0, item.fault))
+            for is_pictured in (False, True):
+                sound = [i for i in items if i.fault is None and self._is_pictured(i.record) == is_pictured]
+                for plan, render in self._ways(is_pictured) if sound else ():
+                    tries = [own for item in sound for own in self._tries(item, draws // readings)]
+                    # All at once, for the CPU's caches, unless a transform will make real pixels of each.
+                    for some in ([item] for item in tries) if render.transforms else [tries]:
+                        for item in self._count(render(_with_blank_canvases(plan(some)))):
+                            found[item.index].append(item.encoded or Length(0, 0, item.fault))
+        return [*map(_longest, found.values())]
+
+    def _blank_records(self, indices: Sequence[int], number: int, skip: Skip) -> list[Item]:
+        """Read each record, and put blanks of the same sizes for its images before the next is read."""
+        stage = _Blank(self.read.task_name, self._task.uses_pixels, lambda: self._sizes_matter)
+        items = (Item(index, hash_key(index, number), skip.get(index)) for index in indices)
+        return [stage(self.read([item]))[0] for item in items]
+
+    def _tries(self, item: Item, draws: int) -> Iterator[Item]:
+        """The item for each draw, and with each of its captions first."""
+        captions = item.record.captions if "captions" in self._task.requires else ()
+        for draw in range(max(draws, len(captions))):
+            turn = draw % (len(captions) or 1)
+            record = (
+                replace(item.record, captions=[*captions[turn:], *captions[:turn]]) if turn else item.record
             )
-            for plan, render in self._ways_for(record):
-                tried = plan([Item(item.index, key, record=own, as_lists=item.as_lists)])
-                for media in tried[0].media:
-                    if (source := media.canvas.source) is not None:
-                        frames = [len(source.chosen)] if isinstance(source, Clip) else []
-                        media.canvas.replace(blank(*frames, *media.canvas.size))
-                lengths.append(self._count(render(tried))[0].encoded or Length(0, 0, tried[0].fault))
-        sound = [length for length in lengths if length.fault is None]
-        return Length(max(n.tokens for n in sound), max(n.images for n in sound)) if sound else lengths[0]
+            yield Item(item.index, hash_key(item.key, draw), record=record, as_lists=item.as_lists)
 
-    def _blanked(self, record: Record) -> Record:
-        """The record with blanks of the same sizes for its images. Only their headers are read."""
-
-        def blanked(image: Any) -> Any:
-            is_read = self._sizes_matter or record.boxes is not None
-            return blank(*(reading(image_size, image) if is_read else _ANY_SIZE))
-
-        if not self._opens_media or (record.image is None and not (record.has_lists and record.images)):
-            return record
-        if record.image is not None:
-            return replace(record, image=blanked(record.image))
-        return replace(record, images=[*map(blanked, record.images or ())])
-
-    def _ways_for(self, record: Record) -> list[tuple[Plan, Render]]:
-        has_video = record.video is not None or (record.has_lists and record.videos)
-        is_pictured = self._opens_media and (record.image is not None or (record.has_lists and record.images))
-        return self._ways[bool(has_video or (is_pictured and self._sizes_matter))]
+    def _is_pictured(self, record: Record) -> bool:
+        """Whether its length depends on what the transforms make of its media."""
+        if not self._task.uses_pixels:
+            return False
+        has_image = record.image is not None or bool(record.has_lists and record.images)
+        return (
+            record.video is not None
+            or bool(record.has_lists and record.videos)
+            or (has_image and self._sizes_matter)
+        )
 
     @functools.cached_property
     def _sizes_matter(self) -> bool:
-        """A user's transform may look at the image, whatever the task does."""
-        steps = (step for chain in extreme_chains(self._chain) for step in chain)
-        are_known = all(_is_of_pictures(step) or isinstance(step, TextTransform) for step in steps)
-        return not are_known or self._task.sizes_matter is None or self._task.sizes_matter()
+        steps = (step for chain in self._chains for step in chain)
+        # A user's transform may look at the image, whatever the task does.
+        are_ours = all(_is_of_pictures(step) or isinstance(step, TextTransform) for step in steps)
+        return not are_ours or self._task.sizes_matter is None or self._task.sizes_matter()
 
-    @functools.cached_property
-    def _ways(self) -> dict[bool, list[tuple[Plan, Render]]]:
-        """The stages for each extreme of the chain, by whether the sizes of a record's media matter."""
-        task = self._task if self._opens_media else replace(self._task, uses_pixels=False)
-        read = Read(self.read.task_name, self.read.dataset, task)
-
-        def stages(chain: Sequence[Transform]) -> tuple[Plan, Render]:
-            planned, rest = split_at_pixels(chain)
-            changes: dict[str, Any] = {"transforms": planned, "chain_goes_on": bool(rest), "cache": None}
+    def _ways(self, is_pictured: bool) -> Iterator[tuple[Plan, Render]]:
+        """The stages for each extreme of the chain, which may go without the transforms of pictures."""
+        chains = ([t for t in chain if is_pictured or not _is_of_pictures(t)] for chain in self._chains)
+        for planned, rest in map(split_at_pixels, {(*map(id, chain),): chain for chain in chains}.values()):
             # Not `training`, so that it takes the first caption.
-            return replace(self._plan, read=read, training=False, **changes), Render(
-                read.task_name, task, rest
+            plan = replace(
+                self._plan, transforms=planned, chain_goes_on=bool(rest), training=False, cache=None
             )
-
-        whole = extreme_chains(self._chain)
-        of_text = {
-            (*map(id, kept),): kept for kept in ([t for t in c if not _is_of_pictures(t)] for c in whole)
-        }
-        return {True: [*map(stages, whole)], False: [*map(stages, of_text.values())]}
+            yield plan, Render(plan.task_name, self._task, rest)
 
 
 @dataclass
 class _Blank(Stage):
-    blanked: Any
+    """Puts blanks for a record's images. It reads their headers, if it needs their sizes."""
+
+    uses_pixels: bool
+    sizes_matter: Callable[[], bool]
 
     def apply(self, item: Item) -> None:
-        item.record = self.blanked(item.record)
+        record = item.record
+
+        def blanked(image: Any) -> Any:
+            if not self.uses_pixels or (record.boxes is None and not self.sizes_matter()):
+                return blank(*_ANY_SIZE)
+            return blank(*reading(image_size, image))
+
+        if record.image is not None:
+            item.record = replace(record, image=blanked(record.image))
+        elif record.has_lists and record.images:
+            item.record = replace(record, images=[*map(blanked, record.images)])
 
 
 @dataclass
 class _Count(Stage):
-    count_tokens: Any
+    """Fills in `encoded` with a `Length`."""
+
+    count_tokens: Callable[[Sample, Any], int]
 
     def apply(self, item: Item) -> None:
         activity.enter("encode")
         item.encoded = Length(max(1, self.count_tokens(item.sample, item.rng)), images_in(item.sample))
+
+
+def _with_blank_canvases(items: list[Item]) -> list[Item]:
+    """Put a blank of the planned size on each canvas, so that there is nothing to decode or to resize."""
+    for canvas in (media.canvas for item in items for media in item.media if media.canvas.source is not None):
+        frames = [len(canvas.source.chosen)] if isinstance(canvas.source, Clip) else []
+        canvas.replace(blank(*frames, *canvas.size))
+    return items
+
+
+def _longest(lengths: list[Length]) -> Length:
+    if not (sound := [length for length in lengths if length.fault is None]):
+        return lengths[0]
+    return Length(max(length.tokens for length in sound), max(length.images for length in sound))
 
 
 def _is_of_pictures(transform: Transform) -> bool:

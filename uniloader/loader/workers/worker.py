@@ -136,6 +136,7 @@ def _serve(
         die_with_parent()
     faulthandler.register(_STACK_SIGNAL, file=2)
     torch.set_num_threads(1)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its idle threads spin on other workers' cores
     keep_freed_memory()
     activity.post_to(board)
     activity.enter("")
