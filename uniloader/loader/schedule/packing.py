@@ -17,6 +17,7 @@ from uniloader.structures.traits import DatasetTraits
 from uniloader.utils.errors import ConfigError
 
 _ROWS_PER_RUN = 32  # a run of shards leaves about half a row empty
+_FEW_HALVED = 0.002
 _LARGEST_GROUP = 1 << 18  # which bounds the memory for planning
 
 
@@ -74,13 +75,21 @@ def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int
         first = 0
         for number, member in enumerate(members):
             own = tokens[first : first + len(member)]
+            groups[number] = 0
             for run in Shards(member).runs(own, _ROWS_PER_RUN * pack.max_tokens) if len(member) else ():
                 count = -(-len(run) // _LARGEST_GROUP)
                 groups[number] += count
                 yield from (first + run[start::count] for start in range(count))
             first += len(member)
 
-    plan = RowPlan(tokens, images, all_groups(), pack.max_tokens, pack.max_images, batch_size)
+    def planned(unused: int) -> RowPlan:
+        return RowPlan(tokens, images, all_groups(), pack.max_tokens, pack.max_images, batch_size, unused)
+
+    plan = planned(0)
+    if plan.halved > _FEW_HALVED * len(plan):  # half rows would be padded, so shorten all a little instead
+        spare = pack.max_tokens * plan.halved // len(plan)
+        shorter = (planned(spare * tenths // 10) for tenths in (10, 9, 7, 4))
+        plan = next((own for own in shorter if len(own) == len(plan)), plan)
     rows = []
     for member, runs in zip(members, np.split(plan.group_rows, np.cumsum(groups)[:-1]), strict=True):
         traits = DatasetTraits.of(member)

@@ -36,8 +36,10 @@ class RowPlan:
     Args:
         groups: The indices of the records that may share rows. Each record is in one group.
         multiple: Some rows are halved, to make their number a multiple of this.
+        unused: The tokens to leave free in each row that has several records.
 
     Attributes:
+        halved: The number of rows that were halved.
         group_rows: The number of rows of each group. They come group after group.
         fill: The share of `max_tokens` that the records take, on average.
     """
@@ -50,6 +52,7 @@ class RowPlan:
         max_tokens: int,
         max_images: int | None = None,
         multiple: int = 1,
+        unused: int = 0,
     ) -> None:
         self.max_tokens, self.max_images = max_tokens, max_images
         # The records class by class, and for each slot a place in that list.
@@ -60,7 +63,7 @@ class RowPlan:
             own_images = images[group] if max_images else np.zeros(len(group), np.int8)
             order = np.lexsort((tokens[group], own_images))
             own = _classes(tokens[group][order], own_images[order])
-            placed = _RowFiller(own, max_tokens, max_images or 0).fill(row_sizes)
+            placed = _RowFiller(own, max_tokens - unused, max_images or 0).fill(row_sizes)
             self._members[done : done + len(group)] = group[order]
             self._places[done + np.argsort(placed, kind="stable")] = np.arange(done, done + len(group))
             classes.append(np.array(own, np.int32).reshape(-1, 3))
@@ -70,6 +73,7 @@ class RowPlan:
         self._class_starts = _starts(self._classes[:, 2])
         whole = _starts(np.array(row_sizes))
         self._row_starts = _halved(whole, -len(row_sizes) % multiple)
+        self.halved = len(self) - len(row_sizes)
         self.group_rows = np.diff(np.searchsorted(self._row_starts, whole[first_rows]))
         self.fill = int(tokens.sum(dtype=np.int64)) / max(1, len(self) * max_tokens)
 
