@@ -156,25 +156,40 @@ def smolvlm(folder):
     return saved(folder, hf.Idefics3ForConditionalGeneration, config, processor)
 
 
-def qwen_vl(folder):
+def qwen_vl(folder, version="2_5"):
     """A decoder that takes images of any size, and videos. Its tower has two blocks, for FSDP to find."""
     marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer = byte_tokenizer(marks)
     media = "'<|vision_start|><|' + part.type + '_pad|><|vision_end|>' if part.type != 'text'"
     template = CHAT_TEMPLATE.replace("'<image>' if part.type == 'image'", media)
-    size = {"size": {"shortest_edge": 28 * 28, "longest_edge": 84 * 84}}
-    images, videos = hf.Qwen2VLImageProcessor(**size), hf.Qwen2VLVideoProcessor(**size)
-    processor = hf.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=template)
+    family = {"2": "Qwen2VL", "2_5": "Qwen2_5_VL", "3": "Qwen3VL"}[version]
+    size = {"size": {"shortest_edge": 28 * 28, "longest_edge": 84 * 84}, "patch_size": 14}
+    videos = (hf.Qwen3VLVideoProcessor if version == "3" else hf.Qwen2VLVideoProcessor)(**size)
+    processor = getattr(hf, f"{family}Processor")(
+        hf.Qwen2VLImageProcessor(**size), tokenizer, videos, chat_template=template
+    )
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     text = {**LAYERS, **ids_of(tokenizer), "num_hidden_layers": 2, "num_key_value_heads": 2}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    vision |= {
+        "2": {"embed_dim": 16},
+        "2_5": {"fullatt_block_indexes": [1]},
+        "3": {"patch_size": 14, "deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+    }[version]
     names = ("vision_start", "vision_end", "image", "video")
-    config = hf.Qwen2_5_VLConfig(
-        text_config=text | {"rope_parameters": rope},
-        vision_config=vision | {"fullatt_block_indexes": [1]},
+    config = getattr(hf, f"{family}Config")(
+        text_config=text | {"rope_parameters": rope} | ({"head_dim": 8} if version == "3" else {}),
+        vision_config=vision,
         **{f"{n}_token_id": tokenizer.convert_tokens_to_ids(m) for n, m in zip(names, marks, strict=True)},
     )
-    return saved(folder, hf.Qwen2_5_VLForConditionalGeneration, config, processor)
+    return saved(folder, getattr(hf, f"{family}ForConditionalGeneration"), config, processor)
+
+
+def mamba(folder):
+    """A chat model whose state runs through a whole row, whatever the positions."""
+    tokenizer = byte_tokenizer(chat_template=CHAT_TEMPLATE)
+    config = hf.MambaConfig(hidden_size=16, num_hidden_layers=1, **ids_of(tokenizer))
+    return saved(folder, hf.MambaForCausalLM, config, tokenizer)
 
 
 def onevision(folder):

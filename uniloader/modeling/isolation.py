@@ -16,8 +16,9 @@ from uniloader.processing.chat_template import turn
 from uniloader.processing.conversation import Conversation
 from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs
 from uniloader.processing.packed_rows import WITHOUT_PACKING, RowJoiner
-from uniloader.processing.prompts import prompter_for
+from uniloader.processing.prompts import PlainPrompter, has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch, Record, Sample
+from uniloader.structures.messages import with_media_placed
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals
@@ -68,34 +69,37 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
 
     That returns (rows, tokens, features) or, if it cannot, a flat tensor of the batch's losses.
     """
-    place, advice = setup.cfg.place("PACK"), f"the task {setup.name} cannot be packed for this model"
+
+    def refusal(problem: str) -> ConfigError:
+        return LeakError.at(
+            setup.cfg.place("PACK"),
+            f"the task {setup.name} cannot be packed for this model, {problem}. A model must get all of "
+            'batch["inputs"], with no attention_mask added, and heed position_ids that start anew. Under '
+            f"flash attention, some need `sdpa` for their vision_config. Otherwise: {WITHOUT_PACKING}",
+        )
+
     try:
         with _undisturbed(model):
-            errors, is_float32 = _errors(setup, model, run)
+            (leak, drift), is_float32 = _errors(setup, model, run)
     except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
         if isinstance(error, ConfigError | torch.OutOfMemoryError):
             raise
-        raise LeakError.at(place, f"{advice}, which fails on a row ({error!r}). {WITHOUT_PACKING}") from error
-    problems = (
-        "changes by {:.2%} with its neighbour in the row",
-        "in a row is {:.2%} from that of the sample alone",
-    )
-    limits = _IN_FLOAT32 if is_float32 else _IN_FEWER_BITS
-    for problem, found, limit in zip(problems, errors, limits, strict=True):
-        if not found <= limit:
-            raise LeakError.at(
-                place,
-                f"{advice}: its output for a sample {problem.format(found)}, so samples would learn from "
-                "each other. A model must heed `position_ids` that start anew, and get all of "
-                f'batch["inputs"], with no attention_mask added. {WITHOUT_PACKING}',
-            )
+        raise refusal(f"which fails on a row ({error!r})") from error
+    most_leak, most_drift = _IN_FLOAT32 if is_float32 else _IN_FEWER_BITS
+    if not leak <= most_leak:
+        raise refusal(
+            f"whose output for a sample changes by {leak:.2g} of its size with its neighbour in the row"
+        )
+    if not drift <= most_drift:
+        raise refusal(
+            f"whose output for a sample in a row is {drift:.2g} of its size from that of the sample alone"
+        )
 
 
 def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) -> tuple[list[float], bool]:
     """How far a sample's output is from that behind another neighbour, and from that alone."""
-    first, second = _examples(setup)
+    first, other, second = _examples(setup)
     answer = (first["labels"][0] != IGNORE_LABEL).nonzero()[0]
-    other = first | {"input_ids": first["input_ids"].clone()}
     other["input_ids"][0, answer:] = first["input_ids"][0, answer]
     weights = next(model.parameters() if isinstance(model, torch.nn.Module) else iter(()), torch.zeros(0))
     start, join = first["input_ids"].shape[1], RowJoiner(setup.processor)
@@ -128,22 +132,20 @@ def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) 
 
 
 def _examples(setup: TaskSetup) -> list[Inputs]:
-    """Two short samples. The second has an image, if the task can have any."""
+    """Three short samples, with images if the task can have any. The first two have the same shapes."""
     processor: HuggingFaceProcessor = setup.processor
-    image = np.random.default_rng(0).integers(0, 256, _PICTURE, dtype=np.uint8)
-    if "messages" not in setup.traits.requires and processor.takes_images:
-        sample, prompter = (
-            Sample(record=Record(key=""), image=image, images=[image]),
-            prompter_for(processor, "a"),
-        )
-        return [prompter.to_train(sample, text, None) for text in (_FIRST, _SECOND)]
-    encoder, images = ChatEncoder(processor, "last"), [image] * processor.takes_images
-    asking = turn("user", "a") | {"content": [{"type": "image"}] * len(images) + turn("user", "a")["content"]}
-    conversations = (
-        Conversation([turn("user", "a"), turn("assistant", _FIRST)]),
-        Conversation([asking, turn("assistant", _SECOND)], images),
-    )
-    return [encoder.to_train(conversation).inputs for conversation in conversations]
+    images = np.random.default_rng(0).integers(0, 256, (3, *_PICTURE), dtype=np.uint8)
+    pairs = zip(images, (_FIRST, _FIRST, _SECOND), strict=True)
+    if (
+        processor.takes_images
+        and not has_chat_template(processor)
+        and "messages" not in setup.traits.requires
+    ):
+        prompter = PlainPrompter(processor, "a")
+        return [prompter.to_train(Sample(record=Record(key=""), image=i), text, None) for i, text in pairs]
+    encoder, count = ChatEncoder(processor, "last"), int(processor.takes_images)
+    chats = ((with_media_placed([turn("user", "a"), turn("assistant", t)], count, 0), [i]) for i, t in pairs)
+    return [encoder.to_train(Conversation(messages, own[:count])).inputs for messages, own in chats]
 
 
 def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:

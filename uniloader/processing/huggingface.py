@@ -157,6 +157,7 @@ class HuggingFaceProcessor:
         parts = [self.processor, self._image_processor, getattr(self.processor, "video_processor", None)]
         texts = [part.to_json_string() for part in parts if part is not None and part is not tokenizer]
         if tokenizer is not None:
+            self.count("")  # which resets what the last call has left in it
             rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
             texts += [rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.max_length]
         for text in [*texts, getattr(self.processor, "chat_template", None)]:

@@ -13,6 +13,7 @@ from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs
 from uniloader.structures import IGNORE_LABEL
 from uniloader.utils.errors import ConfigError
 
+FLASH_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 WITHOUT_PACKING = "Remove PACK. `SAMPLER: LengthGroupSampler` also saves most of the padding."
 
 
@@ -56,8 +57,8 @@ class RowJoiner:
             positions = self._with_media_positions(positions, rows)
         bounds = torch.tensor([0, *itertools.accumulate(flat)], dtype=torch.int32)
         inputs["labels"].view(-1)[bounds[:-1]] = IGNORE_LABEL  # or the sample before would predict it
-        flash = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": max(flat)}
-        return inputs | flash | {"max_length_k": max(flat), "position_ids": positions, "use_cache": False}
+        inputs.update(zip(FLASH_BOUNDS, (bounds, bounds, max(flat), max(flat)), strict=True))
+        return inputs | {"position_ids": positions, "use_cache": False}
 
     def _with_media_positions(
         self, positions: torch.Tensor, rows: Sequence[Sequence[Inputs]]
@@ -94,5 +95,5 @@ def real_tokens(batch: Any) -> torch.Tensor | None:
     inputs = batch.get("inputs") if isinstance(batch, dict) else None
     if not isinstance(inputs, dict):
         return None
-    counts = batch.get("lengths") if "cu_seq_lens_q" in inputs else inputs.get("attention_mask")
+    counts = batch.get("lengths") if "rows" in batch else inputs.get("attention_mask")
     return counts.sum() if isinstance(counts, torch.Tensor) else None

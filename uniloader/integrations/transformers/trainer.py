@@ -25,7 +25,7 @@ from uniloader.integrations.transformers.stream import Stream, last_whole_checkp
 from uniloader.loader.build import build_train_parts, evaluation_loader
 from uniloader.loader.evaluation_loader import EvaluationLoader
 from uniloader.loader.run_setup import RunSetup
-from uniloader.modeling.huggingface.mixed_batches import with_all_parameters_used
+from uniloader.modeling.huggingface.mixed_batches import keep_bounds_from_towers, with_all_parameters_used
 from uniloader.modeling.isolation import logits_of, packed_tasks, require_isolation
 from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
@@ -92,6 +92,8 @@ class StreamTrainer(Trainer):
         self.__dict__["compute_loss"] = self._weighted_loss
         settings.report()
         self._unguarded = [setup for setup in packed_tasks(self._setup) if setup.name in source.tasks]
+        if hasattr(self.model, "get_decoder") and any(s.schedule.plan for s in source.streams.values()):
+            keep_bounds_from_towers(self.model)
         self._chat_tasks: set[str] = set()
         for name, stream in source.streams.items():
             self._check_classes(task := stream.pipeline.collate.task.component)

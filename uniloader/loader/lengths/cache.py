@@ -58,7 +58,7 @@ def task_lengths(
             gone = part.dataset.records if isinstance(part.dataset, Excluding) else {}
             found.append(np.delete(lengths, list(gone), axis=1) if gone else lengths)
             faults += [fault for fault in own if fault.dataset_index not in gone]
-    tokens, images = np.concatenate(found, axis=1)
+    tokens, images = np.ascontiguousarray(np.concatenate(found, axis=1))
     return Lengths(tokens, images, faults)
 
 

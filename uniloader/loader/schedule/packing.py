@@ -61,14 +61,9 @@ def refuse_records() -> NoReturn:
 def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int) -> tuple[RowPlan, Dataset]:
     """Plan whole batches of rows for the `dataset`, and return the plan and a dataset of its rows.
 
-    A row stays within one listed dataset, and one run of its shards. A bad record, which has no tokens or
-    too many images, gets an ordinary slot: so it is reported in its turn, and costs no more than that.
+    A row stays within one listed dataset, and one run of its shards.
     """
-    members, tokens, images = single_datasets(dataset), lengths.tokens, lengths.images
-    is_bad = (tokens == 0) | (images > (pack.max_images or np.inf))
-    tokens, images = np.minimum(tokens, pack.max_tokens), np.where(is_bad, 0, images)
-    if is_bad.any():
-        tokens[is_bad] = max(1, pack.max_tokens // 16) if is_bad.all() else np.median(tokens[~is_bad])
+    members, (tokens, images) = single_datasets(dataset), _slot_sizes(lengths, pack)
     groups = [0] * len(members)
 
     def all_groups() -> Iterator[Numbers]:
@@ -96,3 +91,16 @@ def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int
         has_shards = traits.sizes_of_shards() is not None or traits.shard_of_each() is not None
         rows.append(_Rows(traits, runs, has_shards))
     return plan, with_parts(dataset, iter(rows))
+
+
+def _slot_sizes(lengths: Lengths, pack: Pack) -> tuple[Numbers, Numbers]:
+    """A bad record gets a slot like a sound one's. So it is reported in its turn, and costs only that."""
+    is_bad = (lengths.tokens == 0) | (lengths.images > (pack.max_images or np.inf))
+    tokens, images = np.minimum(lengths.tokens, pack.max_tokens), np.where(is_bad, 0, lengths.images)
+    if is_bad.all():
+        tokens[:] = max(1, pack.max_tokens // 16)
+    elif is_bad.any():
+        sound, bad = np.flatnonzero(~is_bad), np.flatnonzero(is_bad)
+        models = sound[(sound.searchsorted(bad) + np.arange(len(bad))) % len(sound)]
+        tokens[bad], images[bad] = tokens[models], images[models]
+    return tokens, images

@@ -1,10 +1,12 @@
-"""Keeping ranks in step when only some of them have images."""
+"""Keeping ranks in step when only some of them have images, and packed rows out of the images' way."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+
+from uniloader.processing.packed_rows import FLASH_BOUNDS
 
 
 def media_parameters(network: Any) -> list[Tensor]:
@@ -34,3 +36,24 @@ def with_all_parameters_used(network: Any) -> Iterator[None]:
 
     with network.get_input_embeddings().register_forward_hook(add_zero):
         yield
+
+
+def keep_bounds_from_towers(network: Any) -> None:
+    """Keep the bounds of packed samples from all of its parts but the language model.
+
+    LLaVA and others pass them on to their vision tower, where flash attention would apply them to patches.
+    """
+    from transformers import PreTrainedModel
+
+    decoder = network.get_decoder()
+    for part in network.modules():
+        if (
+            isinstance(part, PreTrainedModel)
+            and decoder not in part.modules()
+            and part not in decoder.modules()
+        ):
+            part.register_forward_pre_hook(_without_bounds, with_kwargs=True)
+
+
+def _without_bounds(module: Any, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return arguments, {name: value for name, value in options.items() if name not in FLASH_BOUNDS}

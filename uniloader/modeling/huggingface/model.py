@@ -18,7 +18,7 @@ from uniloader.modeling.huggingface.classification import ClassificationObjectiv
 from uniloader.modeling.huggingface.generation import CaptionObjective, ChatObjective, VqaObjective
 from uniloader.modeling.huggingface.inventory import Inventory, lost_to_lora
 from uniloader.modeling.huggingface.masked_lm import MaskedLMObjective
-from uniloader.modeling.huggingface.mixed_batches import media_parameters
+from uniloader.modeling.huggingface.mixed_batches import keep_bounds_from_towers, media_parameters
 from uniloader.modeling.huggingface.objective import Losses, Objective
 from uniloader.modeling.huggingface.retrieval import RetrievalObjective
 from uniloader.modeling.huggingface.zero_shot import ZeroShotObjective
@@ -85,6 +85,8 @@ class HuggingFaceModel(nn.Module):
             self.model, new, self._is_as_published = loading.load(
                 hub_name_or_path(root_cfg, path), self._objectives, options
             )
+        if any(setup.pack for setup in setups.values()):
+            keep_bounds_from_towers(self.model)
         inventory = Inventory(self.model, new)
         whole = {name.rpartition(".")[0] for name in new} - {""}
         for name, objective in self._objectives.items():
