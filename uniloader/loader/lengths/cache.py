@@ -88,21 +88,19 @@ class _Dataset:
         key = xxhash.xxh3_128_hexdigest(described([settings, self._survey]).encode())
         with progress_bar(self._title, self._size, shown=rank == 0) as advance:
             for start in [*starts[first:], *starts[:first]]:
-                indices, fresh = range(start, min(start + _RECORDS_PER_FILE, self._size)), list[int]()
-                rows = functools.partial(self._rows, indices, advance, fresh)
+                indices = range(start, min(start + _RECORDS_PER_FILE, self._size))
+                rows, self._cached = functools.partial(self._rows, indices, advance), len(indices)
                 table = cached_index(_KIND, _SCHEMA, rows, (), {"of": key, "from": start}, anew=anew).table
                 lengths[:, start : indices.stop] = [column.to_numpy() for column in table.columns]
-                advance(0 if fresh else len(indices))
+                advance(self._cached)
         # A bad record may have been mended since, and a store may have been down.
         unknown = [index for index in np.flatnonzero(lengths[0] == 0).tolist() if index not in self._faults]
         for chunk, own in self._measured(unknown):
             lengths[:, chunk] = np.transpose([length[:2] for length in own])
         return lengths, [fault for _, fault in sorted(self._faults.items())]
 
-    def _rows(
-        self, indices: range, advance: Callable[[int], None], fresh: list[int]
-    ) -> Iterator[dict[str, int]]:
-        fresh.append(indices.start)
+    def _rows(self, indices: range, advance: Callable[[int], None]) -> Iterator[dict[str, int]]:
+        self._cached = 0
         logger.info(f"{self._title}: measuring {indices.start + 1:,} to {indices.stop:,} of {self._size:,}.")
         for _, lengths in self._measured(indices):
             advance(len(lengths))

@@ -34,11 +34,13 @@ class SurveyRequest(Request[tuple[str, int]]):
 
     def run(self, handler: Measurer, skip: Skip) -> tuple[str, int]:
         dataset = handler.read.dataset.component
-        some = spread_indices(len(dataset), _RECORDS_MEASURED)
+        # Shards are slow to read at random, and have stamps of their own.
+        reach = min(len(dataset), _RECORDS_MEASURED) if handler.read.dataset.default_sampler else len(dataset)
+        some = spread_indices(reach, _RECORDS_MEASURED)
         once = [length[:2] for length in MeasureRequest(self.name, 1, some).run(handler, skip)]
         often = MeasureRequest(self.name, DRAWS, some).run(handler, skip) if handler.may_draw else once
         digest = xxhash.xxh3_128(repr([*_versions(dataset), len(dataset), once]).encode())
-        for index in spread_indices(len(dataset), _RECORDS_READ):  # one by one, as they may hold pixels
+        for index in spread_indices(reach, _RECORDS_READ):  # one by one, as they may hold pixels
             (item,) = handler.read.at([index], skip)
             digest.update(b"" if item.fault else annotations_of(item.record) + _files_of(item.record))
         return digest.hexdigest(), 1 if once == [length[:2] for length in often] else DRAWS
