@@ -43,6 +43,7 @@ def test_lengths_and_the_share_that_is_cut(tmp_path, tiny, capsys):
             "longest": FRAME + 41,
             "longest_at": {"key": "mute", "source": f"{file}, row 20"},
             "max_length": FRAME + 19,
+            "max_tokens": None,
             "cut": 2,
             "cut_to_nothing": 1,
             "cut_at": [{"key": f"r{number}", "source": f"{file}, row {number}"} for number in (18, 19)],

@@ -10,7 +10,7 @@ import numpy as np
 
 from uniloader.inspection.check.report import BLANK_SIDE, Finding, Lengths, Report
 from uniloader.inspection.check.scan import Source
-from uniloader.inspection.check.turns import fault_of, place_of, without_max_length
+from uniloader.inspection.check.turns import fault_of, place_of, without_limits
 from uniloader.loader.build import build_pipeline
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item, Stage
@@ -29,7 +29,7 @@ _WITH_BLANKS = f" (Measured with blank {BLANK_SIDE}x{BLANK_SIDE} images, as its 
 
 
 class _Measured(NamedTuple):
-    """One record. `whole` counts its tokens, and `kept` what `MAX_LENGTH` leaves: 0 if it is refused."""
+    """One record. `whole` counts its tokens, and `kept` what the limits leave: 0 if it is refused."""
 
     place: dict[str, Any]
     whole: int
@@ -40,9 +40,11 @@ class _Measured(NamedTuple):
 
 def measure_lengths(run: RunSetup, source: Source, task: str, indices: Sequence[int], report: Report) -> None:
     """Add to `report` the lengths of these records for the `task`, and the faults that they show."""
-    setup = without_max_length(run.task(task, source.splits[task]))
+    pack = run.task(task, source.splits[task]).pack
+    setup = without_limits(run.task(task, source.splits[task]))
     limit = setup.processor.max_length if setup.processor.max_length < NO_LIMIT else None
-    pipeline, stage = build_pipeline(setup), _Measure(task, source, setup.task, limit)
+    stage = _Measure(task, source, setup.task, limit, pack.max_tokens if pack else None)
+    pipeline = build_pipeline(setup)
     read = replace(pipeline.read, dataset=DatasetTraits.of(source.dataset))
     pipeline = replace(pipeline, read=read, plan=replace(pipeline.plan, read=read), encode=stage)
     with WorkerPool(run.pool_options, {task: pipeline}) as pool:
@@ -65,6 +67,7 @@ def measure_lengths(run: RunSetup, source: Source, task: str, indices: Sequence[
         longest=longest.whole,
         longest_at=longest.place,
         max_length=stage.max_length,
+        max_tokens=stage.max_tokens,
         cut=len(cut),
         cut_at=[one.place for one in cut],
         cut_to_nothing=sum(not one.kept for one in measured),
@@ -99,11 +102,12 @@ def _with_blanks(item: Item) -> Item:
 
 @dataclass
 class _Measure(Stage):
-    """Takes the place of `Encode`, and leaves a `_Measured`. `uncut` is the task without `MAX_LENGTH`."""
+    """Takes the place of `Encode`, and leaves a `_Measured`. `uncut` is the task without its limits."""
 
     source: Source
     uncut: Any
     model_limit: int | None
+    max_tokens: int | None
 
     def __post_init__(self) -> None:
         self._task = self.source.tasks[self.task_name].component
@@ -116,7 +120,7 @@ class _Measure(Stage):
         try:
             encoded = self.uncut.encode(item.sample, copy.deepcopy(item.rng))
             whole = encoded.get("whole_length") or _length(encoded)
-            may_be_cut = self.max_length is not None and whole > self.max_length
+            may_be_cut = any(limit and whole > limit for limit in (self.max_length, self.max_tokens))
             kept = _length(self._task.encode(item.sample, item.rng) if may_be_cut else encoded)
         except DataError as error:
             finding = fault_of(self.source, self.task_name, record, error, remark)

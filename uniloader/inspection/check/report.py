@@ -74,10 +74,12 @@ class Lengths:
     longest: int
     longest_at: dict[str, Any]
     max_length: int | None
+    max_tokens: int | None
+    """Of a row, if the task packs these records. That cuts too."""
     cut: int
     cut_at: list[dict[str, Any]]
     cut_to_nothing: int
-    """How many more are too long, and have nothing to learn within `max_length`. Each is a finding."""
+    """How many more are too long, and have nothing to learn within those limits. Each is a finding."""
     model_limit: int | None
     over_model_limit: int
     """How many exceed that even after any cut."""
@@ -165,6 +167,13 @@ def _tasks(plan: dict[str, Any]) -> Iterator[str]:
         for name, t in plan["tasks"].items()
     ]
     yield from _table(("task", "share", "steps", "batch", "passes"), rows)
+    for name, task in plan["tasks"].items():
+        if own := task["packing"]:
+            yield (
+                f"Task {name} packs: a pass has {own['rows_per_pass']:,} rows of {own['max_tokens']:,} "
+                f"tokens, {own['fill']:.1%} full, with {own['samples_per_row']:,.1f} samples each. Its batch "
+                "counts rows."
+            )
 
 
 def _datasets(report: Report) -> list[str]:
@@ -212,9 +221,10 @@ def _lengths(figures: Lengths) -> Iterator[str]:
         f"  median {figures.median:,}, 95th percentile {figures.percentile_95:,}, "
         f"longest {figures.longest:,} at {named(figures.longest_at)}"
     )
-    if figures.max_length:
+    limits = {"MAX_LENGTH": figures.max_length, "PACK.MAX_TOKENS": figures.max_tokens}
+    if cutting := " or ".join(f"{name} {limit:,}" for name, limit in limits.items() if limit):
         examples = ", such as" if figures.cut else ""
-        yield f"  MAX_LENGTH {figures.max_length:,} cuts {share(figures.cut)}{examples}"
+        yield f"  {cutting} cuts {share(figures.cut)}{examples}"
         yield from (f"    {named(place)}" for place in figures.cut_at[:EXAMPLES])
     if figures.cut_to_nothing:
         yield f"  it leaves nothing to learn in another {share(figures.cut_to_nothing)}"

@@ -12,6 +12,7 @@ from uniloader.config import CfgNode
 from uniloader.datasets.regions.base import RegionDataset
 from uniloader.datasets.wrappers.exclusion import Excluding, exclusion_files, write_exclusions
 from uniloader.inspection.check.annotations import noted_fault
+from uniloader.inspection.check.crowding import crowded_records
 from uniloader.inspection.check.dry_run import DryRun
 from uniloader.inspection.check.leaks import LeakSearch
 from uniloader.inspection.check.lengths import measure_lengths
@@ -59,15 +60,18 @@ def check(
         own.freeze()
         run = RunSetup(own)
         sources, unopened = open_sources(run)
-        dry_run = DryRun(own, with_model, ranks_per_machine, machines)
+        dry_run = DryRun(run, with_model, ranks_per_machine, machines)
         dry_run.run({task for finding in unopened for task in finding.tasks})
         report = Report([*unopened], dry_run.plan, notes=_notes(run, sources))
         search = LeakSearch() if leaks else None
         wanted = {source: _indices_to_read(source, read_all or leaks, cfg.SEED) for source in sources}
         turns = {source: turn_faults(run, source) for source in sources}
-        _read_records(run.pool_options, wanted, turns, search, report)
+        _read_records(run.pool_options, wanted, turns, search, dry_run.passes, report)
         for source in sorted(sources, key=lambda source: source.stage != "train"):
             _measure(run, source, _indices_to_read(source, read_all, cfg.SEED), turns[source] or {}, report)
+            for task, lengths in dry_run.lengths.items():
+                if source.stage == "train" and task in source.tasks:
+                    report.findings += crowded_records(run.task(task), source, lengths)
     explained = {(task, finding.key) for finding in report.findings for task in finding.tasks}
     report.findings += [
         finding
@@ -112,6 +116,7 @@ def _read_records(
     wanted: dict[Source, Sequence[int]],
     turns: dict[Source, TurnFaults | None],
     search: LeakSearch | None,
+    passes: dict[str, list[float]],
     report: Report,
 ) -> None:
     tallies = {source: _Tally(source, turns[source] or {}) for source in wanted}
@@ -124,7 +129,7 @@ def _read_records(
         search.conclude(options)
     for source in sorted(wanted, key=lambda source: source.stage != "train"):
         tallies[source].conclude(options, report)
-        summary = _summary(source, len(wanted[source]), report.plan.get("tasks", {}))
+        summary = _summary(source, len(wanted[source]), passes)
         report.datasets.append(
             summary | {"turns_checked": 0 if turns[source] is None else summary["records"]}
         )
@@ -140,8 +145,8 @@ def _measure(
             measure_lengths(run, source, task, sound, report)
 
 
-def _summary(source: Source, read: int, planned: dict[str, Any]) -> dict[str, Any]:
-    samples = [planned[task]["samples"] * share for task, share in source.readers if task in planned]
+def _summary(source: Source, read: int, passes: dict[str, list[float]]) -> dict[str, Any]:
+    own = [passes[task][part] for task, part in source.readers if source.stage == "train" and task in passes]
     return {
         "name": source.name,
         "stage": source.stage,
@@ -149,7 +154,7 @@ def _summary(source: Source, read: int, planned: dict[str, Any]) -> dict[str, An
         "records": len(source.dataset),
         "excluded": len(source.dataset.records) if isinstance(source.dataset, Excluding) else 0,
         "read": read,
-        "passes": sum(samples) / max(len(source.dataset), 1) if samples and source.stage == "train" else None,
+        "passes": sum(own) * bool(len(source.dataset)) if own else None,
     }
 
 

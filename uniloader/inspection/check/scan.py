@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from uniloader.config.tasks import task_configs
 from uniloader.datasets.base import spread_indices
 from uniloader.engine.startup import all_test_sets
@@ -21,12 +19,11 @@ from uniloader.loader.pipeline.collate import media_group
 from uniloader.loader.pipeline.plan import open_pixels
 from uniloader.loader.pipeline.read import LIST_FIELDS, Read, missing_fields, surplus_media
 from uniloader.loader.pipeline.stage import Item, Stage
-from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.chunks import in_chunks
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Fault, Request, Skip
 from uniloader.structures import Dataset
-from uniloader.structures.contracts import members_of
 from uniloader.structures.record import Record, split_media
 from uniloader.structures.traits import DatasetTraits, TaskTraits, TokenizerTraits
 from uniloader.text.encoding import TextEncoder, characters_for
@@ -35,7 +32,6 @@ from uniloader.utils.errors import DataError, ResourceError, WrongPathError
 from uniloader.utils.notes import Note
 
 _FRAMES_DECODED = 8
-_MIXING = ("MixtureSampler", "LengthGroupSampler")
 
 
 @dataclass(eq=False)
@@ -48,8 +44,8 @@ class Source:
     tasks: dict[str, TaskTraits] = field(default_factory=dict)
     splits: dict[str, str | None] = field(default_factory=dict)
     """By task, a test set that has this dataset, or None in training."""
-    readers: list[tuple[str, float]] = field(default_factory=list)
-    """Each task that lists the dataset, as often as it does, with the dataset's share of its samples."""
+    readers: list[tuple[str, int]] = field(default_factory=list)
+    """Each task that lists the dataset, as often as it does, with the dataset's number among its parts."""
     notes: list[Note] = field(default_factory=list)
     """Those of its reader, and of the datasets that are listed with it."""
 
@@ -83,25 +79,13 @@ def open_sources(run: RunSetup) -> tuple[list[Source], list[Finding]]:
             continue
         if task.takes_lists and LIST_FIELDS.intersection(task.requires) and setup.probe.has_lists:
             task = replace(task, requires=[name for name in task.requires if name not in LIST_FIELDS])
-        for part, share in zip(parts, _shares(setup), strict=True):
+        for number, part in enumerate(parts):
             identity = setup.stage, part.spec, len(part.dataset)
             source = sources.setdefault(identity, Source(part.dataset, setup.stage, notes=setup.notes))
             source.names = list(dict.fromkeys([*source.names, part.name]))
             source.tasks[name], source.splits[name] = task, split
-            source.readers.append((name, share))
+            source.readers.append((name, number))
     return list(sources.values()), findings
-
-
-def _shares(setup: TaskSetup) -> list[float]:
-    """The share of the task's samples that each part of its data provides."""
-    sizes = np.array([len(part.dataset) for part in setup.parts])
-    members = members_of(setup.dataset)
-    sampler = setup.cfg.SAMPLER if setup.stage == "train" else None
-    if not isinstance(sampler, Mapping) or sampler.get("NAME") not in _MIXING or not sampler.get("WEIGHTS"):
-        return list(sizes / max(sizes.sum(), 1))
-    weights, lengths = np.array(setup.cfg.SAMPLER.WEIGHTS), np.array([len(member) for member in members])
-    member_of_part = np.searchsorted(np.cumsum(lengths), np.cumsum(sizes))
-    return list(weights[member_of_part] / weights.sum() * sizes / np.maximum(lengths[member_of_part], 1))
 
 
 @dataclass

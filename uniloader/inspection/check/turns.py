@@ -37,7 +37,7 @@ def turn_faults(run: RunSetup, source: Source) -> TurnFaults | None:
     tasks = [name for name, traits in source.tasks.items() if _is_checked(traits.component)]
     if not tasks:
         return None
-    setups = [without_max_length(run.task(name, source.splits[name])) for name in tasks]
+    setups = [without_limits(run.task(name, source.splits[name])) for name in tasks]
     stage = _LookAtTurns(source.name, source, {s.name: (s.task, Turns.of_task(s)) for s in setups})
     with WorkerPool(run.pool_options, {source.name: stage}) as pool:
         request, indices = partial(_TurnsRequest, source.name), range(len(source.dataset))
@@ -46,10 +46,11 @@ def turn_faults(run: RunSetup, source: Source) -> TurnFaults | None:
         )
 
 
-def without_max_length(setup: TaskSetup) -> TaskSetup:
-    """Make a setup, whose task has not been built yet, build it without `MAX_LENGTH`. Return the setup."""
+def without_limits(setup: TaskSetup) -> TaskSetup:
+    """Make a setup, whose task is not built yet, build it without `MAX_LENGTH` and `PACK`. Return it."""
     if isinstance(setup.cfg.TYPE, dict):
         setup.cfg.TYPE.pop("MAX_LENGTH", None)
+    setup.cfg.PACK = None
     return setup
 
 
