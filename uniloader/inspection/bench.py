@@ -39,6 +39,7 @@ WORKER_STAGES = ("read", "decode", "cache", "transform", "process", "tokenise", 
 
 _SHOWN_AS = {"sample": "read", "encode": "tokenise"}
 _WARM_UP_ROUNDS = 2
+_UNLIKE_BATCHES = 8  # that the model is timed on, where they are sorted by length
 
 
 @dataclass
@@ -47,7 +48,8 @@ class TaskTimes:
 
     name: str
     weight: float
-    samples: int
+    samples: float
+    """In a batch, on average. A packed row has several."""
     loader: float
     stages: dict[str, float]
     cache: MediaCache | None = None
@@ -111,17 +113,18 @@ class _TimedRequest(Request[tuple[HostBatch, dict[str, float]]]):
 
 def _time_loader(
     setup: TaskSetup, seed: int, device: torch.device, seconds: float
-) -> tuple[TaskTimes, Batch]:
+) -> tuple[TaskTimes, list[Batch]]:
+    """The times, and the batches for the model."""
     name, options = setup.name, setup.run.pool_options
     stream: Any = build_stream(setup) if setup.split is None else evaluation_share(setup)
-    samples, period = setup.batch_size // setup.topology.world_size, 0
-    if setup.split is not None:
-        share = -(-len(setup.dataset) // setup.topology.world_size)
-        samples, period = min(share, stream.batch_size), max(1, share // stream.batch_size)
+    share = -(-len(setup.dataset) // setup.topology.world_size)
+    period = 0 if setup.split is None else max(1, share // stream.batch_size)
+    is_sorted = setup.split is None and stream.lengths is not None and not setup.pack
     pool, device_stage = WorkerPool(options, {name: stream}), build_device_stage(setup, device, Buffers())
     numbers = itertools.count()
     spent: defaultdict[str, float] = defaultdict(float)
     faults: list[Fault] = []
+    samples: list[int] = []
 
     def one_round() -> Batch:
         """Fetch a batch from each worker. They tend to finish together, so less would mislead."""
@@ -132,6 +135,7 @@ def _time_loader(
             for stage, lap in laps.items():
                 spent[_SHOWN_AS.get(stage, stage)] += lap
             faults.extend(host.faults)
+            samples.append(len(host.keys))
             start = time.perf_counter()
             batch = device_stage(host)
             spent["transfer"] += _when_done(device) - start
@@ -145,34 +149,41 @@ def _time_loader(
             one_round()
         spent.clear()
         faults.clear()
+        samples.clear()
         start, batches = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < seconds or batches < _WARM_UP_ROUNDS * per_round:
             batch, batches = one_round(), batches + per_round
+        stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
+        per_batch = statistics.fmean(samples), elapsed / batches
+        times = TaskTimes(name, setup.cfg.WEIGHT, *per_batch, stages, setup.cache, len(faults))
+        if not is_sorted:
+            return times, [batch]
+        requests = (BatchRequest(name, n, seed) for n in range(_UNLIKE_BATCHES))
+        return times, [device_stage(pool.fetch(request)) for request in requests]
     finally:
         pool.close()
         activity.stop_laps()
-    stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
-    times = TaskTimes(name, setup.cfg.WEIGHT, samples, elapsed / batches, stages, setup.cache, len(faults))
-    return times, batch
 
 
 def _time_model(
     cfg: CfgNode,
-    measured: Sequence[tuple[TaskTimes, Batch]],
+    measured: Sequence[tuple[TaskTimes, Sequence[Batch]]],
     device: torch.device,
     seconds: float,
     trains: bool,
 ) -> None:
-    """Time the model on each task's batch: a whole update if it `trains`, and else its `predict`."""
+    """Time the model on each task's batches: a whole update if it `trains`, and else its `predict`."""
     model: Any = DefaultTrainer.build_model(cfg).to(device).train(trains)
     step = _training_step(cfg, model) if trains else torch.no_grad()(model.predict)
-    for times, batch in measured:
+    for times, batches in measured:
+        step(times.name, batches[0])  # it warms up
         steps: list[float] = []
-        while len(steps) < 3 or sum(steps[1:]) < seconds:  # the first warms up
+        while len(steps) < max(2, len(batches)) or sum(steps) < seconds:
             start = _when_done(device)
-            step(times.name, batch)
+            step(times.name, batches[len(steps) % len(batches)])
             steps.append(_when_done(device) - start)
-        times.model = statistics.median(steps[1:]) / (cfg.DATALOADER.ACCUM_STEPS if trains else 1)
+        typical = statistics.fmean(statistics.median(steps[n :: len(batches)]) for n in range(len(batches)))
+        times.model = typical / (cfg.DATALOADER.ACCUM_STEPS if trains else 1)
 
 
 def _training_step(cfg: CfgNode, model: torch.nn.Module) -> Callable[[str, Batch], None]:
@@ -207,7 +218,7 @@ def report(measurement: Measurement) -> str:
         f"The stage that limits the run: {stage}.",
         *(f"- {advice}" for advice in _advice(measurement, stage)),
         *(
-            f"Task {task.name} met {task.substitutes} unreadable sample(s), whose substitutes took time too."
+            f"Task {task.name} met {task.substitutes} unreadable sample(s), which took time too."
             for task in tasks
             if task.substitutes
         ),
@@ -234,7 +245,7 @@ def _table(tasks: list[TaskTimes]) -> str:
     stages = [stage for stage in (*WORKER_STAGES, "transfer") if stage not in unused]
     rows = [
         ["Task", *(task.name for task in tasks)],
-        ["Samples per batch", *(f"{task.samples:,}" for task in tasks)],
+        ["Samples per batch", *(f"{task.samples:,.1f}".removesuffix(".0") for task in tasks)],
         ["Loader, samples/s", *(f"{task.samples / task.loader:,.0f}" for task in tasks)],
         ["Milliseconds per batch:"],
         *([f"  {stage}", *(f"{1000 * task.stages[stage]:,.1f}" for task in tasks)] for stage in stages),

@@ -12,6 +12,7 @@ from uniloader.inspection.page.plots import histogram, share_plot
 from uniloader.inspection.rebuild import Rebuilder, Rebuilt
 from uniloader.loader.build import build_train_parts, training_tasks
 from uniloader.loader.run_setup import RunSetup, TaskSetup
+from uniloader.loader.schedule.row_plan import RowPlan
 from uniloader.loader.sources.base import BatchRequest
 from uniloader.tasks.processed.base import ProcessedTask
 from uniloader.text.encoding import TextEncoder, characters_for
@@ -28,11 +29,14 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
         raise ConfigError(f"cannot show {samples} samples of {batches} batches. Ask for 1 or more of each.")
     run = RunSetup(cfg)
     setups = {name: run.task(name) for name in task_configs(cfg)}
-    trained, lead = _mixture(cfg, setups) if training_tasks(run)[0] else ([], [])
+    trained = {name: Rebuilder(setups[name]) for name in training_tasks(run)[0]}
+    # First, so that any lengths are measured by the config's workers.
+    plans = {name: rebuilder.stream.schedule.plan for name, rebuilder in trained.items()}
+    lead = _mixture(cfg, setups) if trained else []
     sections, lengths = [], []
     for title, rebuilder, shown in _first_batches(setups, trained, cfg.SEED, batches, samples):
         views = [batch_view(rebuilt, heading, samples) for heading, rebuilt in shown.items()]
-        sections.append(Section(title, _described(rebuilder.setup), views))
+        sections.append(Section(title, _described(rebuilder.setup, plans.get(title)), views))
         has_text = isinstance(task := rebuilder.setup.task, ProcessedTask) and "captions" in task.requires
         if has_text or any("input_ids" in rebuilt.batch for rebuilt in shown.values()):
             lengths.append(_text_lengths(title, rebuilder))
@@ -43,12 +47,11 @@ def preview_page(cfg: CfgNode, source: str, batches: int = 1, samples: int = 8) 
 
 
 def _first_batches(
-    setups: dict[str, TaskSetup], trained: list[str], seed: int, batches: int, samples: int
+    setups: dict[str, TaskSetup], trained: dict[str, Rebuilder], seed: int, batches: int, samples: int
 ) -> Iterator[tuple[str, Rebuilder, dict[str, Rebuilt]]]:
     """Yield (title, rebuilder, batches) for each task that trains, and each test set of the others."""
     for name, setup in setups.items():
-        if name in trained:
-            rebuilder = Rebuilder(setup)
+        if rebuilder := trained.get(name):
             first = {n: rebuilder.training_batch(BatchRequest(name, n, seed), {}) for n in range(batches)}
             yield name, rebuilder, {f"Batch {number}": rebuilt for number, rebuilt in first.items()}
             continue
@@ -57,8 +60,8 @@ def _first_batches(
             yield f"{name}/{split}", rebuilder, {"First records": rebuilder.first_records(samples)}
 
 
-def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], list[Html | None]]:
-    """The tasks that train, and their plan as a table and a plot."""
+def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> list[Html | None]:
+    """The plan of the tasks that train, as a table and a plot."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.DATALOADER.NUM_WORKERS = 0
@@ -75,7 +78,7 @@ def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], lis
         [
             name,
             f"{len(setups[name].dataset):,}",
-            f"{setups[name].batch_size:,}",
+            f"{setups[name].batch_size:,}{' row(s)' * bool(setups[name].pack)}",
             f"{figures['delivered_share']:.1%}",
             f"{figures['passes']:,.2f}",
         ]
@@ -88,10 +91,10 @@ def _mixture(cfg: CfgNode, setups: dict[str, TaskSetup]) -> tuple[list[str], lis
         share_plot("Mixture over the run, % of steps", plotted, shares),
     ]
     warnings = ["The shares will follow the losses; these are the first."] if mixer.observe else []
-    return list(shares), [tag("div", panels, class_="plots"), notices(warnings)]
+    return [tag("div", panels, class_="plots"), notices(warnings)]
 
 
-def _described(setup: TaskSetup) -> str:
+def _described(setup: TaskSetup, plan: RowPlan | None) -> str:
     kind, steps = type(task := setup.task).__name__, list(setup.transforms)
     if isinstance(task, ProcessedTask):
         kind, steps = task.objective, [*steps, task.processor.processor]
@@ -99,6 +102,7 @@ def _described(setup: TaskSetup) -> str:
         f"{kind} on {type(setup.dataset).__name__}",
         "evaluation only" if setup.split else "",
         " → ".join(type(step).__name__ for step in steps),
+        "" if plan is None else f"packed into {plan}",
     ]
     return " · ".join(filter(None, parts))
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,9 +49,11 @@ class Replay:
         batches = [rebuilt for of_rank in self.batches.values() for rebuilt in of_rank]
         samples = sum(len(rebuilt.items) for rebuilt in batches)
         substitutes = sum(sum(rebuilt.substitutes) for rebuilt in batches)
+        rows = sum(rebuilt.places[-1].row + 1 for rebuilt in batches if rebuilt.setup.pack)
         return (
             f"Step {self.step} of attempt {self.attempt.number}: task {self.task}, {samples} samples"
             + (f" ({substitutes} substituted)" if substitutes else "")
+            + (f" in {rows} row(s)" if rows else "")
             + f" on {len(self.batches)} of {self.attempt.world_size} rank(s). "
             + ("They match the run's checksums." if self.verified else "They may not be what the run saw.")
         )
@@ -92,6 +95,8 @@ def replay_step(
         topology = Topology(rank, attempt.world_size, attempt.local_size)
         rebuilder = Rebuilder(setup.task(replay.task, topology=topology))
         faults = known_faults.get(rank, {})
+        with suppress(ConfigError, DataError):  # it comes again, unless changed data explains it first
+            _ = rebuilder.stream
         if not replay.batches and not same_data(task["data"], rebuilder.fingerprint(faults)):
             object_to(f"the data of task {replay.task} has changed")
         own = {int(r["batch"]): Checksums(*r.tolist()[-3:]) for r in attempt.rows_of(step, rank)}
@@ -102,7 +107,8 @@ def replay_step(
             if expected is None:
                 replay.doubt(f"Rank {rank} left no checksums for batch {number}, so it is not verified.")
             elif differences := expected.differences(Checksums.of(rebuilt.batch, attempt.checks_inputs)):
-                object_to(f"on rank {rank} {_explained(differences, rebuilt, faults)}")
+                by_lengths = rebuilder.stream.lengths is not None
+                object_to(f"on rank {rank} {_explained(differences, rebuilt, faults, by_lengths)}")
     return replay
 
 
@@ -158,12 +164,15 @@ def _rebuild(
     return first
 
 
-def _explained(differences: Sequence[str], rebuilt: Rebuilt, known_faults: Mapping[int, Fault]) -> str:
+def _explained(
+    differences: Sequence[str], rebuilt: Rebuilt, known_faults: Mapping[int, Fault], by_lengths: bool
+) -> str:
     if new := [fault for fault in rebuilt.faults if fault.dataset_index not in known_faults]:
         return f"a record fails that could be loaded then: {new[0].error.rstrip('.')}"
+    remark = " (the order follows from the length of every record, even of one that could not be read then)"
     return (
         f"the {differences[0]} differ from the run's, so a file, a component's code, an option "
-        "or a library has changed"
+        f"or a library has changed{remark * (by_lengths and differences[0] == 'samples')}"
     )
 
 
@@ -188,7 +197,7 @@ def save_tensors(replay: Replay, path: Path) -> None:
         rank: [
             {
                 "batch": rebuilt.batch,
-                "samples": [rebuilt.provenance(row) for row in range(len(rebuilt.items))],
+                "samples": [rebuilt.provenance(number) for number in range(len(rebuilt.items))],
                 "faults": [fault._asdict() for fault in rebuilt.faults],
             }
             for rebuilt in batches

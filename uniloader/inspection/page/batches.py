@@ -13,9 +13,11 @@ from uniloader.inspection.conversations import Turns
 from uniloader.inspection.page.conversation import ConversationView
 from uniloader.inspection.page.images import Regions, figure, stored_frames, tensor_frames
 from uniloader.inspection.page.markup import Html, colour, notices, tag
+from uniloader.inspection.page.rows import rows_view
 from uniloader.inspection.page.transcript import Medium, Transcriber
 from uniloader.inspection.rebuild import Rebuilt
 from uniloader.loader.pipeline.stage import Media
+from uniloader.loader.run_setup import TaskSetup
 from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer
 from uniloader.structures.traits import TokenizerTraits
 from uniloader.transforms.normalize import Normalize
@@ -32,12 +34,13 @@ _short.maxstring, _short.maxother, _short.maxlist = 200, 80, _SPELT_OUT
 
 
 def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html:
-    """Return a batch's keys, its faults, and a card for each of its first `limit` samples."""
-    batch, count = rebuilt.batch, len(rebuilt.items)
+    """Return a batch's keys and faults, and up to `limit` of its packed rows and of its samples' cards."""
+    batch, count, pack = rebuilt.batch, len(rebuilt.items), rebuilt.setup.pack
     card: Callable[[Rebuilt, int], _Card] = _Card if rebuilt.setup.traits.stacks_images else _InputsCard
     if turns := Turns.of_task(rebuilt.setup):
-        processor = rebuilt.setup.processor
-        card = partial(_ChatCard, turns, ConversationView(batch, Transcriber(processor), processor.normalize))
+        processor, cut_by = rebuilt.setup.processor, _limit_name(rebuilt.setup)
+        view = ConversationView(batch, rebuilt.places, cut_by, Transcriber(processor), processor.normalize)
+        card = partial(_ChatCard, turns, view)
     cards = [card(rebuilt, row).html() for row in range(min(count, limit or count))]
     keys = [tag("span", tag("b", ".".join(path)), " ", _shape(value)) for path, value in _entries(batch)]
     is_wide = turns or "targets" in batch or any(getattr(value, "ndim", 0) > 4 for value in batch.values())
@@ -46,8 +49,15 @@ def batch_view(rebuilt: Rebuilt, heading: str, limit: int | None = None) -> Html
         tag("h3", heading, tag("small", f"{len(cards)} of {count} samples")),
         tag("div", keys, class_="chips"),
         notices(dict.fromkeys(f"Left out: {fault.error}" for fault in rebuilt.faults)),
+        rows_view(rebuilt, pack.max_tokens, limit) if pack else None,
         tag("div", cards, class_="cards wide" if is_wide else "cards"),
     )
+
+
+def _limit_name(setup: TaskSetup) -> str:
+    """The option that cuts a long conversation first."""
+    own = getattr(setup.task, "max_length", None)
+    return "PACK.MAX_TOKENS" if setup.pack and (not own or setup.pack.max_tokens < own) else "MAX_LENGTH"
 
 
 def _entries(batch: Batch) -> Iterator[tuple[list[str], Any]]:
@@ -166,7 +176,8 @@ class _Card:
             "frames": facts["frames"] and ", ".join(map(str, facts["frames"])),
         }
         file = (facts["source"] or facts["media"] or "").rpartition("/")[2]
-        return tag("details", tag("summary", tag("b", facts["key"]), " ", file), _facts(details))
+        place = facts["span"] and f" · row {facts['row']}, from token {facts['span'][0]:,}"
+        return tag("details", tag("summary", tag("b", facts["key"]), " ", file, place), _facts(details))
 
 
 class _InputsCard(_Card):

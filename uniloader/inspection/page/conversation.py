@@ -10,6 +10,7 @@ import torch
 from uniloader.inspection.page.images import figure, tensor_frames
 from uniloader.inspection.page.markup import Html, notices, tag
 from uniloader.inspection.page.transcript import Medium, Transcriber, Word
+from uniloader.inspection.rebuild import Place
 from uniloader.processing.conversation import Conversation
 from uniloader.structures import IGNORE_LABEL, Batch
 from uniloader.transforms.normalize import Normalize
@@ -19,22 +20,26 @@ _MOST_RUNS_UNFOLDED = 5
 
 @dataclass
 class ConversationView:
-    """Shows the rows of one batch.
+    """Shows the samples of one batch.
 
     Args:
+        places: Of each sample.
+        limit_name: The option that cuts a long one.
         normalize: How the processor normalises pixels, if that is known.
     """
 
     batch: Batch
+    places: Sequence[Place]
+    limit_name: str
     transcriber: Transcriber
     normalize: Normalize | None
 
     def html(
-        self, row: int, conversation: Conversation, original: Callable[[Medium], Html | None]
+        self, sample: int, conversation: Conversation, original: Callable[[Medium], Html | None]
     ) -> list[Html | None]:
-        """Return a row's counts and turns. `original` gives what is to stand beside an image or video."""
-        ids, trained = self._tokens(row)
-        whole = int(self.batch["whole_lengths"][row]) if "whole_lengths" in self.batch else len(ids)
+        """Return a sample's counts and turns. `original` gives what is to stand beside an image or video."""
+        ids, trained = self._tokens(self.places[sample])
+        whole = int(self.batch["whole_lengths"][sample]) if "whole_lengths" in self.batch else len(ids)
         media = self.transcriber.media(conversation, ids, whole > len(ids))
         words = [*self.transcriber.words(ids, trained)]
         places = [0, *itertools.accumulate(len(word.ids) for word in words)]
@@ -53,14 +58,14 @@ class ConversationView:
             tag("p", f"{len(ids):,} tokens, ", summary, class_="counts"),
             *unplaced,
             tag("div", turns, class_="turns"),
-            _cut(len(ids), whole, media) if whole > len(ids) else None,
+            _cut(self.limit_name, len(ids), whole, media) if whole > len(ids) else None,
         ]
 
-    def _tokens(self, row: int) -> tuple[list[int], list[bool]]:
-        """The row's ids without padding, and whether each is trained."""
-        inputs = self.batch["inputs"]
+    def _tokens(self, place: Place) -> tuple[list[int], list[bool]]:
+        """A sample's ids without padding, and whether each is trained."""
+        inputs, (row, span) = self.batch["inputs"], place
         ids = inputs["input_ids"][row]
-        is_real = inputs["attention_mask"][row] > 0 if "attention_mask" in inputs else slice(None)
+        is_real = span or (inputs["attention_mask"][row] > 0 if "attention_mask" in inputs else slice(None))
         labels = inputs["labels"][row] if "labels" in inputs else torch.full_like(ids, IGNORE_LABEL)
         return ids[is_real].tolist(), (labels[is_real] != IGNORE_LABEL).tolist()
 
@@ -87,9 +92,9 @@ class ConversationView:
         )
 
 
-def _cut(length: int, whole: int, media: Sequence[Medium]) -> Html:
+def _cut(limit_name: str, length: int, whole: int, media: Sequence[Medium]) -> Html:
     lost = ", ".join(_name(medium) for medium in media if medium.is_cut_off)
-    text = f"Cut here by MAX_LENGTH, at {length:,} of {whole:,} tokens."
+    text = f"Cut here by {limit_name}, at {length:,} of {whole:,} tokens."
     return notices([f"{text} The model does not get {lost}." if lost else text])
 
 

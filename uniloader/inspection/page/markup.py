@@ -34,11 +34,12 @@ small { margin-left: 10px; color: var(--soft); font-size: 13px; font-weight: 400
 .plots { grid-template-columns: repeat(auto-fill, minmax(min(100%, 490px), 1fr)) }
 .cards { grid-template-columns: repeat(auto-fill, minmax(min(100%, 280px), 1fr)) }
 .cards.wide { grid-template-columns: repeat(auto-fill, minmax(min(100%, 520px), 1fr)) }
-article, .plots > figure { padding: 12px; background: var(--card); border: 1px solid var(--line);
+article, .plots > figure, .rows { padding: 12px; background: var(--card); border: 1px solid var(--line);
   border-radius: 8px; min-width: 0 }
 article { display: flex; flex-direction: column; gap: 8px }
 figure { margin: 0 } figcaption { color: var(--soft); font-size: 12px }
-.plots figcaption { color: var(--ink); font-size: 13px; font-weight: 600; margin-bottom: 6px }
+.plots figcaption, .rows figcaption { color: var(--ink); font-size: 13px; font-weight: 600;
+  margin-bottom: 6px }
 svg { display: block; width: 100% }
 .images { display: grid; grid-template-columns: 1fr 1fr; gap: 8px }
 .images .strip { grid-column: 1 / -1 }
@@ -69,6 +70,13 @@ svg { display: block; width: 100% }
   border-radius: 6px }
 .medium > div { display: flex; flex-wrap: wrap; gap: 8px } .medium figure { width: 220px }
 .medium.image svg { max-height: 200px } .medium.video, .medium.video figure { width: 100% }
+.rows { margin: 10px 0 } .row { margin-bottom: 8px } .row > svg { height: 40px }
+.row table { max-width: 640px }
+.row rect { fill: currentColor } .row .room { fill: none; stroke: var(--line) }
+.row line { stroke: var(--ink); stroke-width: 3 }
+.row text { fill: var(--soft); font-size: 11px } .row tspan { fill: var(--ink); font-weight: 600 }
+.rows .image { color: #2f7de1 } .rows .trained { color: #13a06b } .rows .other { color: #a3acbb }
+.rows .padding { color: #e8730c }
 .text { white-space: pre-wrap; max-height: 9em; overflow: auto }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 14px; font-size: 12px }
 ul, ol { margin: 0; padding-left: 22px; max-height: 12em; overflow: auto; font-size: 13px }
