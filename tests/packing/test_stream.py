@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from tests.packing.rows import config, conversations, keys_of, passes, rows_of, stream_of, unpacked
-from tests.processing.chats import IMAGE, exchange, record
-from uniloader import ConfigError, DataError, build_test_loader, build_train_loader
+from tests.processing.chats import IMAGE, exchange, picture, record
+from uniloader import ConfigError, DataError, Record, build_test_loader, build_train_loader
 from uniloader.datasets.base import fingerprint_of
 from uniloader.datasets.wrappers.exclusion import Exclusion, write_exclusions
 from uniloader.engine.solver import with_run_length
@@ -244,3 +244,13 @@ def test_what_cannot_be_packed_is_refused(tmp_path, tiny, model, changes, messag
     cfg.TASKS.t.update(changes)
     with pytest.raises(ConfigError, match=message):
         build_train_loader(cfg)
+
+
+@pytest.mark.parametrize("kind", ["Caption", "Vqa"])
+def test_a_long_caption_or_answer_is_cut_short_and_a_long_question_is_a_bad_sample(tmp_path, tiny, kind):
+    fields = {"image": picture(0), "captions": ["cat " * 99], "answers": ["cat " * 99]}
+    records = [Record(key=key, question="dog " * (1, 1, 1, 99)[key], **fields) for key in range(4)]
+    cfg = config(tmp_path, tiny("llava"), records, kind, tokens=80, DATALOADER={"MAX_FAILURE_RATE": 1})
+    samples = [sample for row in rows_of(*passes(cfg)[0]) for sample in row.values()]
+    assert len(samples) == 4 and all(len(ids) == 80 and len(set(labels[-9:])) == 1 for ids, labels in samples)
+    assert kind == "Caption" or "first 80 of" in bad_samples(cfg)["3"]

@@ -9,13 +9,14 @@ from numpy.random import Generator
 
 from uniloader.config import BuildContext, CfgNode, plain_arguments
 from uniloader.processing import HuggingFaceProcessor
+from uniloader.processing.chat import NothingToLearnError
 from uniloader.processing.huggingface import NO_LIMIT, Inputs, with_tokens
 from uniloader.processing.media_tokens import MediaTokens
 from uniloader.processing.packed_rows import RowJoiner
 from uniloader.structures import IGNORE_LABEL, Batch, Sample
 from uniloader.tasks.base import changed, with_template
 from uniloader.text.encoding import Template
-from uniloader.utils.errors import ConfigError, DataError
+from uniloader.utils.errors import ConfigError
 
 
 class ProcessedTask:
@@ -97,7 +98,7 @@ class GeneratingTask(ProcessedTask):
             return inputs
         inputs = with_tokens(inputs, slice(self._room))
         if not (inputs["labels"] != IGNORE_LABEL).any():
-            raise DataError(
+            raise NothingToLearnError(
                 f"it has no text to train on in its first {self._room} of {length} tokens. Raise "
                 "PACK.MAX_TOKENS, or let the processor take fewer pixels."
             )
