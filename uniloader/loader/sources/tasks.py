@@ -155,7 +155,7 @@ class TaskSource(BatchSource):
                 if saved.get(key) != current.get(key) and (key in current or key == "packing")
             }
             if "packing" in changes:
-                changes["packing"] += " (that follows from PACK and from each record's length, if it is readable)"
+                changes["packing"] += " (that follows from PACK, and the lengths of the readable records)"
             if "data" not in saved or not same_data(saved["data"], current["data"]):
                 where = _changed_parts(saved.get("data", {}), current["data"], self.streams[name].parts)
                 changes = {"data": f"its data has changed{where}", **changes}
