@@ -192,6 +192,28 @@ def mamba(folder):
     return saved(folder, hf.MambaForCausalLM, config, tokenizer)
 
 
+def lfm2(folder):
+    """A chat model with a short convolution, which at its start leaks only faintly."""
+    tokenizer = byte_tokenizer(chat_template=CHAT_TEMPLATE)
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
+    return saved(folder, hf.Lfm2ForCausalLM, hf.Lfm2Config(**LAYERS | layers, **ids_of(tokenizer)), tokenizer)
+
+
+def gemma3(folder):
+    """An image's tokens see each other in both directions."""
+    marks = {"image_token": "<soft>", "boi_token": "<image>", "eoi_token": "</image>"}
+    tokenizer = byte_tokenizer(bos_token="<|start|>", extra_special_tokens=marks)
+    config = hf.Gemma3Config(
+        text_config={**LAYERS, **ids_of(tokenizer), "head_dim": 8, "num_key_value_heads": 2},
+        vision_config=VISION,
+        mm_tokens_per_image=4,
+        **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in marks.items()},
+    )
+    images = hf.Gemma3ImageProcessor(size=SQUARE)
+    processor = hf.Gemma3Processor(images, tokenizer, chat_template=CHAT_TEMPLATE, image_seq_length=4)
+    return saved(folder, hf.Gemma3ForConditionalGeneration, config, processor)
+
+
 def onevision(folder):
     """Its processor counts each sample's images, and gives a video an axis of frames."""
     tokenizer = byte_tokenizer(extra_special_tokens={"image_token": "<image>", "video_token": "<video>"})

@@ -1,5 +1,6 @@
 """Packed samples do not see each other, and a model in which they would is refused."""
 
+import contextlib
 import json
 from dataclasses import replace
 
@@ -193,13 +194,23 @@ def test_the_guard_tells_rounding_from_a_leak_and_leaves_no_trace(tmp_path, tiny
             check_packing(lambda **inputs: network(**with_a_mask(inputs)), cfg)
 
 
-@pytest.mark.parametrize("name", ["mamba", "mllama"])
+@pytest.mark.parametrize("name", ["mamba", "lfm2", "mllama"])
 def test_the_trainer_refuses_before_its_first_step(tmp_path, tiny, name):
-    cfg = config(tmp_path, tiny(name), conversations(8, 0), SOLVER={"MAX_ITER": 1})
+    cfg = config(tmp_path, tiny(name), conversations(8, 0), SOLVER={"MAX_ITER": 1, "PRECISION": "bfloat16"})
     trainer = DefaultTrainer(cfg)
     with pytest.raises(ConfigError, match="cannot be packed for this model"):
         trainer.train()
     assert trainer.data_loader.step == 0
+
+
+def test_the_guard_passes_gemma_only_where_its_rows_are_right(tmp_path, tiny):
+    """Some versions of transformers give all of a row's samples the mask of the first one's image."""
+    records = [record(exchange(("cat " * key, IMAGE), "a red dog and a bird"), key) for key in range(6)]
+    cfg, network = config(tmp_path, tiny("gemma3"), records), sharpened(tiny("gemma3"))
+    packed, alone = (loss_and_gradient(network, passes(own)[0]) for own in (cfg, unpacked(cfg)))
+    is_right = (packed - alone).abs().max() < 1e-5
+    with contextlib.nullcontext() if is_right else pytest.raises(ConfigError, match="cannot be packed"):
+        check_packing(network, cfg)
 
 
 class Bigrams(torch.nn.Module):

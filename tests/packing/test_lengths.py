@@ -1,16 +1,23 @@
 """Lengths: right with no pixel decoded, and cached under all that they depend on."""
 
+import functools
 import json
+import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 from torchvision.transforms import v2
 
 from tests.io.video.painted import write_video
 from tests.packing.rows import config, conversations, passes, stream_of, unpacked, words
+from tests.processing import data
 from tests.processing.chats import IMAGE, VIDEO, exchange, picture, record
 from tests.tiny_models import CHAT_TEMPLATE
 from uniloader import DataError, Record
@@ -20,6 +27,7 @@ from uniloader.io.images.decoding import image_size, open_image
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.build import build_stream
 from uniloader.loader.lengths import cache
+from uniloader.loader.lengths.identity import described
 from uniloader.loader.run_setup import RunSetup
 from uniloader.processing import HuggingFaceProcessor
 from uniloader.processing.chat import ChatEncoder
@@ -122,6 +130,29 @@ def sometimes_longer(sample, rng):
 def test_a_users_random_transform_is_drawn_several_times(tmp_path, tiny, caplog):
     cfg = config(tmp_path, tiny("llava"), captioned(4), "Caption", task={"TRANSFORMS": [sometimes_longer]})
     assert measured(cfg) == longest(cfg, 20) and "longest of 8 draws" in caplog.text
+
+
+def by_its_path(sample, rng):
+    sample.text += " dog" * 9 * sample.record.image.endswith("1.png")
+    return sample
+
+
+def refusing_black(sample, rng):
+    if not sample.image.any():
+        raise DataError("it is black.")
+    return sample
+
+
+def trimmed(sample, rng):
+    sample.image = sample.image[: np.flatnonzero(sample.image.any((1, 2))).max() // 2]
+    return sample
+
+
+@pytest.mark.parametrize("transform", [by_its_path, refusing_black, trimmed])
+def test_a_users_transform_sees_the_record_and_if_need_be_its_pixels(tmp_path, tiny, transform):
+    cfg = data.config(tmp_path, tiny("qwen_vl"), {"TYPE": "Caption", "PACK": {"MAX_TOKENS": 200}})
+    cfg.TASKS.t.TRANSFORMS = [transform]
+    assert measured(cfg) == longest(cfg, 8)
 
 
 def test_a_subclass_is_measured_by_its_own_encode(tmp_path, tiny):
@@ -231,6 +262,52 @@ def test_the_cache_follows_a_list_and_the_state_of_a_users_transform(tmp_path, t
         cfg = config(tmp_path, tiny("llava"), list(records), "Vqa", task={"TRANSFORMS": [Suffix(suffix)]})
         found.append(measured(cfg)[1])
     assert found == [found[0], found[0] + 1, found[0] + 2]
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def method(self):
+        return self.value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: re.compile("a" * 300 + str(n)),
+        lambda n: {"a", str(n)},
+        lambda n: Path(str(n)),
+        lambda n: np.arange(3) * n,
+        lambda n: torch.arange(3) * n,
+        np.int64,
+        lambda n: lambda: n,
+        lambda n: Holder(n).method,
+        lambda n: functools.partial(max, n),
+    ],
+)
+def test_a_transforms_state_is_told_apart_whatever_its_type(make):
+    first, same, other = (described(Holder(make(n))) for n in (1, 1, 2))
+    assert first == same != other
+
+
+def test_a_record_may_hold_itself(tmp_path, tiny):
+    extra = {}
+    extra.update(dict.fromkeys("abcdefgh", extra))
+    cfg = config(tmp_path, tiny("llama"), [replace(own, extra=extra) for own in conversations(4, 0)])
+    assert measured(cfg) == longest(cfg)
+
+
+def test_the_images_that_a_table_names_are_watched(tmp_path, tiny):
+    for key in range(40):
+        Image.fromarray(picture(key)).save(tmp_path / f"{key}.png")
+    table = pa.table({"image": [str(tmp_path / f"{key}.png") for key in range(40)], "caption": ["a"] * 40})
+    pq.write_table(table, tmp_path / "a.parquet")
+    cfg = config(tmp_path, tiny("qwen_vl"), conversations(1), "Caption")
+    cfg.TASKS.t.TRAIN = {"NAME": "ParquetDataset", "FILES": str(tmp_path / "a.parquet")}
+    before = measured(cfg)
+    Image.new("RGB", (28, 28)).save(tmp_path / "34.png")
+    assert before != measured(cfg) == longest(cfg)
 
 
 def test_a_mended_record_is_measured_although_the_cache_is_kept(on_disk, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from tests.samplers.sharded import Plain, Runs, Scattered
 from uniloader.config.tasks import Pack
 from uniloader.datasets.wrappers.concat import ConcatDataset
 from uniloader.loader.schedule.packing import Lengths, planned_rows
+from uniloader.samplers import MixtureSampler, ShardShuffleSampler
 
 
 def planned(tokens, images=None, pack=(4096,), batch_size=1, dataset=None):
@@ -72,6 +73,17 @@ def test_a_row_stays_in_one_dataset_and_one_run_of_shards():
     assert rows.parts[1].shard_sizes().tolist() == [40] * 6 and rows.default_sampler == "ShardShuffleSampler"
     expected = [-1] * 10 + [n // 40 for n in range(240)] + [6] * 60 + [7] * 60
     assert [set(homes[row]) for row in filled(plan, 3)] == [{home} for home in expected]
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_only_one_run_of_small_shards_is_read_at_a_time(mixes):
+    plan, rows = planned([80] * 6000, dataset=ConcatDataset([Runs(*[100] * 60), Plain(0)]))
+    order = (MixtureSampler(rows, [1, 0], 1) if mixes else ShardShuffleSampler(rows)).order(
+        0, np.random.default_rng(0)
+    )
+    shards = [{slot.record // 100 for slot in plan.row(number, 0)} for number in order[:]]
+    assert max(len(set.union(*shards[start : start + 8])) for start in range(len(shards) - 7)) <= 15
+    assert plan.fill > 0.95
 
 
 def test_bad_records_are_spread_like_the_others():

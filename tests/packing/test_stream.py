@@ -156,14 +156,20 @@ def test_a_bad_record_costs_only_itself(tmp_path, tiny, model):
     assert sorted(errors) == list("1234") and "7 images or frames, and PACK.MAX_IMAGES is 6" in errors["4"]
 
 
-def test_a_row_with_no_sound_record_is_substituted(tmp_path, tiny):
-    records = conversations(20, 0)
-    records[5] = record(exchange("cat " * 300, "dog"), 5)
-    cfg = config(tmp_path, tiny("llama"), records, DATALOADER={"MAX_FAILURE_RATE": 1})
+@pytest.mark.parametrize("loss_on", ["assistant", "last"])
+def test_a_record_that_cannot_be_cut_takes_no_row_for_itself(tmp_path, tiny, loss_on):
+    records = [*conversations(40, 0), record(exchange("cat " * 300, "dog"), 40)]
+    cfg = config(tmp_path, tiny("llama"), records, {"LOSS_ON": loss_on}, DATALOADER={"MAX_FAILURE_RATE": 1})
+    assert sorted(map(int, keys_of(passes(cfg)[0]))) == list(range(40))
+    assert "Raise PACK.MAX_TOKENS" in bad_samples(cfg)["40"] == stream_of(cfg).lengths.faults[0].error
+
+
+def test_a_row_with_no_sound_record_gets_one_substitute(tmp_path, tiny):
+    long = record(exchange((IMAGE, "a"), "cat " * 300), 20, images=[str(tmp_path / "missing.png")])
+    cfg = config(tmp_path, tiny("llava"), [*conversations(20, 0), long], DATALOADER={"MAX_FAILURE_RATE": 1})
     (batches,) = passes(cfg)
     assert all(len(batch["inputs"]["input_ids"]) == 2 for batch in batches)
-    assert set(keys_of(batches)) == set(map(str, range(20))) - {"5"}
-    assert "Raise PACK.MAX_TOKENS" in bad_samples(cfg)["5"]
+    assert len(keys_of(batches)) == 21 and set(keys_of(batches)) == set(map(str, range(20)))
 
 
 def test_a_long_record_is_cut_as_by_max_length(tmp_path, tiny):
@@ -187,14 +193,16 @@ class Growing:
         return sample
 
 
-def test_a_record_that_outgrows_its_slot_is_cut_with_a_warning(tmp_path, tiny, monkeypatch, caplog):
-    cfg = config(tmp_path, tiny("llama"), conversations(30, 0), task={"TRANSFORMS": [Growing()]})
+def test_a_record_that_outgrows_a_full_row_is_a_bad_sample(tmp_path, tiny, monkeypatch):
+    task, more = {"TRANSFORMS": [Growing()]}, {"DATALOADER": {"MAX_FAILURE_RATE": 1}}
+    cfg = config(tmp_path, tiny("llama"), conversations(30, 0), task=task, **more)
     with build_train_loader(cfg) as loader:
-        monkeypatch.setattr(Growing, "more", " dog" * 20)
+        monkeypatch.setattr(Growing, "more", " dog" * 5)
         batches = [next(loader)[1] for _ in range(loader.steps_for_passes("t", 1))]
-    assert Counter(keys_of(batches)) == Counter(map(str, range(30)))
+    errors = bad_samples(cfg)
+    assert Counter([*keys_of(batches), *errors]) == Counter(map(str, range(30)))
     assert max(batch["inputs"]["input_ids"].shape[1] for batch in batches) <= 192
-    assert "is cut, as it has" in caplog.text and "uniloader index --rebuild" in caplog.text
+    assert 0 < len(errors) < 10 and all("but its row has kept" in error for error in errors.values())
 
 
 def test_more_images_than_were_measured_do_not_overflow(tmp_path, tiny):
@@ -215,6 +223,25 @@ def test_more_images_than_were_measured_do_not_overflow(tmp_path, tiny):
     assert len(batch["keys"]) == 7 and "was measured with 1" in bad_samples(cfg)["2"]
 
 
+class OfRecords:
+    rounds = 3
+
+    def __init__(self, dataset=None, reads=False):
+        self.weights = dataset.difficulty if reads else None
+
+    def __len__(self):
+        return 30
+
+    def order(self, pass_index, rng):
+        return range(29, -1, -1)
+
+
+@pytest.mark.parametrize("sampler", [OfRecords(), {"NAME": OfRecords, "READS": True}], ids=["sized", "reads"])
+def test_a_users_sampler_of_records_is_refused(tmp_path, tiny, sampler):
+    with pytest.raises(ConfigError, match="looks at records, but a task that packs orders rows"):
+        passes(config(tmp_path, tiny("llama"), conversations(30, 0), task={"SAMPLER": sampler}))
+
+
 def test_evaluation_is_not_packed(tmp_path, tiny):
     records = conversations(4, 0)
     cfg = config(tmp_path, tiny("llama"), records, tokens=20, task={"TEST": {"val": records}})
@@ -227,6 +254,7 @@ def test_evaluation_is_not_packed(tmp_path, tiny):
     ("model", "changes", "message"),
     [
         ("llava", {"PACK": 4096}, r"PACK.*expected a mapping"),
+        ("llava", {"PACK": {}}, r"PACK: expected a mapping with a limit"),
         ("llava", {"PACK": {"MAX_IMAGES": 4}}, r"PACK.*MAX_TOKENS"),
         ("llava", {"PACK": {"MAX_TOKENS": 0}}, r"PACK.*MAX_TOKENS is 0"),
         ("llava", {"PACK": {"MAX_TOKENS": 99, "MAX_IMAGE": 1}}, "Did you mean MAX_IMAGES"),

@@ -284,8 +284,8 @@ class TaskSetup:
         if self.cfg.PACK is None or self.stage != "train" or not self.cfg.TRAIN:
             return None
         with located(self.cfg.place("PACK")):
-            if not isinstance(self.cfg.PACK, CfgNode):
-                raise ConfigError("expected a mapping, such as {MAX_TOKENS: 4096}.")
+            if not isinstance(self.cfg.PACK, CfgNode) or not self.cfg.PACK:
+                raise ConfigError("expected a mapping with a limit, such as {MAX_TOKENS: 4096}.")
             return build_options(Pack, self.cfg.PACK, "PACK")
 
     @cached_property

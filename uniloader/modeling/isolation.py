@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs
 from uniloader.processing.packed_rows import WITHOUT_PACKING, RowJoiner
 from uniloader.processing.prompts import PlainPrompter, has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch, Record, Sample
-from uniloader.structures.messages import with_media_placed
+from uniloader.structures.messages import text_part
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals
@@ -26,7 +26,8 @@ from uniloader.utils.global_rng import preserved_globals
 _FIRST, _SECOND = "one red car on the left of a small dog", "a large blue bird in a green square"
 _PICTURE = 64, 256, 3  # thin, as a processor may enlarge it to many tiles
 # The relative errors that rounding explains: beside another neighbour, and alone, where all shapes differ.
-_IN_FLOAT32, _IN_FEWER_BITS = (1e-5, 1e-3), (0.02, 0.2)
+# A GPU may compute float32 with fewer bits.
+_IN_FLOAT32, _ON_A_GPU, _IN_16_BITS = (1e-5, 1e-3), (1e-3, 0.03), (0.02, 0.2)
 
 
 class LeakError(ConfigError):
@@ -79,13 +80,13 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
         )
 
     try:
-        with _undisturbed(model):
-            (leak, drift), is_float32 = _errors(setup, model, run)
+        with _undisturbed(model), _in_most_bits(model) as limits:
+            leak, drift = _errors(setup, model, run)
     except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
         if isinstance(error, ConfigError | torch.OutOfMemoryError):
             raise
         raise refusal(f"which fails on a row ({error!r})") from error
-    most_leak, most_drift = _IN_FLOAT32 if is_float32 else _IN_FEWER_BITS
+    most_leak, most_drift = max(limits)
     if not leak <= most_leak:
         raise refusal(
             f"whose output for a sample changes by {leak:.2g} of its size with its neighbour in the row"
@@ -96,7 +97,7 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
         )
 
 
-def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) -> tuple[list[float], bool]:
+def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) -> tuple[float, float]:
     """How far a sample's output is from that behind another neighbour, and from that alone."""
     first, other, second = _examples(setup)
     answer = (first["labels"][0] != IGNORE_LABEL).nonzero()[0]
@@ -124,28 +125,35 @@ def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) 
         alone, behind_first, behind_other = alone[0], rows[0, start:], rows[1, start:]
     else:
         behind_first, behind_other = rows, packed(1)
-    is_rounded = torch.is_autocast_enabled(weights.device.type) or (
-        weights.is_cuda and torch.get_float32_matmul_precision() != "highest"
-    )
-    is_float32 = not is_rounded and all(own.element_size() >= 4 for own in (weights, alone))
-    return [_distance(behind_first, behind_other), _distance(behind_first, alone)], is_float32
+    return _distance(behind_first, behind_other), _distance(behind_first, alone)
 
 
 def _examples(setup: TaskSetup) -> list[Inputs]:
-    """Three short samples, with images if the task can have any. The first two have the same shapes."""
+    """Three short samples, with images if the task can have any. The first two have the same shapes.
+
+    The third has its image elsewhere: a model may give all of a row's samples the first one's mask.
+    """
     processor: HuggingFaceProcessor = setup.processor
     images = np.random.default_rng(0).integers(0, 256, (3, *_PICTURE), dtype=np.uint8)
-    pairs = zip(images, (_FIRST, _FIRST, _SECOND), strict=True)
+    examples = zip(images, ("a", "a", _FIRST), (_FIRST, _FIRST, _SECOND), strict=True)
     if (
         processor.takes_images
         and not has_chat_template(processor)
         and "messages" not in setup.traits.requires
     ):
-        prompter = PlainPrompter(processor, "a")
-        return [prompter.to_train(Sample(record=Record(key=""), image=i), text, None) for i, text in pairs]
+        return [
+            PlainPrompter(processor, question).to_train(
+                Sample(record=Record(key=""), image=image), answer, None
+            )
+            for image, question, answer in examples
+        ]
     encoder, count = ChatEncoder(processor, "last"), int(processor.takes_images)
-    chats = ((with_media_placed([turn("user", "a"), turn("assistant", t)], count, 0), [i]) for i, t in pairs)
-    return [encoder.to_train(Conversation(messages, own[:count])).inputs for messages, own in chats]
+
+    def chat(image: Any, question: str, answer: str) -> Conversation:
+        asking = {"role": "user", "content": [text_part(question), *[{"type": "image"}] * count]}
+        return Conversation([asking, turn("assistant", answer)], [image] * count)
+
+    return [encoder.to_train(chat(*example)).inputs for example in examples]
 
 
 def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -170,3 +178,25 @@ def _undisturbed(model: Any) -> Iterator[None]:
         finally:
             for module, mode in modes.items():
                 module.training = mode
+
+
+@contextmanager
+def _in_most_bits(model: Any) -> Iterator[set[tuple[float, float]]]:
+    """Turn autocast off if the model can do without. The set gets the limits for each layer that runs."""
+    limits = {_IN_FLOAT32}
+
+    def note(module: Any, arguments: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.is_floating_point():
+            limits.add(
+                _IN_16_BITS if output.element_size() < 4 else _IN_FLOAT32 if output.is_cpu else _ON_A_GPU
+            )
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.nn.modules.module.register_module_forward_hook(note))
+        if isinstance(model, torch.nn.Module) and {own.dtype for own in model.parameters()} == {
+            torch.float32
+        }:
+            configs = (getattr(module, "config", None) for module in model.modules())
+            if not any("flash" in str(getattr(config, "_attn_implementation", "")) for config in configs):
+                stack.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
+        yield limits

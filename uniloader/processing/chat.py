@@ -11,7 +11,7 @@ import torch
 from uniloader.processing.answer_spans import AnswerFinder, is_answer
 from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate, turn
 from uniloader.processing.conversation import Conversation, Video
-from uniloader.processing.huggingface import HuggingFaceProcessor, Inputs, with_tokens
+from uniloader.processing.huggingface import NO_LIMIT, HuggingFaceProcessor, Inputs, with_tokens
 from uniloader.processing.literal_text import LiteralText
 from uniloader.processing.media_tokens import MediaTokens
 from uniloader.processing.token_places import TokenPlaces
@@ -22,7 +22,7 @@ from uniloader.utils.first_warning import warn_of_first, warn_once
 
 LossOn = Literal["assistant", "last", "all"]
 
-_AFTER_AN_ANSWER = 8  # the most tokens that a template is expected to write after the last end token
+_AROUND_AN_ANSWER = 8  # the most tokens that a template is expected to write before an answer, or after it
 
 
 class NothingToLearnError(DataError):
@@ -98,20 +98,22 @@ class ChatEncoder:
         return encoder
 
     def count(self, conversation: Conversation) -> int:
-        """Return the most tokens that `to_train` gives. Of the pixels it uses only the shapes."""
-        conversation, limit = self._prepared(conversation), self._max_length
+        """Return the most tokens that `to_train` gives, or raise as it does. The pixels may be blank."""
+        prepared, limit = self._prepared(conversation), self._max_length or NO_LIMIT
+        trained = self._trained_answers(prepared.messages)
 
         def up_to(number: int) -> int:
-            own = conversation.first(number + 1) if number + 1 < len(conversation.messages) else conversation
+            own = prepared.first(number + 1) if number + 1 < len(prepared.messages) else prepared
             text = self._finder.text(own.messages, own.tools)
             return self.processor.count(text) + self.media_tokens(own.images, own.videos)
 
-        whole = up_to(len(conversation.messages))
-        if limit is None or whole <= limit:
+        if (trained or self._loss_on == "all") and (whole := up_to(len(prepared.messages))) <= limit:
             return whole
-        trained = self._trained_answers(conversation.messages)
-        fitting = bisect.bisect(trained, limit + _AFTER_AN_ANSWER, key=up_to)
-        return min(limit, up_to(trained[fitting - 1])) if fitting else limit
+        if fitting := bisect.bisect(trained, limit + _AROUND_AN_ANSWER, key=up_to):
+            return min(limit, up_to(trained[fitting - 1]))
+        if trained and trained[0] and up_to(trained[0] - 1) + _AROUND_AN_ANSWER < limit:
+            return limit
+        return int(self.to_train(conversation).inputs["input_ids"].shape[1])  # there may be nothing to learn
 
     def to_generate(self, conversation: Conversation) -> Inputs:
         """Return the arguments with which `generate` writes the next turn."""

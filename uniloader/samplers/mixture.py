@@ -72,7 +72,7 @@ class MixtureSampler:
 
         return ComputedOrder(len(self), compute)
 
-    def rounds(self, pass_index: int, positions: Indices) -> Indices:
+    def passes_of_rows(self, pass_index: int, positions: Indices) -> Indices:
         """Return which of its own passes the dataset at each position is in."""
         return self._draws(pass_index, positions)[1]
 

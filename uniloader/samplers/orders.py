@@ -1,7 +1,6 @@
 """The parts from which samplers build orders that cost no memory per record."""
 
 from collections.abc import Callable, Iterator, Sized
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +38,7 @@ class Shards:
     def __init__(self, dataset: Sized) -> None:
         self._members = None  # the indices shard by shard, where shards are not runs already
         traits = DatasetTraits.of(dataset)
-        sizes = traits.sizes_of_shards()
+        sizes, self._per_run = traits.sizes_of_shards(), traits.shards_per_run
         if sizes is None and (ids := traits.shard_of_each()) is not None:
             self._members = np.argsort(ids, kind="stable")
             sizes = np.unique(ids, return_counts=True)[1]
@@ -50,20 +49,21 @@ class Shards:
                 f"{type(dataset).__name__} has {len(dataset)} records, but {self._sizes.sum()} in its shards."
             )
 
-    def runs(self, weights: NDArray[np.integer[Any]], least: int) -> Iterator[Indices]:
-        """Yield the records of runs of shards, whose `weights` add up to at least `least` if they can."""
-        members, first, weight = self._members, 0, 0
-        weights = weights if members is None else weights[members]
-        left = int(weights.sum(dtype=np.int64))
-        for start, stop in zip(self._starts.tolist(), (self._starts + self._sizes).tolist(), strict=True):
-            weight += int(weights[start:stop].sum(dtype=np.int64))
-            if stop == len(weights) or (weight >= least and left - weight >= least // 2):
-                yield np.arange(first, stop) if members is None else members[first:stop]
-                first, left, weight = stop, left - weight, 0
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __iter__(self) -> Iterator[Indices]:
+        """Yield the records of each shard."""
+        for start, size in zip(self._starts.tolist(), self._sizes.tolist(), strict=True):
+            yield (
+                np.arange(start, start + size)
+                if self._members is None
+                else self._members[start : start + size]
+            )
 
     def shuffled(self, window: int, key: int) -> LazyOrder:
         """Return an order that shuffles the shards, and then the records of each `window` of them."""
-        count = len(self._sizes)
+        count, window = len(self), max(1, round(window / self._per_run))
         ranking = Permutation(count, hash_key(key, "shards")).take(np.arange(count))
         bounds = np.concatenate([[0], np.cumsum(self._sizes[ranking])])
         window_bounds = np.append(bounds[:-1:window], bounds[-1])

@@ -71,7 +71,7 @@ class NodeDistributedSampler(PerRankSampler):
 
         return ComputedOrder(len(self), compute)
 
-    def rounds(self, pass_index: int, positions: Indices) -> Indices:
+    def passes_of_rows(self, pass_index: int, positions: Indices) -> Indices:
         """Return 0 for each position, so that packed rows keep their records, and these their rank."""
         return np.zeros_like(positions)
 

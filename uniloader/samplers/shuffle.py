@@ -55,7 +55,7 @@ class LimitedSampler(_SizedSampler):
         shuffle = Permutation(self._size, draw_key(rng))
         return ComputedOrder(self._size, lambda positions: choice.take(shuffle.take(positions)))
 
-    def rounds(self, pass_index: int, positions: Indices) -> Indices:
+    def passes_of_rows(self, pass_index: int, positions: Indices) -> Indices:
         """Return 0 for each position while there is a limit, so that packed rows keep their records."""
         return np.full_like(positions, pass_index * (self._size == self._records))
 

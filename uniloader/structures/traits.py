@@ -53,6 +53,8 @@ class DatasetTraits(Traits):
     """Gives the lengths of the runs of consecutive records that are stored together."""
     shard_ids: Callable[[], ArrayLike | None] | None = None
     """Gives each record's shard, where shards are not such runs."""
+    shards_per_run: float = 1
+    """For packed rows, of which a shard is a run of stored shards: how many of those, on average."""
     former_key: Callable[[int], str] | None = None
     """Gives the key that the first release gave the record at an index, where that was another."""
 
@@ -80,7 +82,7 @@ class SamplerTraits(Traits):
     """Unless it lacks this attribute, the loader sets it to the key of the task's stream before each pass."""
     drawn_spans: Sequence[range] | None = None
     """The only indices that it draws, if it leaves whole datasets of a list out."""
-    rounds: Callable[[int, NDArray[np.int64]], NDArray[np.int64]] | None = None
+    passes_of_rows: Callable[[int, NDArray[np.int64]], NDArray[np.int64]] | None = None
     """Takes a pass and positions in it, and gives for each the pass to fill its packed row for."""
 
 

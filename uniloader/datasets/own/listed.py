@@ -37,9 +37,6 @@ class ListedRecords:
     Args:
         items: In any form that `reader` takes.
         data_root: Where relative file names start, if the working directory does not have them.
-
-    Attributes:
-        version: Unlike the fingerprint, which stored states hold, it changes with all that a record says.
     """
 
     def __init__(self, items: Sequence[Any], reader: ItemReader, data_root: str = "") -> None:
@@ -47,15 +44,12 @@ class ListedRecords:
         self._kept: dict[int, Record] = {}
         self._index: Index | None = None
         content, pickles = hashlib.sha256(repr(reader.classes).encode()), []
-        whole = hashlib.sha256()
         for number, record in enumerate(_records(items, reader, data_root)):
             content.update(_content(record))
-            whole.update(annotations_of(record))
             pickles.append(_pickled(record) if len(items) > _MOST_KEPT_AS_OBJECTS else b"")
             if not pickles[-1]:
                 self._kept[number] = record
         self._fingerprint = f"{len(items)}-{content.hexdigest()[:32]}"
-        self.version = whole.hexdigest()
         if len(self._kept) < len(items):
             self._digests = b"".join(map(_digest, pickles))
             options = {"records": hashlib.sha256(self._digests).hexdigest()}
@@ -152,23 +146,6 @@ def _content(record: Record) -> bytes:
         None if array is None else np.asarray(array).tolist() for array in (record.boxes, record.labels)
     ]
     return repr([record.key, name, list(record.captions), numbers, *said_in(record.messages)]).encode()
-
-
-def annotations_of(record: Record) -> bytes:
-    """Return all its texts, and the names or shapes of its media, in a form that is alike in any process."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, str | int | float | None):
-            return value
-        if isinstance(value, dict):
-            return [(str(name), plain(own)) for name, own in value.items()]
-        if isinstance(value, list | tuple):
-            return [*map(plain, value)]
-        if isinstance(value, bytes | Image.Image):
-            return len(value) if isinstance(value, bytes) else value.size
-        return os.fspath(value) if isinstance(value, os.PathLike) else str(getattr(value, "shape", ""))
-
-    return repr([plain(value) for value in vars(record).values() if value is not None]).encode()
 
 
 def _pickled(record: Record) -> bytes:

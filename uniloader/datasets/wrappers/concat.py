@@ -29,6 +29,7 @@ class ConcatDataset(Joined):
         self.metadata = _common_metadata([part.metadata for part in self._traits])
         # A part that is slow to read at random stays so among others.
         self.default_sampler = next(filter(None, (part.default_sampler for part in self._traits)), None)
+        self.shards_per_run = max((part.shards_per_run for part in self._traits), default=1)
 
     def __len__(self) -> int:
         return self.starts[-1]

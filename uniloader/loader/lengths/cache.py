@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from numpy.typing import NDArray
 
 from uniloader.config.components import located
@@ -85,7 +84,7 @@ class _Dataset:
             )
         starts = range(0, self._size, _RECORDS_PER_FILE)
         first = rank * len(starts) // self._topology.world_size
-        key = xxhash.xxh3_128_hexdigest(described([settings, self._survey]).encode())
+        key = [settings, self._survey]
         with progress_bar(self._title, self._size, shown=rank == 0) as advance:
             for start in [*starts[first:], *starts[:first]]:
                 indices = range(start, min(start + _RECORDS_PER_FILE, self._size))

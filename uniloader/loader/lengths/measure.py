@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from uniloader.io.images.decoding import image_size
-from uniloader.io.images.pixels import blank
-from uniloader.io.video.clip import Clip
+from uniloader.io.images.pixels import Decoded, blank
+from uniloader.io.video.clip import Clip, open_clip
 from uniloader.loader.pipeline.drawing import transform_may_draw
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.plan import Plan
-from uniloader.loader.pipeline.read import reading
 from uniloader.loader.pipeline.render import Render
 from uniloader.loader.pipeline.stage import Item, Stage, images_in
-from uniloader.loader.workers.request import Fault, Request, Skip
+from uniloader.loader.workers.request import Fault, Request, Skip, WorkerError
 from uniloader.structures import Dataset, Record, Sample, Tokenizer, Transform
 from uniloader.structures.messages import said_in
 from uniloader.structures.traits import DatasetTraits
@@ -25,6 +24,9 @@ from uniloader.transforms.text import TextTransform
 from uniloader.transforms.torchvision_family import TorchvisionTransform
 from uniloader.utils import activity
 from uniloader.utils.keyed import hash_key
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 DRAWS = 8
 """How often a record is measured if code other than ours changes its length at random."""
@@ -79,24 +81,30 @@ class Measurer:
         found: dict[int, list[Length]] = {index: [] for index in indices}
         readings = draws if self.read.may_draw else 1
         for number in range(readings):
-            items = self._blank_records(indices, number, skip)
-            for item in (item for item in items if item.fault is not None):
-                found[item.index].append(Length(0, 0, item.fault))
-            for is_pictured in (False, True):
-                sound = [i for i in items if i.fault is None and self._is_pictured(i.record) == is_pictured]
-                for plan, render in self._ways(is_pictured) if sound else ():
-                    tries = [own for item in sound for own in self._tries(item, draws // readings)]
-                    # All at once, for the CPU's caches, unless a transform will make real pixels of each.
-                    for some in ([item] for item in tries) if render.transforms else [tries]:
-                        for item in self._count(render(_with_blank_canvases(plan(some)))):
-                            found[item.index].append(item.encoded or Length(0, 0, item.fault))
+            items = self.read([Item(index, hash_key(index, number), skip.get(index)) for index in indices])
+            for item in [*(own for own in items if own.fault), *self._counted(items, draws // readings)]:
+                found[item.index].append(Length(0, 0, item.fault) if item.fault else item.encoded)
         return [*map(_longest, found.values())]
 
-    def _blank_records(self, indices: Sequence[int], number: int, skip: Skip) -> list[Item]:
-        """Read each record, and put blanks of the same sizes for its images before the next is read."""
-        stage = _Blank(self.read.task_name, self._task.uses_pixels, lambda: self._sizes_matter)
-        items = (Item(index, hash_key(index, number), skip.get(index)) for index in indices)
-        return [stage(self.read([item]))[0] for item in items]
+    def _counted(self, items: list[Item], draws: int) -> Iterator[Item]:
+        sizes = _Sizes(lambda: self._sizes_matter)
+        for is_pictured in (False, True):
+            sound = [i for i in items if i.fault is None and self._is_pictured(i.record) == is_pictured]
+            for plan, render in self._ways(is_pictured, sizes) if sound else ():
+                tries = [own for item in sound for own in self._tries(item, draws)]
+                if render.transforms:
+                    yield from (self._through_others(item, plan, render) for item in tries)
+                else:  # stage by stage, for the CPU's caches
+                    yield from self._count(render(_with_blank_canvases(plan(tries))))
+
+    def _through_others(self, item: Item, plan: Plan, render: Render) -> Item:
+        """A transform that needs pixels may refuse blank ones. It then gets the record's own."""
+        real = replace(item, media=[])
+        try:
+            self._count(render(_with_blank_canvases(plan([item]))))
+        except WorkerError as error:
+            logger.debug("A transform fails on blank pixels: %s", error)
+        return item if item.encoded else self._count(render(replace(plan, cache=None)([real])))[0]
 
     def _tries(self, item: Item, draws: int) -> Iterator[Item]:
         """The item for each draw, and with each of its captions first."""
@@ -126,7 +134,7 @@ class Measurer:
         are_ours = all(_is_of_pictures(step) or isinstance(step, TextTransform) for step in steps)
         return not are_ours or self._task.sizes_matter is None or self._task.sizes_matter()
 
-    def _ways(self, is_pictured: bool) -> Iterator[tuple[Plan, Render]]:
+    def _ways(self, is_pictured: bool, sizes: Any) -> Iterator[tuple[Plan, Render]]:
         """The stages for each extreme of the chain, which may go without the transforms of pictures."""
         chains = ([t for t in chain if is_pictured or not _is_of_pictures(t)] for chain in self._chains)
         for planned, rest in map(split_at_pixels, {(*map(id, chain),): chain for chain in chains}.values()):
@@ -134,28 +142,26 @@ class Measurer:
             plan = replace(
                 self._plan, transforms=planned, chain_goes_on=bool(rest), training=False, cache=None
             )
+            plan.cache = (
+                sizes  # only now, or it would be taken for a user's, and the generators seeded for it
+            )
             yield plan, Render(plan.task_name, self._task, rest)
 
 
-@dataclass
-class _Blank(Stage):
-    """Puts blanks for a record's images. It reads their headers, if it needs their sizes."""
+class _Sizes:
+    """Takes a cache's place. It opens an image as a blank of the same size, if the size `matters`."""
 
-    uses_pixels: bool
-    sizes_matter: Callable[[], bool]
+    def __init__(self, matters: Callable[[], bool]) -> None:
+        self._matters = matters
+        self._known: dict[int, tuple[int, int]] = {}
 
-    def apply(self, item: Item) -> None:
-        record = item.record
+    def open_picture(self, image: Any) -> Decoded:
+        """Return the blank. The image's header is read once, however many captions and choices there are."""
+        if id(image) not in self._known:
+            self._known[id(image)] = image_size(image) if self._matters() else _ANY_SIZE
+        return Decoded(blank(*self._known[id(image)]))
 
-        def blanked(image: Any) -> Any:
-            if not self.uses_pixels or (record.boxes is None and not self.sizes_matter()):
-                return blank(*_ANY_SIZE)
-            return blank(*reading(image_size, image))
-
-        if record.image is not None:
-            item.record = replace(record, image=blanked(record.image))
-        elif record.has_lists and record.images:
-            item.record = replace(record, images=[*map(blanked, record.images)])
+    open_clip = staticmethod(open_clip)
 
 
 @dataclass
@@ -167,6 +173,7 @@ class _Count(Stage):
     def apply(self, item: Item) -> None:
         activity.enter("encode")
         item.encoded = Length(max(1, self.count_tokens(item.sample, item.rng)), images_in(item.sample))
+        item.media.clear()
 
 
 def _with_blank_canvases(items: list[Item]) -> list[Item]:

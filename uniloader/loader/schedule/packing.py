@@ -16,7 +16,8 @@ from uniloader.structures import Dataset
 from uniloader.structures.traits import DatasetTraits
 from uniloader.utils.errors import ConfigError
 
-_ROWS_PER_RUN = 32  # a run of shards leaves about half a row empty
+# A run leaves about half a row empty, so it should be long. But its shards are all read at one time.
+_ROWS_PER_RUN, _FEW_SHARDS, _FEWEST_ROWS = 32, 4, 8
 _FEW_HALVED = 0.002
 _LARGEST_GROUP = 1 << 18  # which bounds the memory for planning
 
@@ -33,12 +34,25 @@ class Lengths(NamedTuple):
         return xxhash.xxh3_64_hexdigest(self.tokens.data) + xxhash.xxh3_64_hexdigest(self.images.data)
 
 
+class _NoRecordsError(ConfigError, AttributeError):
+    """For `getattr` with a default, it says that rows lack an attribute."""
+
+
+def refuse_records(sampler: str = "this sampler") -> NoReturn:
+    """Raise the error for a sampler that asks a packed task about single records."""
+    raise _NoRecordsError(
+        f"{sampler} looks at records, but a task that packs orders rows. Remove it, or PACK."
+    )
+
+
 class _Rows:
     """Stands for the rows of one dataset. Each run of its shards is a shard of rows."""
 
-    def __init__(self, dataset: DatasetTraits, runs: NDArray[np.int64], has_shards: bool) -> None:
-        self.metadata, self.default_sampler = dataset.metadata, dataset.default_sampler
-        self._runs, self._has_shards = runs, has_shards
+    def __init__(self, dataset: Dataset, runs: NDArray[np.int64]) -> None:
+        traits = DatasetTraits.of(dataset)
+        self.metadata, self.default_sampler, self._runs = traits.metadata, traits.default_sampler, runs
+        self._has_shards = traits.sizes_of_shards() is not None or traits.shard_of_each() is not None
+        self.shards_per_run = len(Shards(dataset)) / len(runs) if self._has_shards and len(runs) else 1
 
     def __len__(self) -> int:
         return int(self._runs.sum())
@@ -46,16 +60,12 @@ class _Rows:
     def __getitem__(self, index: int) -> NoReturn:
         refuse_records()
 
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse_records()
+
     def shard_sizes(self) -> NDArray[np.int64] | None:
         """Return the number of rows in each run."""
         return self._runs if self._has_shards else None
-
-
-def refuse_records() -> NoReturn:
-    """Raise the error for a sampler that asks a packed task about single records."""
-    raise ConfigError(
-        "this sampler looks at records, but a task that packs orders rows. Remove one of the two."
-    )
 
 
 def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int) -> tuple[RowPlan, Dataset]:
@@ -71,7 +81,7 @@ def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int
         for number, member in enumerate(members):
             own = tokens[first : first + len(member)]
             groups[number] = 0
-            for run in Shards(member).runs(own, _ROWS_PER_RUN * pack.max_tokens) if len(member) else ():
+            for run in _runs(Shards(member), own, pack.max_tokens):
                 count = -(-len(run) // _LARGEST_GROUP)
                 groups[number] += count
                 yield from (first + run[start::count] for start in range(count))
@@ -85,12 +95,22 @@ def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int
         spare = pack.max_tokens * plan.halved // len(plan)
         shorter = (planned(spare * tenths // 10) for tenths in (10, 9, 7, 4))
         plan = next((own for own in shorter if len(own) == len(plan)), plan)
-    rows = []
-    for member, runs in zip(members, np.split(plan.group_rows, np.cumsum(groups)[:-1]), strict=True):
-        traits = DatasetTraits.of(member)
-        has_shards = traits.sizes_of_shards() is not None or traits.shard_of_each() is not None
-        rows.append(_Rows(traits, runs, has_shards))
-    return plan, with_parts(dataset, iter(rows))
+    runs = np.split(plan.group_rows, np.cumsum(groups)[:-1])
+    return plan, with_parts(dataset, map(_Rows, members, runs))
+
+
+def _runs(shards: Shards, tokens: Numbers, max_tokens: int) -> Iterator[Numbers]:
+    """The records of each run of shards. A last one that would be too short joins the one before."""
+    run, rows, left = [], 0.0, tokens.sum(dtype=np.int64) / max_tokens
+    for records in shards:
+        run.append(records)
+        rows += tokens[records].sum(dtype=np.int64) / max_tokens
+        is_enough = rows >= (_FEWEST_ROWS if len(run) >= _FEW_SHARDS else _ROWS_PER_RUN)
+        if is_enough and left - rows >= _FEWEST_ROWS:
+            yield np.concatenate(run)
+            run, rows, left = [], 0.0, left - rows
+    if run:
+        yield run[0] if len(run) == 1 else np.concatenate(run)
 
 
 def _slot_sizes(lengths: Lengths, pack: Pack) -> tuple[Numbers, Numbers]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from uniloader.loader.schedule.packing import refuse_records
 from uniloader.loader.schedule.row_plan import RowPlan, Slot
 from uniloader.structures import Sampler
 from uniloader.structures.traits import SamplerTraits
@@ -56,8 +57,8 @@ class RowSchedule:
         pass_index, offset = divmod(first, self._pass_length)
         return self._rows(seed, pass_index, range(offset, offset + share), first)
 
-    def substitute(self, seed: int, position: int, attempt: int) -> list[Visit]:
-        """Choose a replacement for a row of bad samples: that at the same position in a nearby batch.
+    def substitute(self, seed: int, position: int, attempt: int) -> Visit:
+        """Choose a replacement for a row of bad samples: the first record at its position in a nearby batch.
 
         That keeps it on its node, and in shards that are open anyway. Should a few of those fail too, any
         row of the pass will do.
@@ -68,7 +69,7 @@ class RowSchedule:
             other = key % len(self._order_of(seed, pass_index))
         else:
             other = (offset + (1 + key % reach) * self.batch_size) % self._pass_length
-        return self._rows(seed, pass_index, [other], position)[0]
+        return self._rows(seed, pass_index, [other], position)[0][0]
 
     def drawn_records(self) -> Sequence[range] | None:
         """The only records that it draws, if the sampler leaves whole datasets of a list out."""
@@ -77,12 +78,15 @@ class RowSchedule:
 
     def _rows(self, seed: int, pass_index: int, offsets: Sequence[int], first: int) -> list[list[Visit]]:
         """The rows at these `offsets` in a pass, to take the positions from `first` on."""
-        name, placed = self.task_name, enumerate(self._look_up(seed, pass_index, offsets), first)
+        name, indices = self.task_name, self._look_up(seed, pass_index, offsets)
+        placed = enumerate(indices, first)
         if self.plan is None:
             return [[Visit(index, hash_key(seed, name, position), position)] for position, index in placed]
+        if max(indices) >= len(self.plan):
+            refuse_records(f"the sampler of the task {name}")
         rounds = np.full(len(offsets), pass_index)
-        if self.sampler.rounds:
-            rounds = self.sampler.rounds(pass_index, np.array(offsets, dtype=np.int64))
+        if self.sampler.passes_of_rows:
+            rounds = self.sampler.passes_of_rows(pass_index, np.array(offsets, dtype=np.int64))
         return [
             [
                 Visit(slot.record, hash_key(seed, name, position, number), position, slot)

@@ -1,58 +1,39 @@
-"""Keeping a packed row within its limits where a sample has outgrown its measured length."""
+"""Keeping a packed row within its limits."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
-from uniloader.loader.pipeline.collate import Encode
-from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item, images_in
 from uniloader.loader.schedule.row_plan import RowPlan
 from uniloader.loader.schedule.rows import Visit
-from uniloader.loader.workers.request import Skip
-from uniloader.structures.traits import TaskTraits
-from uniloader.utils.first_warning import warn_of_first
 
-_ADVICE = (
-    "If its files have changed, run `uniloader index --rebuild`. A random transform can also cause this."
+_OUTGROWN = (
+    "If its files have changed, run `uniloader index --rebuild`. Otherwise a transform or the dataset makes "
+    "it longer at random, or by what its image shows: change that, or remove PACK."
 )
 
 
-def fitted(
-    items: list[Item], row: Sequence[Visit], plan: RowPlan, pipeline: Pipeline, skip: Skip
-) -> list[Item]:
-    """Return the row's items. Of those that overflow it, some are cut, and the others become bad samples."""
-    items, slots = list(items), [visit.slot for visit in row if visit.slot]
-    for item, slot in zip(items, slots, strict=True):
-        if item.fault is None and plan.max_images and (count := images_in(item.sample)) > slot.images:
-            if count > plan.max_images:
-                item.fail(
-                    f"it has {count} images or frames, and PACK.MAX_IMAGES is {plan.max_images}. Raise that, "
-                    "or take fewer frames."
-                )
-            elif sum(images_in(own.sample) for own in items if own.fault is None) > plan.max_images:
-                item.fail(f"it has {count} images or frames, but was measured with {slot.images}. {_ADVICE}")
-    for number, (item, slot) in enumerate(zip(items, slots, strict=True)):
-        surplus, length = sum(map(_tokens, items)) - plan.max_tokens, _tokens(item)
-        if surplus > 0 and length > slot.tokens:
-            problem = f"it has {length} tokens, but its row has kept {slot.tokens}"
-            items[number] = _cut(item, max(slot.tokens, length - surplus), pipeline, skip)
-            if items[number].fault is None:
-                warn_of_first("outgrown", f"Sample {item.record.key} is cut, as {problem}. {_ADVICE}")
-            else:
-                items[number].fail(f"{problem}. {_ADVICE}")
-    return items
+def fit_row(items: Sequence[Item], row: Sequence[Visit], plan: RowPlan) -> None:
+    """Make bad samples of the items that have outgrown their slots, unless the row has room for them."""
+
+    def total(size_of: Callable[[Item], int]) -> int:
+        return sum(size_of(item) for item in items if item.fault is None)
+
+    for item, (*_, slot) in zip(items, row, strict=True):
+        if item.fault is not None or slot is None:
+            continue
+        images, most = _images(item), plan.max_images
+        if most and images > most:
+            item.fail(f"it has {images} images or frames, and PACK.MAX_IMAGES is {most}. Raise that.")
+        elif most and images > slot.images and total(_images) > most:
+            item.fail(f"it has {images} images or frames, but was measured with {slot.images}. {_OUTGROWN}")
+    for item, (*_, slot) in zip(items, row, strict=True):
+        if item.fault is None and slot and _tokens(item) > slot.tokens and total(_tokens) > plan.max_tokens:
+            item.fail(f"it has {_tokens(item)} tokens, but its row has kept {slot.tokens}. {_OUTGROWN}")
 
 
 def _tokens(item: Item) -> int:
-    return 0 if item.fault else int(item.encoded["inputs"]["input_ids"].shape[1])
+    return int(item.encoded["inputs"]["input_ids"].shape[1])
 
 
-def _cut(item: Item, tokens: int, pipeline: Pipeline, skip: Skip) -> Item:
-    """The item loaded again, with the same draws, by a task that gives at most so many `tokens`."""
-    read = pipeline.read
-    assert read.task.within is not None
-    encode = Encode(read.task_name, TaskTraits.of(read.task.within(tokens)), may_draw=True)
-    (shorter,) = replace(pipeline, encode=encode).load([(item.index, item.key)], skip)
-    if _tokens(shorter) > tokens:  # a subclass's own `encode` need not cut
-        shorter.fail("it cannot be cut.")
-    return shorter
+def _images(item: Item) -> int:
+    return images_in(item.sample)

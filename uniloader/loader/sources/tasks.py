@@ -20,7 +20,7 @@ from uniloader.loader.schedule.row_plan import RowPlan
 from uniloader.loader.schedule.rows import RowSchedule, Visit
 from uniloader.loader.sources.bad_samples import BadSampleLog
 from uniloader.loader.sources.base import BatchRequest, BatchSource, refuse_late_process_group
-from uniloader.loader.sources.overflow import fitted
+from uniloader.loader.sources.overflow import fit_row
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Fault, Skip
 from uniloader.structures import Batch
@@ -65,13 +65,13 @@ class TaskStream:
         first, plan = len(faults), self.schedule.plan
         for attempt in itertools.count():
             if plan is not None:
-                items = fitted(items, row, plan, self.pipeline, skip)
+                fit_row(items, row, plan)
             faults += [item.fault for item in items if item.fault is not None]
             if sound := [item for item in items if item.fault is None]:
                 return sound
             if attempt == _MAX_SUBSTITUTES:
                 break
-            row = self.schedule.substitute(seed, row[0].position, attempt)
+            row = [self.schedule.substitute(seed, row[0].position, attempt)]
             items = self.pipeline.load([(visit.dataset_index, visit.key) for visit in row], skip)
         name, error = self.schedule.task_name, faults[first].error
         raise DataError(f"task {name}: {_MAX_SUBSTITUTES} samples in a row failed. First, {error}")

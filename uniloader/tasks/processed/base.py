@@ -92,6 +92,12 @@ class GeneratingTask(ProcessedTask):
         lengths = torch.tensor([sample["input_ids"].shape[1] for sample in samples])
         return {"inputs": self._join_rows(rows), "lengths": lengths}
 
+    def _cut_count(self, tokens: int, sample: Sample, rng: Generator) -> int:
+        """What `_cut` leaves of so many `tokens`. Only `encode` can tell whether it leaves a label."""
+        if tokens > self._room:
+            self.encode(sample, rng)
+        return min(tokens, self._room)
+
     def _cut(self, inputs: Inputs) -> Inputs:
         """The inputs of one exchange, whose answer is cut short if a row has no room for it."""
         if self._room == NO_LIMIT or (length := inputs["input_ids"].shape[1]) <= self._room:

@@ -58,7 +58,7 @@ class ProcessedCaption(GeneratingTask):
         return {"inputs": self._prompter.to_generate(sample), **references_of(sample)}
 
     def count_tokens(self, sample: Sample, rng: Generator) -> int:
-        return min(self._room, self._prompter.count(sample, sample.text or "", self.max_length))
+        return self._cut_count(self._prompter.count(sample, sample.text or "", self.max_length), sample, rng)
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch = super().collate(items)

@@ -53,9 +53,8 @@ class ProcessedVqa(GeneratingTask):
 
     def count_tokens(self, sample: Sample, rng: Generator) -> int:
         question, answers = _question_of(sample), set(_answers_of(sample))
-        return min(
-            self._room, max(self._prompter.count(sample, a, self.max_length, question) for a in answers)
-        )
+        counts = (self._prompter.count(sample, answer, self.max_length, question) for answer in answers)
+        return self._cut_count(max(counts), sample, rng)
 
     def collate(self, items: list[dict[str, Any]]) -> Batch:
         batch = super().collate(items)
