@@ -178,6 +178,15 @@ def test_the_guard_refuses_wrong_positions_and_a_model_that_fails(tmp_path, tiny
         check_packing(lambda input_ids, labels, attention_mask, **_: network(input_ids), cfg)
 
 
+def test_the_guard_says_what_it_cannot_check(tmp_path, tiny, caplog):
+    cfg, network = config(tmp_path, tiny("llama"), conversations(4, 0)), load(tiny("llama"))
+    cfg.TASKS.t.PACK.CHECK = False  # which is for the trainers
+    with pytest.raises(ConfigError, match=r"on a sample alone \(TypeError.*ordinary batch"):
+        check_packing(lambda position_ids, **others: network(position_ids=position_ids, **others), cfg)
+    check_packing(network, unpacked(cfg))
+    assert "nothing to check" in caplog.text
+
+
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "weights"])
 def test_the_guard_tells_rounding_from_a_leak_and_leaves_no_trace(tmp_path, tiny, weights):
     cfg, network = (

@@ -338,7 +338,7 @@ def test_ranks_start_at_different_files_and_a_stopped_build_goes_on(on_disk, mon
     ]
 
 
-def test_index_measures_ahead_of_the_run(on_disk, tmp_path, capsys, monkeypatch):
+def test_index_measures_ahead_of_the_run(on_disk, tmp_path, capsys, caplog, monkeypatch):
     (tmp_path / "1.png").unlink()
     on_disk.TASKS.t.TEST = {"val": on_disk.TASKS.t.TRAIN}
     (file := tmp_path / "config.yaml").write_text(on_disk.dump())
@@ -349,11 +349,14 @@ def test_index_measures_ahead_of_the_run(on_disk, tmp_path, capsys, monkeypatch)
         assert main(["index", "--config-file", str(file), *more]) == 0
         calls.append(len(counted) - sum(calls))
     assert calls == [16 + 39, 16, 16 + 39]
-    train, test = capsys.readouterr().out.splitlines()[:2]
-    assert train.startswith(
-        f"t/train: 40 records in {stream_of(on_disk).schedule.plan}. 1 cannot be measured."
-    )
-    assert "1.png" in train and test == "t/val: 40 records."
+    assert capsys.readouterr().out.splitlines()[:2] == [
+        f"t/train: 40 records in {stream_of(on_disk).schedule.plan}; bad samples: 1.",
+        "t/val: 40 records.",
+    ]
+    assert "1.png" in caplog.text
+    assert main(["index", "--config-file", str(file), "TASKS.t.PACK.MAX_TOKENS", "4"]) == 2
+    printed = capsys.readouterr()
+    assert " 0.0% full; bad samples: 40." in printed.out and "a run would stop" in printed.err
 
 
 def test_a_wrong_root_is_named_before_anything_is_measured(on_disk, tmp_path, private_cache):

@@ -161,7 +161,12 @@ def test_a_record_that_cannot_be_cut_takes_no_row_for_itself(tmp_path, tiny, los
     records = [*conversations(40, 0), record(exchange("cat " * 300, "dog"), 40)]
     cfg = config(tmp_path, tiny("llama"), records, {"LOSS_ON": loss_on}, DATALOADER={"MAX_FAILURE_RATE": 1})
     assert sorted(map(int, keys_of(passes(cfg)[0]))) == list(range(40))
-    assert "Raise PACK.MAX_TOKENS" in bad_samples(cfg)["40"] == stream_of(cfg).lengths.faults[0].error
+    assert "Raise PACK.MAX_TOKENS" in bad_samples(cfg)["40"]
+    stream = stream_of(cfg)
+    assert "1 of its records are bad samples. First, sample 40" in stream.known_bad()[1]
+    assert stream.schedule.plan.fill == pytest.approx(
+        stream.lengths.tokens.sum() / len(stream.schedule.plan) / 192
+    )
 
 
 def test_a_row_with_no_sound_record_gets_one_substitute(tmp_path, tiny):

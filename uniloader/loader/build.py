@@ -32,7 +32,7 @@ from uniloader.transforms.canvas import split_at_pixels
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.utils import comm, paths
-from uniloader.utils.errors import ConfigError, suggest
+from uniloader.utils.errors import ConfigError, printable, suggest
 from uniloader.utils.logs import get_logger
 from uniloader.utils.topology import Topology
 
@@ -221,7 +221,10 @@ def build_stream(setup: TaskSetup, measure_anew: bool = False) -> TaskStream:
     schedule = RowSchedule(setup.name, sampler, batch_size, setup.topology, plan)
     parts = data_parts([(part.name, part.dataset) for part in setup.parts])
     corrections = [note for note in setup.notes if note.kind == "correction"]
-    return TaskStream(pipeline, setup.data_place, schedule, parts, corrections, *measured[:1])
+    stream = TaskStream(pipeline, setup.data_place, schedule, parts, corrections, *measured[:1])
+    if setup.topology.rank == 0 and (problem := stream.known_bad()[1]):
+        logger.warning("Task %s: %s", setup.name, printable(problem))
+    return stream
 
 
 def _split_chain(setup: TaskSetup) -> tuple[SampleFrames | None, list[Transform], list[Transform]]:

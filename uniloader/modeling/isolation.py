@@ -22,12 +22,16 @@ from uniloader.structures.messages import text_part
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 _FIRST, _SECOND = "one red car on the left of a small dog", "a large blue bird in a green square"
 _PICTURE = 64, 256, 3  # thin, as a processor may enlarge it to many tiles
 # The relative errors that rounding explains: beside another neighbour, and alone, where all shapes differ.
 # A GPU may compute float32 with fewer bits.
 _IN_FLOAT32, _ON_A_GPU, _IN_16_BITS = (1e-5, 1e-3), (1e-3, 0.03), (0.02, 0.2)
+_FAILURES = (TypeError, ValueError, LookupError, RuntimeError, AssertionError)
 
 
 class LeakError(ConfigError):
@@ -41,13 +45,17 @@ def check_packing(model: Callable[..., Any], cfg: CfgNode) -> None:
     the first step, on every rank, under the autocast that you train with. It leaves no trace in the model.
 
     Args:
-        model: Takes `**batch["inputs"]`, and returns `logits`, or at least a `loss`, as transformers does.
+        model: Takes `**batch["inputs"]`, of a packed batch and of an ordinary one, and returns `logits` or at
+            least a `loss`, as transformers does. If your loop changes the inputs, so must this.
         cfg: The config of the loader.
 
     Raises:
         ConfigError: The samples see each other, get other positions, or make the model fail.
     """
-    for setup in packed_tasks(RunSetup(cfg, comm.current_topology())):
+    setups = [setup for setup in map(RunSetup(cfg, comm.current_topology()).task, cfg.TASKS) if setup.pack]
+    if not setups:
+        logger.warning("check_packing has nothing to check: no task of the config has PACK.")
+    for setup in setups:
         require_isolation(setup, model, functools.partial(logits_of, model))
 
 
@@ -82,10 +90,10 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
     try:
         with _undisturbed(model), _in_most_bits(model) as limits:
             leak, drift = _errors(setup, model, run)
-    except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+    except _FAILURES as error:
         if isinstance(error, ConfigError | torch.OutOfMemoryError):
             raise
-        raise refusal(f"which fails on a row ({error!r})") from error
+        raise refusal(f"which fails on a row ({_in_brief(error)})") from error
     most_leak, most_drift = max(limits)
     if not leak <= most_leak:
         raise refusal(
@@ -95,6 +103,14 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
         raise refusal(
             f"whose output for a sample in a row is {drift:.2g} of its size from that of the sample alone"
         )
+    if comm.is_main_process():
+        logger.info("Task %s: the model keeps packed samples apart.", setup.name)
+
+
+def _in_brief(error: Exception) -> str:
+    """Its start and its end, as it may have a whole model's description between them."""
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    return text if len(text) < 300 else f"{text[:100]} ... {text[-200:]}"
 
 
 def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) -> tuple[float, float]:
@@ -120,7 +136,14 @@ def _errors(setup: TaskSetup, model: Any, run: Callable[[Batch], torch.Tensor]) 
     def packed(trained_row: int) -> torch.Tensor:
         return output(join([[first, second], [other, second]]), [0, 0, 1, 1], trained_row)
 
-    alone, rows = output(setup.processor.join([second]), [0], 0), packed(0)
+    rows = packed(0)
+    try:
+        alone = output(setup.processor.join([second]), [0], 0)
+    except (TypeError, KeyError) as error:
+        raise ConfigError(
+            f"the guard cannot run the model on a sample alone ({_in_brief(error)}). It must "
+            "also take the inputs of an ordinary batch, which have an attention_mask and no position_ids."
+        ) from error
     if alone.ndim == 3:
         alone, behind_first, behind_other = alone[0], rows[0, start:], rows[1, start:]
     else:

@@ -111,8 +111,14 @@ class ChatEncoder:
             return whole
         if fitting := bisect.bisect(trained, limit + _AROUND_AN_ANSWER, key=up_to):
             return min(limit, up_to(trained[fitting - 1]))
-        if trained and trained[0] and up_to(trained[0] - 1) + _AROUND_AN_ANSWER < limit:
+        asked = up_to(trained[0] - 1) if trained and trained[0] else limit
+        if asked + _AROUND_AN_ANSWER < limit:
             return limit
+        if asked - _AROUND_AN_ANSWER > limit and self._loss_on != "all":
+            raise NothingToLearnError(
+                f"it has {asked} tokens before its answer, and {self._limit_name} is {limit}. Raise that, or "
+                "let the processor take fewer pixels or tiles."
+            )
         return int(self.to_train(conversation).inputs["input_ids"].shape[1])  # there may be nothing to learn
 
     def to_generate(self, conversation: Conversation) -> Inputs:

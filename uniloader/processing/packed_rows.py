@@ -14,7 +14,7 @@ from uniloader.structures import IGNORE_LABEL
 from uniloader.utils.errors import ConfigError
 
 FLASH_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-WITHOUT_PACKING = "Remove PACK. `SAMPLER: LengthGroupSampler` also saves most of the padding."
+WITHOUT_PACKING = "Give the task `PACK: null`. `SAMPLER: LengthGroupSampler` also saves most of the padding."
 
 
 class RowJoiner:

@@ -29,6 +29,10 @@ class Lengths(NamedTuple):
     images: NDArray[np.int32]
     faults: Sequence[Fault]
 
+    def are_bad(self, max_images: int | None) -> NDArray[np.bool_]:
+        """Return which records are known to be bad samples."""
+        return (self.tokens == 0) | (self.images > (max_images or np.inf))
+
     def digest(self) -> str:
         """Return a text that changes with any of them."""
         return xxhash.xxh3_64_hexdigest(self.tokens.data) + xxhash.xxh3_64_hexdigest(self.images.data)
@@ -73,7 +77,8 @@ def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int
 
     A row stays within one listed dataset, and one run of its shards.
     """
-    members, (tokens, images) = single_datasets(dataset), _slot_sizes(lengths, pack)
+    is_bad = lengths.are_bad(pack.max_images)
+    members, (tokens, images) = single_datasets(dataset), _slot_sizes(lengths, is_bad, pack)
     groups = [0] * len(members)
 
     def all_groups() -> Iterator[Numbers]:
@@ -95,6 +100,7 @@ def planned_rows(dataset: Dataset, lengths: Lengths, pack: Pack, batch_size: int
         spare = pack.max_tokens * plan.halved // len(plan)
         shorter = (planned(spare * tenths // 10) for tenths in (10, 9, 7, 4))
         plan = next((own for own in shorter if len(own) == len(plan)), plan)
+    plan.fill -= int(tokens[is_bad].sum(dtype=np.int64)) / (len(plan) * pack.max_tokens)
     runs = np.split(plan.group_rows, np.cumsum(groups)[:-1])
     return plan, with_parts(dataset, map(_Rows, members, runs))
 
@@ -113,9 +119,8 @@ def _runs(shards: Shards, tokens: Numbers, max_tokens: int) -> Iterator[Numbers]
         yield run[0] if len(run) == 1 else np.concatenate(run)
 
 
-def _slot_sizes(lengths: Lengths, pack: Pack) -> tuple[Numbers, Numbers]:
+def _slot_sizes(lengths: Lengths, is_bad: NDArray[np.bool_], pack: Pack) -> tuple[Numbers, Numbers]:
     """A bad record gets a slot like a sound one's. So it is reported in its turn, and costs only that."""
-    is_bad = (lengths.tokens == 0) | (lengths.images > (pack.max_images or np.inf))
     tokens, images = np.minimum(lengths.tokens, pack.max_tokens), np.where(is_bad, 0, lengths.images)
     if is_bad.all():
         tokens[:] = max(1, pack.max_tokens // 16)

@@ -47,6 +47,14 @@ class TaskStream:
     lengths: Lengths | None = None
     """Of its records, if the order follows from them."""
 
+    def known_bad(self) -> tuple[int, str]:
+        """How many records have turned out bad as they were measured, and a sentence on them, if any have."""
+        most = self.schedule.plan.max_images if self.schedule.plan else None
+        if self.lengths is None or not (count := int(self.lengths.are_bad(most).sum())):
+            return 0, ""
+        first = next((f"First, {f.error}" for f in self.lengths.faults), "They have more than MAX_IMAGES.")
+        return count, f"{count:,} of its records are bad samples. {first}"
+
     def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
         """The requested batch, with a substitute for each bad sample."""
         return self.pipeline.collate(*self.load(request, skip))
