@@ -215,7 +215,7 @@ def test_the_trainer_refuses_before_its_first_step(tmp_path, tiny, name):
 def test_the_guard_passes_gemma_only_where_its_rows_are_right(tmp_path, tiny):
     """Some versions of transformers give all of a row's samples the mask of the first one's image."""
     records = [record(exchange(("cat " * key, IMAGE), "a red dog and a bird"), key) for key in range(6)]
-    cfg, network = config(tmp_path, tiny("gemma3"), records), sharpened(tiny("gemma3"))
+    cfg, network = config(tmp_path, tiny("gemma3"), records, {"LOSS_ON": "all"}), sharpened(tiny("gemma3"))
     packed, alone = (loss_and_gradient(network, passes(own)[0]) for own in (cfg, unpacked(cfg)))
     is_right = abs(packed[0] - alone[0]) < 1e-5  # the loss: its projector starts at 0, with a huge gradient
     with contextlib.nullcontext() if is_right else pytest.raises(ConfigError, match="cannot be packed"):
