@@ -142,9 +142,7 @@ class Measurer:
             plan = replace(
                 self._plan, transforms=planned, chain_goes_on=bool(rest), training=False, cache=None
             )
-            plan.cache = (
-                sizes  # only now, or it would be taken for a user's, and the generators seeded for it
-            )
+            plan.cache = sizes  # only now, or the generators would be seeded for it as for a user's
             yield plan, Render(plan.task_name, self._task, rest)
 
 
