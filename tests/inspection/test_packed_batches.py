@@ -133,7 +133,7 @@ def test_replay_of_sorted_batches_measures_again_and_says_that_lengths_decide(tm
     shutil.rmtree(tmp_path / "cache")
     assert not replay(tmp_path, "--step", 1, "--output", tmp_path / "step.pt", "DATALOADER.NUM_WORKERS", 1)
     (saved,) = torch.load(tmp_path / "step.pt", weights_only=True)["ranks"][0]
-    assert [(sample["row"], sample["span"]) for sample in saved["samples"]] == [(0, None), (1, None)]
+    assert [sample.keys() & {"row", "span"} for sample in saved["samples"]] == [set(), set()]
     assert replay(tmp_path, "--step", 1, "TASKS.t.TYPE={NAME: Chat, MAX_LENGTH: 19}") == 2
     assert "the order follows from the length of every record" in capsys.readouterr().err
 

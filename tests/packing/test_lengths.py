@@ -330,6 +330,7 @@ def test_ranks_start_at_different_files_and_a_stopped_build_goes_on(on_disk, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(cache._Dataset, "_rows", stopping)
         build_stream(RunSetup(on_disk, Topology(1, 2)).task("t"))
+    caplog.clear()
     with caplog.at_level("INFO", "uniloader"):
         assert measured(on_disk) == longest(on_disk)
     assert [line.rpartition("measuring ")[2] for line in caplog.messages if "measuring" in line] == [
@@ -349,7 +350,7 @@ def test_index_measures_ahead_of_the_run(on_disk, tmp_path, capsys, caplog, monk
         assert main(["index", "--config-file", str(file), *more]) == 0
         calls.append(len(counted) - sum(calls))
     assert calls == [16 + 39, 16, 16 + 39]
-    assert capsys.readouterr().out.splitlines()[:2] == [
+    assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("t/")][:2] == [
         f"t/train: 40 records in {stream_of(on_disk).schedule.plan}; bad samples: 1.",
         "t/val: 40 records.",
     ]

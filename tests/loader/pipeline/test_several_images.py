@@ -260,6 +260,7 @@ def test_a_users_own_attributes_called_images_keep_their_meaning(albums):
 def test_a_row_may_hold_several_records(albums):
     pipeline = build_pipeline(RunSetup(albums()).task("t"))
     items = pipeline.load([(index, index) for index in range(5)], {})
+    pipeline.collate.packs = True
     batch = pipeline.collate([items[:2], items[2:]]).batch
     assert batch["keys"] == list("01234") and batch["rows"].tolist() == [0, 0, 1, 1, 1]
 

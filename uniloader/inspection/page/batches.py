@@ -176,7 +176,7 @@ class _Card:
             "frames": facts["frames"] and ", ".join(map(str, facts["frames"])),
         }
         file = (facts["source"] or facts["media"] or "").rpartition("/")[2]
-        place = facts["span"] and f" · row {facts['row']}, from token {facts['span'][0]:,}"
+        place = facts.get("span") and f" · row {facts['row']}, from token {facts['span'][0]:,}"
         return tag("details", tag("summary", tag("b", facts["key"]), " ", file, place), _facts(details))
 
 
