@@ -87,6 +87,8 @@ def test_the_number_of_ranks_changes_no_update_and_may_change_at_a_resume(tmp_pa
     assert resumed == whole[4:] and later_notes["scores"] == pytest.approx(notes["scores"], abs=1e-5)
     assert_same_weights(weights(tmp_path / "changed"), weights(tmp_path / "one"), 1e-5)
     for alone, shared in zip(notes["log"][:7], later_notes["log"][:7], strict=True):
+        timed = [name for name in alone if name.endswith("/tokens_per_second")]
+        assert all(log.pop(name) > 0 for name in timed for log in (alone, shared))
         assert shared == pytest.approx(alone, abs=1e-4)
 
 
