@@ -147,7 +147,7 @@ def test_img2dataset_parquet_drops_failures_and_joins_its_tar_by_key(tmp_path):
 
 
 def test_a_window_of_groups_is_read_once_and_only_on_demand(tmp_path, monkeypatch):
-    monkeypatch.setattr("uniloader.datasets.shards.base._MAX_GROUP_BYTES", 1)
+    monkeypatch.setattr("uniloader.datasets.shards.groups._MAX_GROUP_BYTES", 1)
     dataset = ParquetDataset(parquet(tmp_path / "t.parquet", jpg=[b"%d" % i for i in range(40)]))
     read_group, reads = dataset.read_group, []
     dataset.read_group = lambda file, group: reads.append(group) or read_group(file, group)

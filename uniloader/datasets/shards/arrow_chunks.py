@@ -12,12 +12,11 @@ import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
 from uniloader.datasets.shards.base import (
-    GroupCell,
-    GroupedDataset,
     arrow_errors,
     refuse_other_format,
     scan_each,
 )
+from uniloader.datasets.shards.groups import GroupCell, GroupedDataset
 from uniloader.io import storage
 from uniloader.io.images.media import location_of, read_media
 from uniloader.io.index import open_index

@@ -24,7 +24,7 @@ from uniloader.datasets.fields import (
 )
 from uniloader.datasets.fields.classes import classes_in
 from uniloader.datasets.fields.values import MEDIA
-from uniloader.datasets.shards.base import GroupCell, GroupedDataset, arrow_errors, scan_each
+from uniloader.datasets.shards.base import arrow_errors, scan_each
 from uniloader.datasets.shards.cells import Cells, Steps, read_column, redundant
 from uniloader.datasets.shards.columns import (
     KEY_COLUMNS,
@@ -35,6 +35,7 @@ from uniloader.datasets.shards.columns import (
     example_row,
     row_values,
 )
+from uniloader.datasets.shards.groups import GroupCell, GroupedDataset
 from uniloader.io import storage
 from uniloader.io.index import open_index
 from uniloader.io.parsing.bad_rows import Allowance, BadRows

@@ -19,7 +19,7 @@ from uniloader.config.components import context_of
 from uniloader.datasets.base import IndexedDataset, media_path, spread_indices
 from uniloader.datasets.build import build_dataset
 from uniloader.datasets.own.torch_datasets import DatasetFolder
-from uniloader.datasets.shards.base import GroupCell
+from uniloader.datasets.shards.groups import GroupCell
 from uniloader.datasets.shards.huggingface import ArrowCell, HuggingFaceDataset
 from uniloader.datasets.wrappers.subset import Selection
 from uniloader.io.images.decoding import open_image
