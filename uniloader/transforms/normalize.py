@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from uniloader.config import TRANSFORMS
 from uniloader.structures import Sample
+from uniloader.structures.host_copies import to_device
 from uniloader.utils.errors import ConfigError
 
 
@@ -41,12 +42,12 @@ class Normalize:
 
     def on_device(self, images: torch.Tensor) -> torch.Tensor:
         """Normalise (..., 3, H, W) pixels into a new tensor on the same device."""
-        gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
+        gain, offset = (to_device(values, images.device) for values in (self.gain, self.offset))
         return (images.flip(-3) if self.channels == "BGR" else images).float().mul_(gain).add_(offset)
 
     def undone(self, images: torch.Tensor) -> torch.Tensor:
         """Turn normalised (..., 3, H, W) images back into float RGB from 0 to 255."""
-        gain, offset = (torch.from_numpy(values).to(images.device) for values in (self.gain, self.offset))
+        gain, offset = (to_device(values, images.device) for values in (self.gain, self.offset))
         pixels = (images - offset) / gain
         return pixels.flip(-3) if self.channels == "BGR" else pixels
 
