@@ -83,12 +83,15 @@ class TextEncoder:
         """Pad rows into `input_ids`, `attention_mask` and any `labels`. The mask follows lengths, not ids."""
         width = max([self.max_length if self.pad_to_max else 0, *map(len, rows)])
         prompt = self.prompt_ids
+        # Where each column comes from; the last one of a wider table stands for the mask token.
+        columns = self.template.with_mask(list(range(width)), width)
 
         def stacked(rows: Sequence[Sequence[int]], before: list[int], fill: int, mask: int) -> torch.Tensor:
-            def laid_out(row: Sequence[int]) -> list[int]:
-                return before + self.template.with_mask([*row, *[fill] * (width - len(row))], mask)
-
-            return pad_rows([laid_out(row) for row in rows], len(laid_out([])), fill)
+            padded = pad_rows(rows, width + 1, fill).numpy()
+            padded[:, width] = mask
+            table = np.empty((len(rows), len(before) + len(columns)), dtype=np.int64)
+            table[:, : len(before)], table[:, len(before) :] = before, padded[:, columns]
+            return torch.from_numpy(table)
 
         batch = {
             "input_ids": stacked(rows, prompt, self.tokenizer.pad_id, self._mask_id),

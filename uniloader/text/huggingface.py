@@ -12,6 +12,7 @@ from uniloader.config import TOKENIZERS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import hub_name_or_path
 from uniloader.structures import Tokenizer
 from uniloader.text.encoding import word_id
+from uniloader.text.word_cache import WordCache, ends_tokens_at_spaces
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.notes import note, note_correction
 
@@ -51,6 +52,7 @@ class HuggingFaceTokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         self._splits_words = len(set(self._backend.encode("a a", add_special_tokens=False).word_ids)) > 1
+        self._words = WordCache(self._backend) if ends_tokens_at_spaces(self._backend) else None
         example = self._backend.encode("a")
         self._read_ids(loaded, example.ids, [text is None for text in example.sequence_ids])
 
@@ -77,6 +79,8 @@ class HuggingFaceTokenizer:
         return {k: hub_name_or_path(cfg, value) if k == "path" else value for k, value in arguments.items()}
 
     def tokenize(self, text: str) -> tuple[list[int], list[int]]:
+        if self._words is not None:
+            return self._words.tokenize(text)
         encoding = self._backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.word_ids if self._splits_words else _words_at(text, encoding.offsets)
 
