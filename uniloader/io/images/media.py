@@ -55,7 +55,7 @@ class ByteRange:
 
 def plain_media(media: Any) -> Any:
     """The bytes, or else the path, in Hugging Face's `{bytes, path}`. Anything else stays as it is."""
-    if isinstance(media, Mapping) and not hasattr(media, "read"):
+    if not isinstance(media, str) and isinstance(media, Mapping) and not hasattr(media, "read"):
         return media.get("bytes") or media.get("path") or media
     return media
 

@@ -14,6 +14,7 @@ from uniloader.io.images.pixels import PixelSource
 from uniloader.io.video.clip import Clip, open_clip, window_of, worth_reading_ahead
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.drawing import is_others, transform_may_draw
+from uniloader.loader.pipeline.generators import keyed_rngs
 from uniloader.loader.pipeline.read import Read, missing_fields, reading, surplus_media
 from uniloader.loader.pipeline.stage import Item, Media, Stage
 from uniloader.structures import Metadata, Record, Sample, Transform
@@ -24,7 +25,6 @@ from uniloader.transforms.temporal import DEFAULT_FRAMES, SampleFrames
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.global_rng import global_rng_state, seed_globals
-from uniloader.utils.keyed import keyed_rng
 
 MAX_WHOLE_CLIP = 128
 
@@ -65,30 +65,43 @@ class Plan(Stage):
         self._may_draw = self.read.may_draw or are_others
 
     def __call__(self, items: list[Item]) -> list[Item]:
-        for item in items:  # in a loop of their own, where the code stays in the CPU's caches
-            item.rng = keyed_rng(item.key)
-        return super().__call__(items)
+        for item, rng in zip(items, keyed_rngs([item.key for item in items]), strict=True):
+            item.rng = rng
+        if self._may_draw:  # an item's draws from the global generators must follow each other
+            return self.each(self.apply, items)
+        # Reading sweeps the CPU's caches, and would slow the Python code between the reads.
+        return self.each(self._draw, self.each(self._open, items))
 
     def apply(self, item: Item) -> None:
+        seed_globals(item.key)
+        self._open(item)
+        self._draw(item)
+        if self.chain_goes_on:
+            item.global_rng_state = global_rng_state()
+
+    def _open(self, item: Item) -> None:
         record, task = item.record, self.read.task
         if missing := missing_fields(record, task.requires, item.as_lists):
             raise DataError(f"it has no {' and no '.join(missing)}. Complete or remove the record.")
         if problem := surplus_media(record, task):
             raise DataError(problem)
-        if self._may_draw:
-            seed_globals(item.key)
         singles = split_media(record) if task.uses_pixels else []
-        sources = [reading(open_pixels, single, self.decoding, self.cache) for single in singles] or [None]
-        if self._makes_clips(item) and sources[0] is not None and sources[0].is_animated:
-            singles = [replace(record, image=None, video=record.image)]
-            sources = [reading(open_pixels, singles[0], self.decoding, self.cache)]
+        opened = [(single, reading(open_pixels, single, self.decoding, self.cache)) for single in singles]
+        if opened and self._makes_clips(item) and opened[0][1].is_animated:
+            clip = replace(record, image=None, video=record.image)
+            opened = [(clip, reading(open_pixels, clip, self.decoding, self.cache))]
+        item.opened = opened or [(record, None)]
+
+    def _draw(self, item: Item) -> None:
         activity.enter("transform")
+        record, task, media = item.record, self.read.task, item.media
+        opened, item.opened = item.opened, ()  # so that a file is freed once it is decoded
         rng = item.rng if self.training else None
-        sample = make_sample(record, self.read.metadata(item.index), sources[0], rng, task.uses_boxes)
-        sample.index, media = item.index, item.media
+        sample = make_sample(record, self.read.metadata(item.index), opened[0][1], rng, task.uses_boxes)
+        sample.index = item.index
         if "messages" in task.requires:
             sample.messages = record.extra.get("messages") if record.messages is None else record.messages
-        for single, source in zip(singles or [record], sources, strict=True):
+        for single, source in opened:
             if media:
                 sample = _for_another_image(item.sample, source)
             media.append(Media(single, Canvas(source, self.exact, is_first=not media), sample))
@@ -96,8 +109,6 @@ class Plan(Stage):
             media[-1].transform(self.transforms if is_still else self._chain, item.rng)
             if isinstance(clip := media[-1].canvas.source, Clip):
                 media[-1].times = clip.chosen_times()
-        if self._may_draw and self.chain_goes_on:
-            item.global_rng_state = global_rng_state()
 
     def _makes_clips(self, item: Item) -> bool:
         """Whether the item's image becomes a clip."""

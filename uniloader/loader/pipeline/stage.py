@@ -1,11 +1,12 @@
 """What passes through the stages, and what all stages share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.random import Generator
 
+from uniloader.io.images.pixels import PixelSource
 from uniloader.loader.workers.limits import shortage_behind
 from uniloader.loader.workers.request import Fault, WorkerError
 from uniloader.structures import Record, Sample, Transform
@@ -52,6 +53,8 @@ class Item:
     record: Any = None
     as_lists: bool = False
     """These two are from `Read`. The second says that the task gets its media as `images` and `videos`."""
+    opened: Sequence[tuple[Record, PixelSource | None]] = ()
+    """Its images and clips, each with a record that has just that one, until `Plan` has made them `media`."""
     rng: Any = None
     media: list[Media] = field(default_factory=list)
     global_rng_state: Any = None
@@ -77,14 +80,17 @@ class Stage:
     task_name: str
 
     def __call__(self, items: list[Item]) -> list[Item]:
-        """Apply the stage to each item that has no fault. A `DataError` becomes the item's fault."""
+        return self.each(self.apply, items)
+
+    def each(self, step: Callable[[Item], None], items: list[Item]) -> list[Item]:
+        """Take the `step` for each item that has no fault. A `DataError` becomes the item's fault."""
         for item in items:
             if item.fault is not None:
                 continue
             safe_point()
             activity.turn_to(item.index, item.record.key if item.record else "", item.key)
             try:
-                self.apply(item)
+                step(item)
             except DataError as error:
                 if shortage_behind(error):  # any sample would have failed
                     raise
