@@ -27,10 +27,8 @@ MAX_FRAME_PIXELS = 40_000_000
 _DEFAULT_DELAY = 100  # milliseconds, as for GIFs
 
 
-def needs_pillow(video: VideoFile) -> bool:
-    """Whether the file is in one of these formats."""
-    with video.open() as file:
-        start = file.read(12)
+def needs_pillow(start: bytes) -> bool:
+    """Whether a file that begins with these 12 bytes is in one of these formats."""
     is_webp = start[:4] == b"RIFF" and start[8:] == b"WEBP"
     return is_webp or start.startswith(b"\x89PNG") or start[4:] in (b"ftypavis", b"ftypavif")
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import xxhash
+
 from uniloader.io import storage
 from uniloader.io.images.media import ByteRange, location_of, plain_media, read_media
 from uniloader.io.storage.errors import bad_file
@@ -75,22 +77,24 @@ def ffmpeg_errors(video: VideoFile) -> Iterator[None]:
 
 
 @contextmanager
-def open_stream(video: VideoFile, threads: int = 1) -> Iterator[Any]:
-    """Open the video stream that a player would show."""
+def open_stream(video: VideoFile, threads: int = 1, known_format: str | None = None) -> Iterator[Any]:
+    """Open the video stream that a player would show.
+
+    With a `known_format` of the container, FFmpeg does not probe the streams by decoding them, so it knows
+    only what their headers say.
+    """
     import av
 
     if video.size == 0:
         raise bad_file(video.name, "the file is empty. Replace or remove it.")
     # FFmpeg knows a playlist by its content, whatever its name, and would open what it lists.
-    options = {"protocol_whitelist": "none"}
+    options = {"protocol_whitelist": "none"} | ({"codec_whitelist": "none"} if known_format else {})
     with (
         video.open() as file,
         ffmpeg_errors(video),
-        av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+        av.open(file, "r", known_format, container_options=options, metadata_errors="ignore") as container,
     ):
-        cover = av.stream.Disposition.attached_pic
-        streams = [s for s in container.streams.video if not s.disposition & cover]
-        if not streams:
+        if not (streams := videos_in(container)):
             raise bad_file(video.name, "it has no video stream. Replace or remove it.")
         best = container.streams.best("video")
         stream = best if best in streams else streams[0]
@@ -98,9 +102,32 @@ def open_stream(video: VideoFile, threads: int = 1) -> Iterator[Any]:
             raise bad_file(video.name, "FFmpeg has no decoder for its codec. Convert it, to H.264 for one.")
         stream.codec_context.thread_count = threads
         stream.codec_context.thread_type = "AUTO"
+        for other in container.streams:
+            if other is not stream:
+                other.discard = av.stream.Discard.all
         yield stream
+
+
+def videos_in(container: Any) -> list[Any]:
+    """Its video streams, but for cover pictures."""
+    import av
+
+    return [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
 
 
 def packets_of(stream: Any) -> Iterator[Any]:
     """The packets from the container's position on, but for the empty ones, which would drain a decoder."""
     return (packet for packet in stream.container.demux(stream) if packet.size)
+
+
+def new_packet(content: bytes | memoryview) -> Any:
+    """A copy in FFmpeg's own memory, which has the padding that decoders read into."""
+    import av
+
+    packet: Any = av.Packet(len(content))
+    packet.update(content)
+    return packet
+
+
+checksum_of: Callable[[Any], int] = xxhash.xxh32_intdigest
+"""Of a packet's bytes."""

@@ -1,14 +1,11 @@
 """A video's frames, their times and their keyframes: found in one pass, and kept in the cache."""
 
-import dataclasses
 import functools
 import hashlib
 import json
 import mmap
 import os
-import zlib
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,8 +19,8 @@ from uniloader.io.images.pixels import upright_size
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.index_cache import unwritable_index
 from uniloader.io.storage.settings import cache_dir
-from uniloader.io.video import animations
-from uniloader.io.video.files import VideoFile, open_stream, packets_of
+from uniloader.io.video import animations, h264
+from uniloader.io.video.files import VideoFile, checksum_of, new_packet, open_stream, packets_of, videos_in
 from uniloader.utils.activity import still_alive
 from uniloader.utils.atomic import atomic_path
 from uniloader.utils.credentials import redact
@@ -31,7 +28,7 @@ from uniloader.utils.logs import get_logger
 
 logger = get_logger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 _WORTH_MAPPING = 1 << 16  # a copy is safe from damage to the file after the check
 
 PACKET = np.dtype([("offset", "<i8"), ("seek_time", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
@@ -47,7 +44,7 @@ _TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts"}
 _TIMED_CODECS = {"h264", "hevc", "av1", "vp9", "mpeg2video", "mjpeg", "prores"}
 _PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive"
 _DEFAULT_RATE = 25
-_SLICE, _IDR_SLICE, _I_SLICE = 1, 5, 2  # in H.264, two types of NAL unit and a type of slice
+_EXPECT_CUT_SLICES = {"ec": "0", "log_level_offset": "64"}  # neither conceal them nor report them
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ def index_of(video: VideoFile, warn: bool = True) -> VideoIndex:
     digest = hashlib.sha256(video.identity.encode(errors="surrogateescape")).hexdigest()[:32]
     path = cache_dir() / f"video-{_VERSION}" / digest[:2] / digest[2:]
     if (index := _load(path)) is None:  # processes that race write the same bytes, so they need no lock
-        index = _scan_animation(video) if animations.needs_pillow(video) else _scan(video, decode_all=False)
+        index = _scan(video)
         _store(path, index)
     if warn and index.header.warning:
         _warn_once(f"{redact(video.name)}: {index.header.warning}")
@@ -127,7 +124,7 @@ def _checksum(path: Path, content: Any) -> bytes:
 
 
 def _store(path: Path, index: VideoIndex) -> None:
-    line = json.dumps([dataclasses.asdict(index.header), len(index.packets), len(index.frames)])
+    line = json.dumps([vars(index.header), len(index.packets), len(index.frames)])
     line += " " * (-(len(line) + 1) % 8) + "\n"  # aligns the tables
     content = line.encode() + index.packets.tobytes() + index.frames.tobytes()
     try:
@@ -135,6 +132,26 @@ def _store(path: Path, index: VideoIndex) -> None:
             temporary.write_bytes(_checksum(path, content) + content)
     except OSError as error:
         raise unwritable_index(path, error) from error
+
+
+def _scan(video: VideoFile) -> VideoIndex:
+    """Try the ways to an index from the cheapest on, until one can be trusted."""
+    with video.open() as file:
+        start = file.read(12)
+    if animations.needs_pillow(start):
+        return _scan_animation(video)
+    index = None
+    if start[4:8] == b"ftyp":
+        with open_stream(video, known_format="mov") as stream:
+            # Which of several streams is the best depends on the probe.
+            if _can_skip_container(stream) and len(videos_in(stream.container)) == 1 and _is_timed(stream):
+                index = _scan_stream(video, stream, decode_all=False)
+    decode_all = False
+    while index is None:
+        with open_stream(video) as stream:
+            index = _scan_stream(video, stream, decode_all or not _is_timed(stream))
+        decode_all = True
+    return index
 
 
 def _scan_animation(video: VideoFile) -> VideoIndex:
@@ -145,46 +162,66 @@ def _scan_animation(video: VideoFile) -> VideoIndex:
     return VideoIndex(header, np.zeros(0, PACKET), frames)
 
 
-def _scan(video: VideoFile, decode_all: bool) -> VideoIndex:
-    with open_stream(video) as stream:
-        container, decoder = stream.container.format.name.partition(",")[0], stream.codec_context
-        codec = decoder.codec.canonical_name
-        refuse_if_huge((decoder.height, decoder.width), redact(video.name))
-        if codec == "gif":
-            animations.refuse_large_frames(video, (decoder.height, decoder.width))
-        is_timed = container in _TIMED_CONTAINERS and codec in _TIMED_CODECS
-        decode_all = decode_all or not is_timed or decoder.field_order not in _PROGRESSIVE
-        can_skip_container = container == "mov" and codec in ("h264", "hevc")
-        bare_decoder = _decoder_settings(decoder) if can_skip_container else None
-        rows, decoded, first = _read_through(video, stream, decode_all)
-        shown = decoded if decode_all else _shown_by_timestamps(rows, decoded, decoder.has_b_frames)
-        if shown is not None:
-            step = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
-            frames = _frame_table(rows, shown, float(stream.time_base), step)
-            end = frames["time"][-1] + (float(rows["duration"][shown[-1]] * stream.time_base) or step)
-            header = Header(
-                stream=stream.index,
-                codec=codec,
-                height=first.height,
-                width=first.width,
-                orientation=_orientation(first),
-                end=float(end),
-                bare_decoder=None if rows["has_side_data"].any() else bare_decoder,
-                warning="" if rows["is_hidden"].any() else _overstatement(stream, frames, end),
-            )
-            return VideoIndex(header, _packet_table(rows), frames)
-    return _scan(video, decode_all=True)
+def _format_of(stream: Any) -> tuple[str, str]:
+    """FFmpeg's names of the container and the codec."""
+    return stream.container.format.name.partition(",")[0], stream.codec_context.codec.canonical_name
+
+
+def _is_timed(stream: Any) -> bool:
+    container, codec = _format_of(stream)
+    is_progressive = stream.codec_context.field_order in _PROGRESSIVE
+    return container in _TIMED_CONTAINERS and codec in _TIMED_CODECS and is_progressive
+
+
+def _can_skip_container(stream: Any) -> bool:
+    return _format_of(stream) in (("mov", "h264"), ("mov", "hevc"))
+
+
+def _scan_stream(video: VideoFile, stream: Any, decode_all: bool) -> VideoIndex | None:
+    """The index, or None if it takes `decode_all` to find the frames."""
+    decoder, codec = stream.codec_context, _format_of(stream)[1]
+    refuse_if_huge((decoder.height, decoder.width), redact(video.name))
+    if codec == "gif":
+        animations.refuse_large_frames(video, (decoder.height, decoder.width))
+    rows, decoded, first = _read_through(video, stream, decode_all)
+    refuse_if_huge((first.height, first.width), redact(video.name))  # a container may understate it
+    shown = decoded if decode_all else _shown_by_timestamps(rows, decoded, decoder.has_b_frames)
+    if shown is None:
+        return None
+    step = 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
+    frames = _frame_table(rows, shown, float(stream.time_base), step)
+    end = frames["time"][-1] + (float(int(rows["duration"][shown[-1]]) * stream.time_base) or step)
+    is_bare = _can_skip_container(stream) and not rows["has_side_data"].any()
+    header = Header(
+        stream=stream.index,
+        codec=codec,
+        height=first.height,
+        width=first.width,
+        orientation=_orientation(first),
+        end=float(end),
+        bare_decoder=_decoder_settings(decoder, first) if is_bare else None,
+        warning="" if rows["is_hidden"].any() else _overstatement(stream, frames, end),
+    )
+    return VideoIndex(header, _packet_table(rows), frames)
 
 
 def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDArray[Any], NDArray[Any], Any]:
-    """A row per packet, the packets of the frames that were decoded, and the first of those frames."""
-    rows, decoded, first = array("q"), array("q"), None
+    """A row per packet, the packets of the frames that were decoded, and the first of those frames.
+
+    That frame's pixels may be wrong.
+    """
+    rows, decoded, hidden, first = array("q"), array("q"), set[int](), None
+    decoder = stream.codec_context
+    is_h264, extradata = decoder.name == "h264", decoder.extradata
+    if headers_only := is_h264 and not decode_all:
+        decoder.options = _EXPECT_CUT_SLICES
 
     def decode(packet: Any) -> None:
         nonlocal first
-        for frame in stream.codec_context.decode(packet) if decode_all or first is None else ():
-            first = first or frame
-            decoded.append(-1 if frame.pts is None else frame.pts)
+        for frame in decoder.decode(packet):
+            if frame.pts not in hidden:
+                first = first or frame
+                decoded.append(-1 if frame.pts is None else frame.pts)
 
     cut_short = bad_file(video.name, "the file is cut short. Fetch it again, or remove it.")
     entries = stream.index_entries
@@ -192,24 +229,29 @@ def _read_through(video: VideoFile, stream: Any, decode_all: bool) -> tuple[NDAr
         raise cut_short
     for number, packet in enumerate(packets_of(stream)):
         still_alive()
-        if packet.is_corrupt and (packet.pos or 0) + packet.size >= video.size:
+        offset, size, pts, dts = packet.pos or 0, packet.size, packet.pts, packet.dts
+        if packet.is_corrupt and offset + size >= video.size:
             raise cut_short
-        times = (_NO_TIME if time is None else time for time in (packet.pts, packet.dts))
-        rows.extend((packet.pos or 0, packet.size, zlib.crc32(packet), *times, packet.duration or 0))
-        is_key = _is_keyframe(packet, stream.codec_context)
-        rows.extend((is_key, packet.is_discard, packet.has_sidedata("new_extradata")))
-        packet.pts = number  # the decoder hands it on to the frame
-        decode(packet)
-    decode(None)  # drains the decoder
+        pts, dts = _NO_TIME if pts is None else pts, _NO_TIME if dts is None else dts
+        is_key = packet.is_keyframe and (not is_h264 or h264.is_intra(bytes(packet), extradata))
+        # `has_sidedata` alone would take as long as the rest of this loop.
+        has_side_data = bool([*packet.iter_sidedata()]) and packet.has_sidedata("new_extradata")
+        row = [offset, size, checksum_of(packet), pts, dts, packet.duration or 0, is_key, packet.is_discard]
+        rows.fromlist([*row, has_side_data])
+        if decode_all or first is None:
+            if headers_only and not has_side_data:
+                if packet.is_discard:  # a new packet cannot be flagged so
+                    hidden.add(number)
+                packet = new_packet(h264.headers_of(bytes(packet), extradata))
+            packet.pts = number  # the decoder hands it on to the frame
+            decode(packet)
+    if decode_all or first is None:
+        decode(None)  # drains the decoder
     if first is None:
         raise bad_file(video.name, "it has no frame that can be decoded. Replace or remove it.")
-    if min(decoded) < 0 or len(np.unique(decoded)) < len(decoded):
+    if min(decoded) < 0 or len(set(decoded)) < len(decoded):
         raise bad_file(video.name, "its frames cannot be told apart. Convert it, to H.264 in MP4 for one.")
     return np.frombuffer(rows, _ROW), np.frombuffer(decoded, np.int64), first
-
-
-def _is_keyframe(packet: Any, decoder: Any) -> bool:
-    return packet.is_keyframe and (decoder.name != "h264" or _is_h264_intra(bytes(packet), decoder.extradata))
 
 
 def _shown_by_timestamps(rows: NDArray[Any], decoded: NDArray[Any], reorders: bool) -> NDArray[Any] | None:
@@ -254,9 +296,9 @@ def _packet_table(rows: NDArray[Any]) -> NDArray[Any]:
     return packets
 
 
-def _decoder_settings(decoder: Any) -> dict[str, Any]:
-    names = ("width", "height", "colorspace", "color_range", "reorder_depth")
-    return {"extradata": (decoder.extradata or b"").hex(), **{n: int(getattr(decoder, n)) for n in names}}
+def _decoder_settings(decoder: Any, first: Any) -> dict[str, Any]:
+    tags = {name: int(getattr(first, name)) for name in ("width", "height", "colorspace", "color_range")}
+    return {"extradata": (decoder.extradata or b"").hex(), "reorder_depth": decoder.reorder_depth, **tags}
 
 
 def _orientation(frame: Any) -> int:
@@ -287,31 +329,3 @@ def _overstatement(stream: Any, frames: NDArray[Any], end: float) -> str:
         f"its header promises {max(claims):.2f} s, but its {len(frames)} frames end after {found:.2f} s. "
         "Those are used. If it was cut short, fetch it again."
     )
-
-
-def _is_h264_intra(packet: bytes, extradata: bytes | None) -> bool:
-    """Whether the packet's first slice needs no earlier frame.
-
-    FFmpeg flags H.264's true keyframes and those that only begin a gradual refresh alike.
-    """
-    for unit in _nal_units(packet, extradata or b""):
-        kind = unit[0] & 0x1F if unit else 0
-        if kind == _IDR_SLICE:
-            return True
-        if kind == _SLICE:
-            # Two Exp-Golomb numbers: the first macroblock, which is 0 and so one bit, and the slice's type.
-            bits = "".join(f"{byte:08b}" for byte in unit[1:3])[1:]
-            length = 2 * bits.find("1") + 1
-            return length > 0 and (int(bits[:length], 2) - 1) % 5 == _I_SLICE
-    return False
-
-
-def _nal_units(packet: bytes, extradata: bytes) -> Iterator[bytes]:
-    """The beginnings of the NAL units, which follow start codes or, as in MP4, their lengths."""
-    if len(extradata) < 5 or extradata[0] != 1:
-        yield from packet.split(b"\0\0\1")[1:]
-        return
-    position, width = 0, (extradata[4] & 3) + 1
-    while position + width < len(packet):
-        yield packet[position + width : position + width + 3]
-        position += width + int.from_bytes(packet[position : position + width])

@@ -1,7 +1,6 @@
 """Any frames of a video, exactly as a sequential decode gives them, with as little work as possible."""
 
 import itertools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,14 @@ import numpy as np
 
 from uniloader.io.images.pixels import Interpolation, Pixels, upright_pixels, upright_size
 from uniloader.io.storage.errors import bad_file
-from uniloader.io.video.files import VideoFile, ffmpeg_errors, open_stream, packets_of
+from uniloader.io.video.files import (
+    VideoFile,
+    checksum_of,
+    ffmpeg_errors,
+    new_packet,
+    open_stream,
+    packets_of,
+)
 from uniloader.io.video.index import VideoIndex
 from uniloader.utils.activity import still_alive
 
@@ -129,8 +135,6 @@ def _open_packets(video: VideoFile, index: VideoIndex, threads: int) -> Iterator
 def _read_in_place(
     video: VideoFile, index: VideoIndex, file: BinaryIO, first: int, last: int
 ) -> Iterator[Any]:
-    import av
-
     rows = index.packets[first : last + 1]
     run_end = int((rows["offset"] + rows["size"]).max())
     block, block_start = memoryview(b""), 0
@@ -139,11 +143,9 @@ def _read_in_place(
             file.seek(block_start := offset)
             block = memoryview(file.read(max(size, min(run_end - offset, _BYTES_PER_READ))))
         content = block[offset - block_start :][:size]
-        if zlib.crc32(content) != checksum:
+        if checksum_of(content) != checksum:
             raise bad_file(video.name, "its bytes differ from those that were indexed. Fetch it again.")
-        packet: Any = av.Packet(size)  # allocated by FFmpeg, with the padding that decoders read into
-        packet.update(content)
-        yield packet
+        yield new_packet(content)
 
 
 def _demuxed(video: VideoFile, index: VideoIndex, stream: Any, first: int, last: int) -> Iterator[Any]:
@@ -173,7 +175,7 @@ def _demuxed(video: VideoFile, index: VideoIndex, stream: Any, first: int, last:
 
 def _number_of(packet: Any, index: VideoIndex) -> int | None:
     """A packet's number in the index, or None for one that the scan did not see, such as a frame's tail."""
-    rows, checksum = index.packets, zlib.crc32(packet)
+    rows, checksum = index.packets, checksum_of(packet)
     same = np.flatnonzero(rows["checksum"] == checksum)
     same = same[(rows["size"][same] == packet.size) & (rows["offset"][same] == (packet.pos or 0))]
     return int(same[0]) if len(same) == 1 else None
