@@ -7,11 +7,12 @@ import xxhash
 from numpy.random import Generator
 
 from uniloader.config import SAMPLERS, BuildContext
+from uniloader.samplers.lanes import Lanes
 from uniloader.samplers.mixture import MixtureSampler
-from uniloader.samplers.orders import ComputedOrder, Indices, by_value
+from uniloader.samplers.orders import ComputedOrder, Indices, by_value, is_read_by_shards
 from uniloader.samplers.shuffle import ShardShuffleSampler, ShuffleSampler
 from uniloader.structures import Dataset
-from uniloader.structures.traits import DatasetTraits
+from uniloader.structures.traits import SamplerTraits
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import LazyOrder, Permutation, draw_key, hash_key
 
@@ -25,6 +26,7 @@ class LengthGroupSampler:
     Args:
         window: More batches give less padding, and less chance in who meets whom.
         weights: Draw the datasets that TRAIN lists in these shares, as `MixtureSampler` does.
+        lanes: As for `ShardShuffleSampler`. Each lane is sorted by itself.
     """
 
     def __init__(
@@ -35,12 +37,20 @@ class LengthGroupSampler:
         window: int = 64,
         weights: list[float] | None = None,
         stream_key: int = 0,
+        lanes: int = 1,
     ) -> None:
         if window < 1:
             raise ConfigError(f"WINDOW is {window}. Give the number of batches to sort together, at least 1.")
-        self._mixture = None if weights is None else MixtureSampler(dataset, weights, batch_size)
-        plain = ShardShuffleSampler if DatasetTraits.of(dataset).default_sampler else ShuffleSampler
-        self._base = plain(dataset) if self._mixture is None else self._mixture
+        self._lanes, self.lane_count = Lanes(lanes, batch_size), lanes
+        self._mixture = None if weights is None else MixtureSampler(dataset, weights, batch_size, lanes=lanes)
+        self._base: MixtureSampler | ShardShuffleSampler | ShuffleSampler
+        if self._mixture is not None:
+            self._base = self._mixture
+        elif is_read_by_shards(dataset, lanes):
+            self._base = ShardShuffleSampler(dataset, lanes=lanes, batch_size=batch_size)
+        else:
+            self._base = ShuffleSampler(dataset)
+        self.shards_per_lane = SamplerTraits.of(self._base).shards_per_lane
         self.drawn_spans = None if self._mixture is None else self._mixture.drawn_spans
         self._lengths, self._batch_size, self._window = context.lengths, batch_size, window
         self.stream_key = stream_key
@@ -51,7 +61,7 @@ class LengthGroupSampler:
 
     def fingerprint(self) -> str:
         """Return what the order follows from, so that a resume notices a change."""
-        shares = "" if self._mixture is None else f", {self._mixture.fingerprint()}"
+        shares = self._lanes.in_words() if self._mixture is None else f", {self._mixture.fingerprint()}"
         return f"window {self._window}, lengths {xxhash.xxh3_64_hexdigest(self._lengths)}{shares}"
 
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
@@ -66,7 +76,10 @@ class LengthGroupSampler:
         @functools.lru_cache(2)
         def window(number: int) -> Indices:
             indices = np.array(shuffled[number * span : min((number + 1) * span, len(self))])
-            batches = indices[np.argsort(self._lengths[indices], kind="stable")].reshape(-1, self._batch_size)
+            count, share = self._lanes.count, self._lanes.share
+            lanes = indices.reshape(-1, count, share).swapaxes(0, 1).reshape(count, -1)
+            lanes = np.take_along_axis(lanes, np.argsort(self._lengths[lanes], kind="stable"), axis=1)
+            batches = lanes.reshape(count, -1, share).swapaxes(0, 1)
             return batches[Permutation(len(batches), hash_key(key, number))[:]].ravel()
 
         def compute(positions: Indices) -> Indices:

@@ -1,5 +1,6 @@
 """The parts from which samplers build orders that cost no memory per record."""
 
+import math
 from collections.abc import Callable, Iterator, Sized
 
 import numpy as np
@@ -61,21 +62,46 @@ class Shards:
                 else self._members[start : start + size]
             )
 
-    def shuffled(self, window: int, key: int) -> LazyOrder:
-        """Return an order that shuffles the shards, and then the records of each `window` of them."""
-        count, window = len(self), max(1, round(window / self._per_run))
+    def open_at_once(self, window: int) -> int:
+        """Return how many stored shards a lane of `shuffled` reads at a time."""
+        return math.ceil(self._runs_in(window) * self._per_run)
+
+    def shuffled(self, window: int, key: int, lanes: int = 1) -> LazyOrder:
+        """Return an order that shuffles the shards, and then the records of each `window` of them.
+
+        With `lanes`, the shuffled shards are first cut into so many stretches of equal length, each with its
+        own windows. The position p is the turn p // lanes of the lane p % lanes. A cut may go through a
+        shard, which lets every record come once, whatever the shards' sizes.
+        """
+        count, window = len(self), self._runs_in(window)
         ranking = Permutation(count, hash_key(key, "shards")).take(np.arange(count))
         bounds = np.concatenate([[0], np.cumsum(self._sizes[ranking])])
-        window_bounds = np.append(bounds[:-1:window], bounds[-1])
+        size = int(bounds[-1])
+        # Shuffled too, or with few shards a lane would get the same records in every pass.
+        laid_out = Permutation(lanes, hash_key(key, "lanes")).take(np.arange(lanes))
+        cuts = np.concatenate([[0], np.cumsum(size // lanes + (laid_out < size % lanes))])
+        lane_starts = cuts[np.argsort(laid_out)]
+        firsts, ends = np.searchsorted(bounds, cuts[:-1], side="right") - 1, np.searchsorted(bounds, cuts[1:])
+        inner = (bounds[first + window : end : window] for first, end in zip(firsts, ends, strict=True))
+        window_bounds = np.unique(np.concatenate([cuts, *inner]))
 
         def compute(positions: Indices) -> Indices:
-            rows = np.empty_like(positions)
-            for number, places in by_value(np.searchsorted(window_bounds, positions, side="right") - 1):
+            rows = lane_starts[positions % lanes] + positions // lanes
+            for number, places in by_value(np.searchsorted(window_bounds, rows, side="right") - 1):
                 start, end = window_bounds[number : number + 2].tolist()
                 within = Permutation(end - start, hash_key(key, number))
-                rows[places] = start + within.take(positions[places] - start)
+                rows[places] = start + within.take(rows[places] - start)
             ranks = np.searchsorted(bounds, rows, side="right") - 1
             grouped = self._starts[ranking[ranks]] + rows - bounds[ranks]
             return grouped if self._members is None else self._members[grouped]
 
-        return ComputedOrder(int(bounds[-1]), compute)
+        return ComputedOrder(size, compute)
+
+    def _runs_in(self, window: int) -> int:
+        return max(1, round(window / self._per_run))
+
+
+def is_read_by_shards(dataset: Sized, lanes: int) -> bool:
+    """Whether a sampler that shuffles `dataset` among others keeps to a few of its shards at a time."""
+    traits = DatasetTraits.of(dataset)
+    return bool(traits.default_sampler) or (lanes > 1 and traits.has_shards())

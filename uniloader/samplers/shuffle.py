@@ -1,11 +1,13 @@
 """The plain orders: a shuffle, the dataset's own order, a fixed part, and a shuffle by shards."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.random import Generator
 
 from uniloader.config import SAMPLERS
+from uniloader.samplers.lanes import Lanes
 from uniloader.samplers.orders import ComputedOrder, Indices, Shards
 from uniloader.structures import Dataset
 from uniloader.utils.errors import ConfigError
@@ -66,14 +68,35 @@ class ShardShuffleSampler(_SizedSampler):
 
     Args:
         window: The number of shards that are mixed. More gives a better shuffle and more scattered reads.
+        lanes: Cut each global batch into so many parts, each with its own shards and window. With a multiple
+            of the number of ranks, a rank reads only its own shards. The order does not depend on the ranks.
     """
 
-    def __init__(self, dataset: Dataset, window: int = 4) -> None:
+    def __init__(
+        self, dataset: Dataset, window: int = 4, lanes: int = 1, batch_size: int | None = None
+    ) -> None:
         if window < 1:
             raise ConfigError(f"WINDOW is {window}. Give the number of shards to mix, at least 1.")
+        if lanes > 1 and batch_size is None:
+            raise ConfigError("LANES are parts of a batch. Give batch_size too.")
         super().__init__(dataset)
-        self._shards = Shards(dataset)
-        self._window = window
+        self._shards, self._window, self._lanes = Shards(dataset), window, Lanes(lanes, batch_size or 1)
+        self.lane_count, self.shards_per_lane = lanes, self._shards.open_at_once(window)
+
+    @functools.cached_property
+    def fingerprint(self) -> Callable[[], str] | None:
+        """Gives its options in words. None for one lane, as the states of the first release have none."""
+        return self._in_words if self.lane_count > 1 else None
 
     def order(self, pass_index: int, rng: Generator) -> LazyOrder:
-        return self._shards.shuffled(self._window, draw_key(rng))
+        dealt = self._shards.shuffled(self._window, draw_key(rng), self.lane_count)
+        in_batches = self._size - self._size % self._lanes.batch_size
+
+        def compute(positions: Indices) -> Indices:
+            lanes, turns = self._lanes.seats(positions)
+            return dealt.take(np.where(positions < in_batches, turns * self.lane_count + lanes, positions))
+
+        return ComputedOrder(self._size, compute)
+
+    def _in_words(self) -> str:
+        return f"window {self._window}{self._lanes.in_words()}"

@@ -55,12 +55,18 @@ class DatasetTraits(Traits):
     """Gives each record's shard, where shards are not such runs."""
     shards_per_run: float = 1
     """For packed rows, of which a shard is a run of stored shards: how many of those, on average."""
+    keep_shards: Callable[[str, int], None] | None = None
+    """For a format that reads its shards whole: takes a task, and how many a rank reads at a time for it."""
     former_key: Callable[[int], str] | None = None
     """Gives the key that the first release gave the record at an index, where that was another."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.metadata, Metadata):  # a user's class may mean something else by the name
             object.__setattr__(self, "metadata", DatasetTraits.metadata)
+
+    def has_shards(self) -> bool:
+        """Whether it names any."""
+        return self.sizes_of_shards() is not None or _as_array(self.shard_ids) is not None
 
     def sizes_of_shards(self) -> NDArray[np.int64] | None:
         """The lengths of the shards, or None unless they are known to be consecutive runs."""
@@ -84,6 +90,10 @@ class SamplerTraits(Traits):
     """The only indices that it draws, if it leaves whole datasets of a list out."""
     passes_of_rows: Callable[[int, NDArray[np.int64]], NDArray[np.int64]] | None = None
     """Takes a pass and positions in it, and gives for each the pass to fill its packed row for."""
+    lane_count: int | None = None
+    """If it takes `LANES`: the number of equal parts of a global batch that each have their own shards."""
+    shards_per_lane: int = 0
+    """How many shards of one dataset a lane reads at a time, if it keeps to a few."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,7 @@ class _Rows:
     def __init__(self, dataset: Dataset, runs: NDArray[np.int64]) -> None:
         traits = DatasetTraits.of(dataset)
         self.metadata, self.default_sampler, self._runs = traits.metadata, traits.default_sampler, runs
-        self._has_shards = traits.sizes_of_shards() is not None or traits.shard_of_each() is not None
+        self._has_shards = traits.has_shards()
         self.shards_per_run = len(Shards(dataset)) / len(runs) if self._has_shards and len(runs) else 1
 
     def __len__(self) -> int:

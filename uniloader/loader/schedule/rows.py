@@ -7,8 +7,9 @@ import numpy as np
 
 from uniloader.loader.schedule.packing import refuse_records
 from uniloader.loader.schedule.row_plan import RowPlan, Slot
-from uniloader.structures import Sampler
-from uniloader.structures.traits import SamplerTraits
+from uniloader.structures import Dataset, Sampler
+from uniloader.structures.contracts import Joined, Wrapper
+from uniloader.structures.traits import DatasetTraits, SamplerTraits
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import seed_globals
@@ -16,6 +17,7 @@ from uniloader.utils.keyed import LazyOrder, hash_key, keyed_rng
 from uniloader.utils.topology import Topology
 
 _SUBSTITUTE_REACH = 64
+_NEAR_ATTEMPTS, _ATTEMPTS_IN_LANE = 3, 24
 
 
 class Visit(NamedTuple):
@@ -46,6 +48,7 @@ class RowSchedule:
     ) -> None:
         self.task_name, self.batch_size, self.topology, self.plan = task_name, batch_size, topology, plan
         self.sampler = SamplerTraits.of(sampler)
+        self._lanes = self.sampler.lane_count or 1
         self.batches_per_pass = len(sampler) // batch_size
         self._pass_length = self.batches_per_pass * batch_size
         self._order: tuple[tuple[int, int], Sequence[int]] | None = None
@@ -61,11 +64,13 @@ class RowSchedule:
         """Choose a replacement for a row of bad samples: the first record at its position in a nearby batch.
 
         That keeps it on its node, and in shards that are open anyway. Should a few of those fail too, any
-        row of the pass will do.
+        row of the pass will do. With lanes it is any row of its lane, for as long as there is hope in that.
         """
         pass_index, offset = divmod(position, self._pass_length)
         key = hash_key(hash_key(seed, self.task_name, position), attempt)
-        if attempt >= min(reach := min(self.batches_per_pass - 1, _SUBSTITUTE_REACH), 3):
+        if self._lanes > 1 and attempt < _ATTEMPTS_IN_LANE:
+            other = self._in_same_lane(offset, key, attempt < _NEAR_ATTEMPTS)
+        elif attempt >= min(reach := min(self.batches_per_pass - 1, _SUBSTITUTE_REACH), _NEAR_ATTEMPTS):
             other = key % len(self._order_of(seed, pass_index))
         else:
             other = (offset + (1 + key % reach) * self.batch_size) % self._pass_length
@@ -75,6 +80,23 @@ class RowSchedule:
         """The only records that it draws, if the sampler leaves whole datasets of a list out."""
         spans, plan = self.sampler.drawn_spans, self.plan
         return spans if plan is None or spans is None else [plan.records_of(span) for span in spans]
+
+    def announce_to(self, dataset: Dataset) -> None:
+        """Tell the formats within `dataset` how many of their shards this rank reads at a time."""
+        if keep := DatasetTraits.of(dataset).keep_shards:
+            rank, ranks = self.topology.rank, self.topology.world_size
+            own_lanes = -(-(rank + 1) * self._lanes // ranks) - rank * self._lanes // ranks
+            keep(self.task_name, own_lanes * self.sampler.shards_per_lane)
+        elif isinstance(dataset, Wrapper) and len(dataset):
+            for part in dataset.parts if isinstance(dataset, Joined) else [dataset.locate(0)[0]]:
+                self.announce_to(part)
+
+    def _in_same_lane(self, offset: int, key: int, is_near: bool) -> int:
+        """An offset in a later batch. A lane has few rows in a window, so near is counted in its rows."""
+        share, later = self.batch_size // self._lanes, max(1, self.batches_per_pass - 1)
+        reach = min(later, -(-_SUBSTITUTE_REACH // share)) if is_near else later
+        batches, seat = divmod(key % (reach * share), share)
+        return (offset - offset % share + seat + (1 + batches) * self.batch_size) % self._pass_length
 
     def _rows(self, seed: int, pass_index: int, offsets: Sequence[int], first: int) -> list[list[Visit]]:
         """The rows at these `offsets` in a pass, to take the positions from `first` on."""
