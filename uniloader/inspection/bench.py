@@ -19,6 +19,7 @@ from uniloader.engine.distributed.gradients import GradientComputer
 from uniloader.engine.distributed.parallel import current_device
 from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.inspection.caches import chosen_tasks
+from uniloader.inspection.lanes import advice_on_lanes
 from uniloader.io.caches.base import MediaCache
 from uniloader.io.caches.shrinking import ResizedCache, ShrinkingCache
 from uniloader.loader.build import build_device_stage, build_stream, evaluation_share
@@ -55,6 +56,7 @@ class TaskTimes:
     cache: MediaCache | None = None
     substitutes: int = 0
     model: float | None = None
+    lanes_advice: str | None = None
 
 
 @dataclass
@@ -156,6 +158,7 @@ def _time_loader(
         stages = {stage: spent[stage] / batches for stage in (*WORKER_STAGES, "transfer")}
         per_batch = statistics.fmean(samples), elapsed / batches
         times = TaskTimes(name, setup.cfg.WEIGHT, *per_batch, stages, setup.cache, len(faults))
+        times.lanes_advice = advice_on_lanes(stream, pool) if setup.split is None else None
         if not is_sorted:
             return times, [batch]
         requests = (BatchRequest(name, n, seed) for n in range(_UNLIKE_BATCHES))
@@ -217,6 +220,7 @@ def report(measurement: Measurement) -> str:
         f"{speed}, and the model takes {samples / model:,.0f}." if model else f"{speed}.",
         f"The stage that limits the run: {stage}.",
         *(f"- {advice}" for advice in _advice(measurement, stage)),
+        *(task.lanes_advice for task in tasks if task.lanes_advice),
         *(
             f"Task {task.name} met {task.substitutes} unreadable sample(s), which took time too."
             for task in tasks

@@ -27,6 +27,7 @@ from uniloader.engine.trainer import PRECISIONS, DefaultTrainer
 from uniloader.evaluation import inference_on_dataset
 from uniloader.inspection.check.passes import passes_of_parts
 from uniloader.inspection.check.report import Finding
+from uniloader.inspection.lanes import advice_on_lanes
 from uniloader.loader import MetaLoader, build_test_loader
 from uniloader.loader.build import build_train_parts, training_tasks
 from uniloader.loader.run_setup import RunSetup
@@ -97,6 +98,8 @@ class DryRun:
             self.plan = self._shares(steps, Schedule(mixer, cfg.SEED, loader.accum_steps), rows)
             self.plan["ranks"] = self._ranks
             self.plan["memory"] = self._memory(source.pool.options, max(sizes))
+            advice = (advice_on_lanes(stream, source.pool) for stream in source.streams.values())
+            self.plan["advice"] = [text for text in advice if text]
 
     def _train_each_alone(self, tasks: Collection[str]) -> None:
         """For when one task's data keeps the loader of all from being built."""

@@ -174,6 +174,7 @@ def _tasks(plan: dict[str, Any]) -> Iterator[str]:
                 f"tokens, {own['fill']:.1%} full, with {own['samples_per_row']:,.1f} samples each. Its batch "
                 "counts rows."
             )
+    yield from plan["advice"]
 
 
 def _datasets(report: Report) -> list[str]:
