@@ -4,9 +4,13 @@ The steps are the same for all: decode, bicubic short side to 224, random crop, 
 Only uniloader also tokenises a caption for each image.
 """
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import random
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -67,6 +71,37 @@ def webdataset(folder: Path, workers: int) -> Batches:
     batches = samples.to_tuple("jpg").map_tuple(torchvision_steps()).batched(BATCH, partial=False)
     loader = wds.WebLoader(batches, batch_size=None, num_workers=workers, persistent_workers=True)
     return (images for (images,) in loader)
+
+
+def energon(folder: Path, workers: int) -> Batches:
+    import megatron.energon as nrg
+
+    # It writes its index beside the shards, so each of these processes gets a folder of links.
+    own, shards = Path(tempfile.mkdtemp(dir=folder)), sorted(path.name for path in folder.glob("*.tar"))
+    for name in shards:
+        (own / name).symlink_to(folder / name)
+    with contextlib.redirect_stdout(sys.stderr):
+        nrg.BaseWebdatasetFactory.prepare_dataset(own, shards, split_parts_ratio=[("train", 1)], workers=1)
+    kind = {"__module__": "megatron.energon", "__class__": "CaptioningSample"}
+    description = {"sample_type": kind, "field_map": {"image": "jpg", "caption": "txt"}}
+    (own / ".nv-meta" / "dataset.yaml").write_text(json.dumps(description))
+    steps = torchvision_steps()
+
+    class Encoder(nrg.DefaultTaskEncoder):
+        decoder = nrg.SampleDecoder(image_decode="pil")  # its default makes floats before the resize
+
+        def encode_sample(self, sample: Any) -> Any:
+            return dataclasses.replace(sample, image=steps(sample.image))
+
+    samples = nrg.get_train_dataset(
+        own,
+        worker_config=nrg.WorkerConfig(rank=0, world_size=1, num_workers=workers),
+        batch_size=BATCH,
+        shuffle_buffer_size=None,
+        max_samples_per_sequence=None,
+        task_encoder=Encoder(),
+    )
+    return (batch.image for batch in nrg.get_loader(samples, watchdog_timeout_seconds=None))
 
 
 def spdl(folder: Path, workers: int) -> Batches:
@@ -147,6 +182,7 @@ def uniloader(folder: Path, workers: int, **options: Any) -> Batches:
 CONTENDERS: dict[str, Callable[[Path, int], Batches]] = {
     "Pillow": pillow,
     "WebDataset": webdataset,
+    "Energon": energon,
     "SPDL": spdl,
     "DALI": dali,
     "uniloader": uniloader,

@@ -20,7 +20,7 @@ from image_sets import write_set
 
 PEERS = ["Pillow", "SPDL", "DALI"]
 CASES = {
-    "COCO": [*PEERS, "WebDataset", *(name for name in CONTENDERS if name.startswith("uniloader"))],
+    "COCO": [*PEERS, "WebDataset", "Energon", *(name for name in CONTENDERS if name.startswith("uniloader"))],
     "pre-resized": ["Pillow", "uniloader"],
     "500×375": [*PEERS, "uniloader"],
     "2560×1920": [*PEERS, "uniloader"],
