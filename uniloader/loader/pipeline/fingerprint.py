@@ -18,18 +18,17 @@ from uniloader.io import storage
 from uniloader.io.images.media import media_of
 from uniloader.loader.pipeline.drawing import is_others
 from uniloader.loader.pipeline.parts import DataPart
-from uniloader.loader.pipeline.read import Read, missing_fields
+from uniloader.loader.pipeline.read import PROBES_PER_PART, Read, missing_fields
 from uniloader.loader.pipeline.stage import Item
 from uniloader.loader.workers.request import Request, Skip
 from uniloader.structures import Dataset, Record
-from uniloader.structures.contracts import locate
+from uniloader.structures.contracts import locate, members_of
 from uniloader.structures.record import split_media
 from uniloader.utils import activity, paths
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError, UserError
 from uniloader.utils.keyed import hash_key
 
-_RECORDS = 8
 _RECORDS_OF_A_DOUBTFUL_PART = 64
 _ALWAYS_THERE, _NAMES_SHOWN = ("key", "source", "extra"), 20
 
@@ -49,10 +48,12 @@ class FingerprintRequest(Request[dict[str, Any]]):
         dataset = read.dataset.component
         for part in self.parts:
             _probe_part(read, part, skip)
-        items = read.at(spread_indices(len(dataset), _RECORDS), skip)
-        is_enough = len(items) == _RECORDS or any(item.fault is None for item in items)
+        items = read.at(spread_indices(len(dataset), PROBES_PER_PART), skip)
+        is_enough = len(items) == PROBES_PER_PART or any(item.fault is None for item in items)
         if is_enough and (error := _what_all_lack(read, items)):
             raise error
+        if len(members_of(dataset)) == 1:  # these are the records to probe
+            handler.pipeline.use_probe(read.probe_of(items))
         if read.dataset.fingerprint:
             return {"length": len(dataset), "content": [_own_fingerprint(dataset, skip)]}
         keys = [None if item.fault else f"{hash_key(item.record.key):016x}" for item in items]

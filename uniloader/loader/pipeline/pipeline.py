@@ -24,7 +24,7 @@ class Pipeline:
     render: Callable[[list[Item]], list[Item]]
     encode: Callable[[list[Item]], list[Item]]
     collate: Collate
-    _probe: Probe | None = field(default=None, init=False)
+    probe: Probe | None = field(default=None, init=False)
 
     def load(self, visits: Iterable[tuple[int, int]], skip: Skip) -> list[Item]:
         """Take each (dataset index, key of its random numbers) through all stages but `collate`.
@@ -33,13 +33,11 @@ class Pipeline:
         """
         items = self.read([Item(index, key, skip.get(index)) for index, key in visits])
         records = [item.record for item in items if item.fault is None and self.read.task.uses_pixels]
-        if self._probe is None and self._needs_probe(records):
+        if self.probe is None and self._needs_probe(records):
             probe = self.read.probe(skip)
             safe_point()  # it is kept, so no interrupt may have been taken for a bad record
-            if isinstance(self.plan.frames, DefaultFrames):
-                self.plan.frames.video_frames = probe.video_frames
-            self._probe = probe
-        if self._probe and self._probe.has_lists:
+            self.use_probe(probe)
+        if self.probe and self.probe.has_lists:
             for item in items:
                 item.as_lists = True
         with read_ahead(self.plan.to_read_ahead(records)):
@@ -47,6 +45,12 @@ class Pipeline:
             for start in range(0, len(items), _ITEMS_AT_ONCE):
                 self.encode(self.render(self.plan(items[start : start + _ITEMS_AT_ONCE])))
         return items
+
+    def use_probe(self, probe: Probe) -> None:
+        """Take what a few records have told of the data, so that `load` need not read them."""
+        if isinstance(self.plan.frames, DefaultFrames):
+            self.plan.frames.video_frames = probe.video_frames
+        self.probe = probe
 
     def _needs_probe(self, records: list[Record]) -> bool:
         has_images = any(record.image is not None for record in records)

@@ -1,7 +1,7 @@
 """The first stage: from a dataset index to its `Record`."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ LIST_FIELDS = frozenset({"images", "videos"})
 
 _ONCE_IN_EXTRA = LIST_FIELDS | {"answers", "messages"}  # where users kept them before `Record` had them
 _MAX_PARTS_REMEMBERED = 4096
-_PROBES_PER_PART = 8
+PROBES_PER_PART = 8  # the fingerprints in saved states depend on it
 
 
 class Probe(NamedTuple):
@@ -72,8 +72,12 @@ class Read(Stage):
         items: list[Item] = []
         first = 0
         for part in members_of(self.dataset.component):
-            items += self.at((first + index for index in spread_indices(len(part), _PROBES_PER_PART)), skip)
+            items += self.at((first + index for index in spread_indices(len(part), PROBES_PER_PART)), skip)
             first += len(part)
+        return self.probe_of(items)
+
+    def probe_of(self, items: Sequence[Item]) -> Probe:
+        """What those records tell, given their items."""
         singles = (single for item in items if item.fault is None for single in split_media(item.record))
         frames = (self._frames(single) for single in singles if single.image is None)
         return Probe(next(frames, 0), any(item.as_lists for item in items))
