@@ -78,11 +78,11 @@ def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolatio
         # A view would keep the whole image in memory until the batch is complete.
         return part.copy("K") if pixels.size - part.size > _WORTH_FREEING else part
     # Flat, because a mirrored axis of length 1 counts as contiguous, yet torch refuses its negative stride.
-    frames = torch.from_numpy(np.require(part, requirements=["C", "W"]).ravel()).reshape(-1, *part.shape[-3:])
-    resized = torch.nn.functional.interpolate(
-        frames.permute(0, 3, 1, 2), size=size, mode=interpolation, antialias=True
-    )
-    return resized.permute(0, 2, 3, 1).numpy().reshape(*part.shape[:-3], *size, 3)
+    flat = part.ravel() if part.flags.writeable else part.flatten()
+    # The axes are moved in NumPy. After a decode the CPU's caches are cold, and each call of torch is slow.
+    frames = torch.from_numpy(flat.reshape(-1, *part.shape[-3:]).transpose(0, 3, 1, 2))
+    resized = torch.nn.functional.interpolate(frames, size=size, mode=interpolation, antialias=True)
+    return resized.numpy().transpose(0, 2, 3, 1).reshape(*part.shape[:-3], *size, 3)
 
 
 def copy_channel_first(pixels: Pixels, out: Pixels) -> None:
