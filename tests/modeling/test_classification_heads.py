@@ -4,8 +4,8 @@ import torch
 from tests.tasks.class_data import COLOURS, class_folders, config
 from uniloader import build_test_loader
 from uniloader.engine import run_config
-from uniloader.evaluation.evaluator import evaluating
 from uniloader.modeling import build_model
+from uniloader.structures.modes import evaluating
 from uniloader.utils.errors import ConfigError
 
 PETS = {"blue": "cat", "green": "dog"}

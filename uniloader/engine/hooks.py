@@ -4,7 +4,6 @@ import json
 import math
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from uniloader.config import HOOKS, CfgNode
 from uniloader.config.components import build_component
 from uniloader.engine.checkpoint.checkpointer import Checkpointer
 from uniloader.engine.distributed.preemption import stop_if_asked
+from uniloader.engine.reporting.tokens import TokenTally, tokens_in
 from uniloader.engine.reporting.writers import EventWriter
 from uniloader.engine.train_loop import HookBase, leaves
-from uniloader.processing.packed_rows import real_tokens
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import ConfigError, DataError, suggest
@@ -60,27 +59,21 @@ class TokenRate(HookBase):
     """Records `tokens_per_second`, over all ranks and without padding, for each task that has a processor."""
 
     def __init__(self) -> None:
-        self._task = ""
-        self._tokens: dict[str, Any] = {}
-        self._seconds = defaultdict[str, float](float)
+        self._tally = TokenTally()
+        self._step: tuple[str, Any] | None = None
 
     def count(self, task: str, batches: Sequence[Any]) -> None:
         """Take this rank's batches of the step."""
-        if counts := [count for count in map(real_tokens, batches) if count is not None]:
-            self._task, self._tokens[task] = task, self._tokens.get(task, 0) + sum(counts)
+        self._step = task, tokens_in(batches)
 
     def before_step(self) -> None:
-        self._task, self._started = "", time.perf_counter()
+        self._step, self._started = None, time.perf_counter()
 
     def after_step(self) -> None:
-        self._seconds[self._task] += time.perf_counter() - self._started
-        if self._tokens and _is_due(self.trainer, WRITE_PERIOD):
-            of_ranks = comm.all_gather({task: int(tokens) for task, tokens in self._tokens.items()})
-            for task in self._tokens:
-                rate = sum(own[task] for own in of_ranks) / self._seconds[task]
-                self.trainer.storage.put_scalar(f"{task}/tokens_per_second", rate, smoothing_hint=False)
-            self._tokens.clear()
-            self._seconds.clear()
+        if self._step is not None:
+            self._tally.add(*self._step, time.perf_counter() - self._started)
+        if _is_due(self.trainer, WRITE_PERIOD):
+            _put_tree(self.trainer, self._tally.take_rates(comm.all_gather))
 
 
 class LRScheduler(HookBase):

@@ -20,13 +20,13 @@ from uniloader.engine.reporting import history
 from uniloader.engine.restore import restore_model
 from uniloader.engine.scoring_checks import require_predict
 from uniloader.engine.startup import output_dir
-from uniloader.evaluation.evaluator import evaluating
 from uniloader.evaluation.results import Result, by_record, plain
 from uniloader.loader.build import build_device_stage, build_pipeline
 from uniloader.loader.pipeline.device import Buffers
 from uniloader.loader.pipeline.read import missing_fields
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.structures import Batch, Metadata, Record
+from uniloader.structures.modes import evaluating
 from uniloader.structures.traits import EvaluatorTraits, TaskTraits
 from uniloader.utils import comm, paths
 from uniloader.utils.credentials import redact

@@ -17,8 +17,8 @@ from uniloader.config import CfgNode
 from uniloader.engine import startup
 from uniloader.engine.scoring import TaskBatches, ready_to_score
 from uniloader.engine.train_loop import EventStorage
-from uniloader.evaluation.evaluator import evaluating
 from uniloader.structures import Evaluator
+from uniloader.structures.modes import evaluating
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError, UserError
 from uniloader.utils.logs import get_logger

@@ -147,7 +147,7 @@ class DefaultTrainer(TrainerBase):
         return [
             StallWatchdog(self.cfg.DATALOADER.SAMPLE_TIMEOUT),
             hooks.StopOnSignal(),
-            HistoryWriter(startup.output_dir(self.cfg), config_text),
+            HistoryWriter(startup.output_dir(self.cfg), config_text, self._gradients.readback),
             hooks.IterationTimer(),
             self._token_rate,
             hooks.LRScheduler(),

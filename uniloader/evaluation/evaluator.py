@@ -1,7 +1,6 @@
 """What all evaluators share, and the loop that runs one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from uniloader.structures import Batch, Evaluator
+from uniloader.structures.modes import evaluating
 from uniloader.utils import atomic, comm
 from uniloader.utils.documents import json_text
 from uniloader.utils.errors import DataError
@@ -142,20 +142,6 @@ def inference_on_dataset(model: Any, loader: Any, evaluator: Evaluator) -> Mappi
         for batch in loader:
             evaluator.process(batch, model.predict(loader.task_name, batch))
     return evaluator.evaluate()
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode for the block, and compute no gradients."""
-    # Each module's own flag, since a frozen part may be in eval mode while the rest trains.
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def in_original_pixels(boxes: Boxes, to_original: NDArray[np.float64]) -> Boxes:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from uniloader.modeling.image_encoder import ImageFeatures
+from uniloader.structures.host_copies import on_host, where
 
 REGION_SIZE = 4
 
@@ -64,7 +65,7 @@ class Detector(nn.Module):
         images = images._replace(maps=self.narrow(images.maps.movedim(1, 3)).movedim(3, 1))
         usable = None if targets is None else [_with_area(target) for target in targets]
         proposals, sums = self._propose(images, sizes, usable)
-        detections, means = self.refiner(images, proposals, sizes.tolist(), usable)
+        detections, means = self.refiner(images, proposals, on_host(sizes).tolist(), usable)
         if targets is None:
             return detections, {}
         sums |= {name: mean * len(targets) for name, mean in means.items()}
@@ -86,12 +87,13 @@ class Detector(nn.Module):
         sums: dict[str, Tensor] = {}
         zooms = _CELL * images.scales.float()
         framed_sizes, box_zooms = (sizes * zooms).tolist(), zooms.flip(1).repeat(1, 2)
-        for grid in images.grids.unique(dim=0):
-            rows, (height, width) = (images.grids == grid).all(1).nonzero()[:, 0].tolist(), grid.tolist()
+        for grid in (grids := on_host(images.grids)).unique(dim=0):
+            (chosen,) = where((grids == grid).all(1), images.maps.device)
+            rows, (height, width) = on_host(chosen).tolist(), grid.tolist()
             frame = torch.empty(len(rows), 0, height * _CELL, width * _CELL)  # only its shape is read
             boxes, means = self.proposer(
                 ImageList(frame, [framed_sizes[row] for row in rows]),
-                {"map": images.maps[rows, :, :height, :width].float()},
+                {"map": images.maps[chosen, :, :height, :width].float()},
                 targets and [{"boxes": targets[row]["boxes"] * box_zooms[row]} for row in rows],
             )
             proposals |= {row: own / box_zooms[row] for row, own in zip(rows, boxes, strict=True)}
@@ -107,7 +109,7 @@ def _pool(images: ImageFeatures, proposals: list[Tensor], sizes: Any) -> Tensor:
 
 def _with_area(target: Any) -> dict[str, Tensor]:
     """The target without boxes that clipping has flattened, which would give an infinite loss."""
-    kept = (target["boxes"][:, 2:] - target["boxes"][:, :2] >= 1).all(1)
+    kept = (target["boxes"][:, 2:] - target["boxes"][:, :2] >= 1).all(1).nonzero()[:, 0]
     return {"boxes": target["boxes"][kept], "labels": target["labels"][kept]}
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from uniloader.modeling.feature_cache import FeatureCache
+from uniloader.structures.host_copies import on_host, to_device, where
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError, suggest
 
@@ -58,8 +59,8 @@ class ImageFeatures(NamedTuple):
         from torchvision.ops import roi_align
 
         # One image at a time, so that a box at the edge does not sample the padding.
-        regions = []
-        for cells, grid, scale, own in zip(self.maps, self.grids.tolist(), self.scales, boxes, strict=True):
+        regions, grids = [], on_host(self.grids).tolist()
+        for cells, grid, scale, own in zip(self.maps, grids, self.scales, boxes, strict=True):
             unpadded, zoom = cells[None, :, : grid[0], : grid[1]].float(), scale.flip(0).repeat(2).float()
             regions.append(roi_align(unpadded, [own.float() * zoom], size, aligned=True))
         return torch.cat(regions)
@@ -111,22 +112,16 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor, sizes: Tensor | None = None) -> ImageFeatures:
         """Encode (B, 3, H, W) or (B, T, 3, H, W) `images`, whose unpadded heights and widths are `sizes`."""
-        whole = torch.tensor(images.shape[-2:], device=images.device).expand(len(images), 2)
-        sizes = whole if sizes is None else sizes.to(images.device).minimum(whole)
+        whole = torch.tensor(images.shape[-2:]).expand(len(images), 2)
+        sizes = whole if sizes is None else on_host(sizes).minimum(whole)
         if torch.equal(sizes, whole) or self._needs_whole_batch():
             maps = self._maps(images)
-            cells = whole.new_tensor(maps.shape[-2:])
-            return ImageFeatures(maps, (sizes * cells + whole - 1) // whole, cells / whole)
-        by_row: dict[int, Tensor] = {}  # size by size, so that the backbone never sees any padding
-        for size in sizes.unique(dim=0):
-            rows = (sizes == size).all(1).nonzero()[:, 0]
-            maps = self._maps(images[rows, ..., : size[0], : size[1]])
-            by_row.update(zip(rows.tolist(), maps, strict=True))
-        own = [by_row[row] for row in range(len(images))]
-        grids = whole.new_tensor([cells.shape[-2:] for cells in own])
-        height, width = grids.amax(0).tolist()
-        padded = [functional.pad(m, (0, width - m.shape[-1], 0, height - m.shape[-2])) for m in own]
-        return ImageFeatures(torch.stack(padded), grids, grids / sizes)
+            cells = torch.tensor(maps.shape[-2:])
+            grids, scales = (sizes * cells + whole - 1) // whole, cells / whole
+        else:
+            maps, grids = self._maps_by_size(images, sizes)
+            scales = grids / sizes
+        return ImageFeatures(maps, to_device(grids, maps.device), to_device(scales, maps.device))
 
     def cache_features(self, megabytes: float) -> None:
         """Let the backbone, which must be frozen, see each picture only once until weights are loaded."""
@@ -150,6 +145,19 @@ class ImageEncoder(nn.Module):
         return any(isinstance(m, _BatchNorm) and m.training for m in self.backbone.modules()) or any(
             hasattr(weights, "device_mesh") for weights in self.backbone.parameters()
         )
+
+    def _maps_by_size(self, images: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """The padded maps and their own sizes, made so that the backbone never sees any padding."""
+        by_row: dict[int, Tensor] = {}
+        for size in sizes.unique(dim=0):
+            (rows,) = where((sizes == size).all(1), images.device)
+            maps = self._maps(images[rows, ..., : size[0], : size[1]])
+            by_row.update(zip(on_host(rows).tolist(), maps, strict=True))
+        own = [by_row[row] for row in range(len(images))]
+        grids = torch.tensor([cells.shape[-2:] for cells in own])
+        height, width = grids.amax(0).tolist()
+        padded = [functional.pad(m, (0, width - m.shape[-1], 0, height - m.shape[-2])) for m in own]
+        return torch.stack(padded), grids
 
     def _maps(self, images: Tensor) -> Tensor:
         if images.dtype == torch.uint8:

@@ -19,6 +19,7 @@ from uniloader.processing.packed_rows import WITHOUT_PACKING, RowJoiner
 from uniloader.processing.prompts import PlainPrompter, has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch, Record, Sample
 from uniloader.structures.messages import text_part
+from uniloader.structures.modes import evaluating
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals
@@ -87,8 +88,9 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
             f"flash attention, some need `sdpa` for their vision_config. Otherwise: {WITHOUT_PACKING}",
         )
 
+    mode = evaluating(model) if isinstance(model, torch.nn.Module) else torch.no_grad()
     try:
-        with _undisturbed(model), _in_most_bits(model) as limits:
+        with mode, preserved_globals(with_gpu=True), _in_most_bits(model) as limits:
             leak, drift = _errors(setup, model, run)
     except _FAILURES as error:
         if isinstance(error, ConfigError | torch.OutOfMemoryError):
@@ -185,22 +187,6 @@ def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
     if found.ndim > 1:  # an offset of all logits means nothing, and would hide an error
         found, expected = (own - own.mean(-1, keepdim=True) for own in (found, expected))
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())
-
-
-@contextmanager
-def _undisturbed(model: Any) -> Iterator[None]:
-    """No dropout, no gradients, and afterwards each module's mode and the generators as they were."""
-    modes = (
-        {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
-    )
-    with torch.no_grad(), preserved_globals(with_gpu=True):
-        try:
-            for module in modes:
-                module.training = False
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from uniloader.structures import Tokenizer
+from uniloader.structures.host_copies import on_host
 from uniloader.utils.errors import ConfigError, suggest
 
 _SMALL_BERT = {
@@ -17,6 +18,7 @@ _SMALL_BERT = {
     "hidden_dropout_prob": 0.0,
     "attention_probs_dropout_prob": 0.0,
 }
+_TAKE_A_READY_MASK = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 class TextEncoder(nn.Module):
@@ -49,7 +51,15 @@ class TextEncoder(nn.Module):
                 f"a text has {input_ids.shape[1]} tokens, but the text encoder takes {self._max_length}. "
                 "Lower the task's MAX_LENGTH."
             )
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        return self.model(input_ids=input_ids, attention_mask=self._ready(attention_mask)).last_hidden_state
+
+    def _ready(self, mask: Tensor) -> Tensor | None:
+        """The mask that transformers would make, for which it waits for the GPU to tell of any padding."""
+        config = self.model.config
+        is_known = config.model_type in _TAKE_A_READY_MASK and config._attn_implementation == "sdpa"
+        if not is_known or getattr(config, "is_decoder", False):
+            return mask
+        return None if on_host(mask).all() else mask.bool()[:, None, None].expand(-1, -1, mask.shape[1], -1)
 
     def new_word_classifier(self) -> nn.Module:
         """Return a module from vectors to token logits. It shares no weights, so it can be sharded alone."""

@@ -1,4 +1,4 @@
-"""Reading a batch's sizes, masks and labels without waiting for its GPU, from copies that stay on the host."""
+"""Reading a batch's sizes, masks and labels without waiting for its GPU, from copies on the host."""
 
 from typing import Any
 
@@ -39,4 +39,4 @@ def to_device(values: Any, device: torch.device) -> Tensor:
 
 def where(mask: Tensor, device: torch.device) -> tuple[Tensor, ...]:
     """Return an index on `device` that selects what the CPU's `mask` does. Indexing by a mask would wait."""
-    return to_device(mask.nonzero().T.contiguous(), device).unbind()
+    return tuple(to_device(index.contiguous(), device) for index in mask.nonzero(as_tuple=True))

@@ -16,6 +16,7 @@ from uniloader.io.images.media import location_of
 from uniloader.io.images.pixels import Pixels
 from uniloader.io.video.clip import window_of
 from uniloader.structures import Batch, Sample
+from uniloader.structures.host_copies import to_device
 from uniloader.transforms.view import View
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -98,7 +99,8 @@ class SequenceOutput:
     def convert(self, frames: torch.Tensor) -> torch.Tensor:
         """Convert a batch of (B, T, H, W, 3) bytes to this output's colours, type and order of axes."""
         if self.color_space == "YCbCr":
-            frames = frames.float() @ _TO_YCBCR.T.to(frames.device) + _YCBCR_OFFSET.to(frames.device)
+            matrix, offset = (to_device(values, frames.device) for values in (_TO_YCBCR.T, _YCBCR_OFFSET))
+            frames = frames.float() @ matrix + offset
             frames = frames.round() if self.type == "byte" else frames
         if self.normalized:
             frames = frames / 255

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from uniloader.engine.distributed.parallel import current_device, unwrapped
+from uniloader.engine.distributed.readback import Readback
+from uniloader.structures.host_copies import to_device
 from uniloader.utils import comm
 from uniloader.utils.global_rng import preserved_globals
 from uniloader.utils.logs import get_logger
@@ -18,8 +20,14 @@ from uniloader.utils.non_finite import NonFiniteError, first_broken, local_part
 
 logger = get_logger(__name__)
 
-Losses = dict[str, tuple[torch.Tensor, float]]
-_BAD_RANKS = "\0ranks with a gradient that is not finite"  # it travels among the losses' names
+Counts = dict[str, Any]
+"""For each loss a float or, if the model has counted on the device, a tensor that stays there."""
+Losses = dict[str, tuple[torch.Tensor, Any]]
+# These travel among the losses' names.
+_BAD_RANKS, _RANKS_WITH_TENSORS = (
+    "\0ranks with a gradient that is not finite",
+    "\0ranks that count in tensors",
+)
 
 
 class Backward(NamedTuple):
@@ -28,7 +36,14 @@ class Backward(NamedTuple):
     task: str
     batches: Sequence[Any]
     sums: Mapping[str, Any]
-    counts: Mapping[str, float]
+    counts: Counts
+
+
+class _Outcome(NamedTuple):
+    losses: dict[str, float]
+    is_finite: bool
+    """Whether the gradients are, on all ranks."""
+    others: list[float]
 
 
 class RankSums:
@@ -53,17 +68,18 @@ class RankSums:
 class GradientComputer:
     """Runs a step's forward and backward passes on this rank's device, in the precision `dtype`.
 
-    Under float16 the gradients are scaled, so the optimiser must step through `scaler`.
+    Under float16 the gradients are scaled, so the optimiser must step through `update` or `scaler`.
+    A step waits for the device once, through `readback`, to learn its losses and whether it may update.
     """
 
     def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
         self._model, self._device, self._dtype = model, current_device(), dtype
         self.scaler: Any = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
-        self._sum_over_ranks = RankSums()
+        self.readback, self._sum_over_ranks = Readback(), RankSums()
 
     def __call__(self, task: str, batches: Sequence[Any], loss_weight: float) -> dict[str, float]:
         """Leave the (scaled) gradient on the parameters, and return each loss's mean."""
-        return self._read(self.backward(task, batches, loss_weight), [])[0]
+        return self._read(self.backward(task, batches, loss_weight), []).losses
 
     def backward(self, task: str, batches: Sequence[Any], loss_weight: float) -> Backward:
         """Leave the (scaled) gradient on the parameters, without waiting for it. `update` goes on."""
@@ -76,16 +92,20 @@ class GradientComputer:
                 losses, counted = self._forward(self._model, task, batch)
                 if position == 0:
                     divisors = self._divisors(task, losses, counted, batches[1:])
-                total = sum(loss / (divisors.get(name) or 1) for name, (loss, _) in losses.items())
+                total = sum(loss / _divisor(divisors, name) for name, (loss, _) in losses.items())
                 # The ranks' gradients are averaged, but should be added.
                 self.scaler.scale(total * loss_weight * comm.get_world_size()).backward()
             sums.update({name: loss.detach() for name, (loss, _) in losses.items()})
             counts.update({name: count for name, (_, count) in losses.items()})
-        true_counts = self._sum_over_ranks(counts) if len(batches) > 1 else divisors
-        if len(true_counts) == 1 and true_counts != divisors:
-            ((name, count),) = true_counts.items()
-            for gradient in (p.grad for p in self._model.parameters() if p.grad is not None):
-                gradient.mul_((divisors.get(name) or 1) / (count or 1))
+        if len(batches) == 1:
+            return Backward(task, batches, sums, divisors)
+        true_counts = self._count_over_ranks(counts)
+        if len(true_counts) == 1:
+            (name,) = true_counts
+            factor = _divisor(divisors, name) / _divisor(true_counts, name)
+            if isinstance(factor, torch.Tensor) or factor != 1:
+                for gradient in (p.grad for p in self._model.parameters() if p.grad is not None):
+                    local_part(gradient).mul_(factor)
         return Backward(task, batches, sums, true_counts)
 
     def update(self, step: int, backward: Backward, optimizer: torch.optim.Optimizer) -> dict[str, float]:
@@ -95,17 +115,16 @@ class GradientComputer:
             NonFiniteError: A loss or a gradient is not finite, and a lower scale of float16 cannot help.
         """
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        losses, is_finite = self._read(backward, parameters)
-        has_bad_loss = not math.isfinite(sum(losses.values()))
         # Under float16 an overflow lowers the scale, from 65536 down. Without a scaler the scale is 1.
-        scale = self.scaler.get_scale() if has_bad_loss or not is_finite else math.inf
-        if has_bad_loss and (scale <= 1 or self._has_broken_buffers()):
-            raise NonFiniteError(f"At step {step} the losses of the task {backward.task} are {losses}.")
-        if is_finite:
-            self.scaler.step(optimizer)
+        # The scaler's `step` and `get_scale` would each wait for the device.
+        before = self.scaler.scale(one := torch.ones((), device=self._device))
         self.scaler.update()
+        losses, is_finite, (scale, lowered) = self._read(backward, parameters, before, self.scaler.scale(one))
+        if not math.isfinite(sum(losses.values())) and (scale <= 1 or self._has_broken_buffers()):
+            raise NonFiniteError(f"At step {step} the losses of the task {backward.task} are {losses}.")
+        if is_finite and lowered >= scale:
+            optimizer.step()
         if not is_finite:
-            lowered = self.scaler.get_scale()
             if lowered >= scale or (scale <= 1 and not self._is_finite_at_scale_0(backward, parameters)):
                 raise NonFiniteError(
                     f"At step {step} the gradients of the task {backward.task} are not finite."
@@ -115,43 +134,54 @@ class GradientComputer:
             )
         return losses
 
-    def _read(self, backward: Backward, parameters: Sequence[Any]) -> tuple[dict[str, float], bool]:
-        """The losses' means, and whether all ranks' gradients are finite, in one wait and one all-reduce."""
+    def _read(self, backward: Backward, parameters: Sequence[Any], *others: torch.Tensor) -> _Outcome:
+        """The losses' means, the state of the gradients and any `others`, in one wait and one all-reduce."""
         gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        norm = [torch.nn.utils.get_total_norm(gradients)] if gradients else []
-        read = torch.stack(
-            [value.to(self._device, torch.float32) for value in (*backward.sums.values(), *norm)]
-        )
-        values = read.tolist()
+        norm = torch.nn.utils.get_total_norm(gradients) if gradients else 0.0
+        asked = [*backward.sums.values(), *backward.counts.values(), norm, *others]
+        values = iter(self.readback.read(self._stacked(asked)).tolist())
+        sums, counts = ({name: next(values) for name in names} for names in (backward.sums, backward.counts))
         # The norm of finite numbers may overflow.
-        is_bad = (
-            bool(norm) and not math.isfinite(values.pop()) and not all(g.isfinite().all() for g in gradients)
-        )
-        totals = self._sum_over_ranks(
-            {**dict(zip(backward.sums, values, strict=True)), _BAD_RANKS: float(is_bad)}
-        )
+        is_bad = not math.isfinite(next(values)) and not all(g.isfinite().all() for g in gradients)
+        totals = self._sum_over_ranks({**sums, _BAD_RANKS: float(is_bad)})
         is_finite = not totals.pop(_BAD_RANKS)
-        return {name: total / (backward.counts[name] or 1) for name, total in totals.items()}, is_finite
+        means = {name: total / _divisor(counts, name) for name, total in totals.items()}
+        return _Outcome(means, is_finite, list(values))
+
+    def _stacked(self, numbers: Iterable[Any]) -> torch.Tensor:
+        return torch.stack([to_device(_in_float64(number), self._device) for number in numbers])
+
+    def _count_over_ranks(self, counts: Mapping[str, Any]) -> Counts:
+        """Floats are added up on the CPU. If any rank has a tensor, all are, on the device."""
+        if comm.get_world_size() == 1:
+            return dict(counts)
+        floats = {name: count if isinstance(count, float) else 0.0 for name, count in counts.items()}
+        has_tensor = not all(isinstance(count, float) for count in counts.values())
+        totals = self._sum_over_ranks({**floats, _RANKS_WITH_TENSORS: float(has_tensor)})
+        if not totals.pop(_RANKS_WITH_TENSORS):
+            return totals
+        dist.all_reduce(own := self._stacked(counts.get(name, 0.0) for name in totals))
+        return dict(zip(totals, own, strict=True))
 
     def _is_finite_at_scale_0(self, backward: Backward, parameters: Sequence[Any]) -> bool:
         """Whether some scale is low enough: 0 ends any overflow, while a true NaN or infinity stays."""
         for parameter in parameters:
             parameter.grad = None
         with preserved_globals(with_gpu=True), _preserved_buffers(self._model):
-            return self._read(self.backward(backward.task, backward.batches, 0.0), parameters)[1]
+            return self._read(self.backward(backward.task, backward.batches, 0.0), parameters).is_finite
 
     def _has_broken_buffers(self) -> bool:
         """Whether the forward pass has spoilt batch statistics, which skipping the update does not undo."""
         statistics = {name: values for name, values in self._model.named_buffers() if "running_" in name}
         return any(comm.all_gather(first_broken(statistics)))
 
-    def _divisors(self, task: str, first: Losses, counted: bool, later: Sequence[Any]) -> dict[str, float]:
+    def _divisors(self, task: str, first: Losses, counted: bool, later: Sequence[Any]) -> Counts:
         """Each loss's count over the whole step, which the first backward pass needs already.
 
         For a single loss an estimate will do, as the gradient can be corrected afterwards. Several share one
         gradient, so the later batches are counted first, by forward passes that leave no trace.
         """
-        counts = self._sum_over_ranks({name: count for name, (_, count) in first.items()})
+        counts = self._count_over_ranks({name: count for name, (_, count) in first.items()})
         if not later or len(counts) == 1 or not counted:
             return {name: count * (1 + len(later)) for name, count in counts.items()}
         later_counts: Counter[str] = Counter()
@@ -159,7 +189,8 @@ class GradientComputer:
             for batch in later:
                 losses, _ = self._forward(unwrapped(self._model), task, batch)
                 later_counts.update({name: count for name, (_, count) in losses.items()})
-        return dict(Counter(counts) + Counter(self._sum_over_ranks(later_counts)))
+        others = self._count_over_ranks(later_counts)
+        return {name: counts.get(name, 0.0) + others.get(name, 0.0) for name in {**counts, **others}}
 
     def _forward(self, model: torch.nn.Module, task: str, batch: Any) -> tuple[Losses, bool]:
         with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
@@ -170,7 +201,21 @@ class GradientComputer:
             raise TypeError(f"For the task {task} the model must return {{name: loss or (sum, count)}}.")
         pairs = {name: loss if isinstance(loss, tuple | list) else (loss, 1) for name, loss in losses.items()}
         counted = any(isinstance(loss, tuple | list) for loss in losses.values())
-        return {name: (loss.float().sum(), float(count)) for name, (loss, count) in pairs.items()}, counted
+        return {name: (loss.float().sum(), self._kept(n)) for name, (loss, n) in pairs.items()}, counted
+
+    def _kept(self, count: Any) -> Any:
+        is_on_device = isinstance(count, torch.Tensor) and count.device == self._device
+        return _in_float64(count) if is_on_device else float(count)
+
+
+def _in_float64(number: Any) -> torch.Tensor:
+    return torch.as_tensor(number, dtype=torch.float64).detach().reshape(())
+
+
+def _divisor(counts: Counts, name: str) -> Any:
+    """The count, but 1 in place of 0."""
+    count = counts.get(name, 0.0)
+    return (count + (count == 0)).float() if isinstance(count, torch.Tensor) else count or 1
 
 
 @contextmanager

@@ -6,13 +6,14 @@ Each attempt at the run, which is a start or a resume, has a numbered folder in 
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from uniloader.engine.distributed.readback import Readback
 from uniloader.engine.train_loop import HookBase
 from uniloader.loader.sources.base import BatchRequest
 from uniloader.structures import Batch
@@ -42,25 +43,31 @@ class Checksums(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, with_inputs: bool = True) -> "Checksums":
         """Compute the checksums of a batch as the trainer receives it, and of the tensors in its `inputs`."""
-        ids, pixels = 0, 0.0
+        readback = Readback()
+        finish = cls.begin(batch, readback, with_inputs)
+        readback.wait()
+        return finish()
+
+    @classmethod
+    def begin(cls, batch: Batch, readback: Readback, with_inputs: bool = True) -> Callable[[], "Checksums"]:
+        """Start what `of` does, without waiting for a GPU. Call the result once `readback` has waited."""
         batch = batch if isinstance(batch, Mapping) else {}  # a task's `finish` may return anything
-        for name in sorted(batch, key=str):
-            value = batch[name]
-            # Groups follow from the files' locations, which may change while the data does not.
-            if name == "group_ids" or not _is_dense(value):
-                continue
-            if value.ndim >= 4:
-                pixels += _pixel_signature(value)
-            elif not value.is_floating_point():
-                ids = zlib.crc32(value.numpy(force=True).tobytes(), ids)
         inputs = batch.get("inputs")
-        inputs = inputs if with_inputs and isinstance(inputs, Mapping) else {}
-        for value in filter(_is_dense, (inputs[name] for name in sorted(inputs, key=str))):
-            if not value.is_floating_point():
-                ids = zlib.crc32(value.numpy(force=True).tobytes(), ids)
-            elif value.ndim > 1:  # a processor may give its pixels as rows of patches
-                pixels += _pixel_signature(value)
-        return cls(zlib.crc32(json.dumps(batch.get("keys"), default=str).encode()), ids, pixels)
+        # Groups follow from the files' locations, which may change while the data does not.
+        own = _dense({name: value for name, value in batch.items() if name != "group_ids"})
+        given = _dense(inputs) if with_inputs and isinstance(inputs, Mapping) else []
+        images = [value for value in own if value.ndim >= 4]
+        # A processor may give its pixels as rows of patches.
+        images += [value for value in given if value.ndim >= (2 if value.is_floating_point() else 4)]
+        signatures = [readback.start(_pixel_signature(value)) for value in images]
+        integers = [readback.start(v) for v in (*own, *given) if v.ndim < 4 and not v.is_floating_point()]
+        keys = zlib.crc32(json.dumps(batch.get("keys"), default=str).encode())
+
+        def finish() -> "Checksums":
+            ids = zlib.crc32(b"".join(value.numpy().tobytes() for value in integers))
+            return cls(keys, ids, sum(map(float, signatures), 0.0))
+
+        return finish
 
     def differences(self, other: "Checksums") -> list[str]:
         """Name the parts that differ. Pixels get the tolerance that normalising on another device needs."""
@@ -73,19 +80,21 @@ class Checksums(NamedTuple):
         return [name for name, is_same in agrees.items() if not is_same]
 
 
-def _pixel_signature(images: torch.Tensor) -> float:
+def _pixel_signature(images: torch.Tensor) -> torch.Tensor:
     """A number that rounding hardly moves, whatever the values' scale, but that one other image does."""
     rows = images.detach().flatten(1)
-    values = rows[:, :: rows.shape[1] // _VALUES_PER_IMAGE | 1].cpu().double()
+    values = rows[:, :: rows.shape[1] // _VALUES_PER_IMAGE | 1].double()
     # Weights with no pattern, so that changes do not cancel as they would in a plain sum.
-    down, across = (torch.arange(size, dtype=torch.float64).square().cos() for size in values.shape)
+    down, across = (torch.arange(n, device=values.device).double().square().cos() for n in values.shape)
     scale = 1 + torch.linalg.vector_norm(values)
-    return float((2 + down) @ values @ across / scale + scale.log())
+    return (2 + down) @ values @ across / scale + scale.log()
 
 
-def _is_dense(value: Any) -> bool:
-    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return is_strided and not value.is_nested and value.numel() > 0
+def _dense(entries: Mapping[Any, Any]) -> list[torch.Tensor]:
+    """The ordinary tensors that have any values, in the order of their names."""
+    values = (entries[name] for name in sorted(entries, key=str))
+    strided = (value for value in values if isinstance(value, torch.Tensor) and value.layout == torch.strided)
+    return [value for value in strided if not value.is_nested and value.numel() > 0]
 
 
 def attempt_folders(run: Path) -> list[Path]:
@@ -103,13 +112,14 @@ class HistoryWriter(HookBase):
     """Records an attempt in the folder `run`: the config's text, and a row for each batch.
 
     It runs on every rank, before the checkpointer. An attempt that gets no batch leaves nothing.
+    With the `readback` by which the step reads its losses, it adds no wait for the GPU.
     """
 
-    def __init__(self, run: Path, config_text: str) -> None:
-        self._run, self._config_text = run, config_text
+    def __init__(self, run: Path, config_text: str, readback: Readback) -> None:
+        self._run, self._config_text, self._readback = run, config_text, readback
         self._file: IO[bytes] | None = None
         self._folder: Path | None = None
-        self._rows: list[tuple[Any, ...]] = []
+        self._rows: list[tuple[int, int, int, Callable[[], Checksums]]] = []
 
     def before_train(self) -> None:
         loader = self.trainer.data_loader
@@ -125,7 +135,7 @@ class HistoryWriter(HookBase):
             return
         if self._file is None:
             self._file = self._begin(self._folder)
-        self._rows = self._rows or [(self.trainer.iter, SKIPPED, 0, 0, 0, 0.0)]
+        self._rows = self._rows or [(self.trainer.iter, SKIPPED, 0, lambda: Checksums(0, 0, 0.0))]
         self._flush(self._file)
 
     def after_train(self) -> None:
@@ -139,12 +149,15 @@ class HistoryWriter(HookBase):
 
     def _note(self, request: BatchRequest, batch: Batch) -> None:
         task = self._tasks.index(request.name)
-        self._rows.append((request.step, task, request.number, *Checksums.of(batch)))
+        self._rows.append((request.step, task, request.number, Checksums.begin(batch, self._readback)))
 
     def _flush(self, file: IO[bytes]) -> None:
         rows, self._rows = self._rows, []
-        file.write(np.array(rows, dtype=BATCH_ROW).tobytes())
-        file.flush()
+        try:
+            self._readback.wait()
+        finally:  # a GPU on which the model has failed can no longer be waited for, but has made the copies
+            file.write(np.array([(*row, *finish()) for *row, finish in rows], dtype=BATCH_ROW).tobytes())
+            file.flush()
 
     def _begin(self, folder: Path) -> IO[bytes]:
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from uniloader.engine.reporting.tokens import TokenTally, tokens_in
 from uniloader.loader import MetaLoader
-from uniloader.processing.packed_rows import real_tokens
 from uniloader.structures import IGNORE_LABEL, Batch
+from uniloader.structures.host_copies import on_host
 from uniloader.utils import comm
 from uniloader.utils.atomic import write_text
 from uniloader.utils.errors import ConfigError, DataError
@@ -28,6 +29,7 @@ def loss_count(inputs: Mapping[str, Any], batch: Batch) -> int:
     """Return what a model's loss is the mean over: the labels that count, or else the samples."""
     labels = inputs.get("labels")
     if isinstance(labels, torch.Tensor) and not labels.is_floating_point():
+        labels = on_host(labels)
         # Nothing predicts a conversation's first token.
         return int((labels[:, 1:] if "whole_lengths" in batch else labels).ne(IGNORE_LABEL).sum())
     return len(batch["keys"])
@@ -42,6 +44,7 @@ class Stream(TrainerCallback):
         task, batches: Of the step in progress, or the last.
         position: Which of the `batches` is being trained on.
         losses: For each task, the losses of its steps, until their reader clears them.
+        tally: Of the tokens of all ranks.
     """
 
     def __init__(self, loader: MetaLoader, steps_per_epoch: int, to_inputs: Callable[..., Any]) -> None:
@@ -51,8 +54,8 @@ class Stream(TrainerCallback):
         self.batches: list[Batch] = []
         self.losses: defaultdict[str, list[float]] = defaultdict(list)
         self._shares: list[float] = []
-        self._tokens, self._seconds = defaultdict[str, int](int), defaultdict[str, float](float)
-        self._step, self._started = 0, 0.0
+        self.tally = TokenTally()
+        self._step, self._tokens, self._started = 0, 0, 0.0
         self._loss: Any = 0.0
 
     def __len__(self) -> int:
@@ -65,9 +68,8 @@ class Stream(TrainerCallback):
             self.task, self.batches = drawn[0][0], [batch for _, batch in drawn]
             inputs = [self._to_inputs(self.task, batch) for batch in self.batches]
             counts = list(map(loss_count, inputs, self.batches))
-            tokens = sum(int(own) for own in map(real_tokens, self.batches) if own is not None)
-            total, tokens = map(sum, zip(*comm.all_gather((sum(counts), tokens)), strict=True))
-            self._tokens[self.task] += tokens
+            own = sum(counts), int(tokens_in(self.batches))
+            total, self._tokens = map(sum, zip(*comm.all_gather(own), strict=True))
             self._shares, self.position, self._loss = [n / (total or 1) for n in counts], 0, 0.0
             yield from inputs
 
@@ -78,19 +80,13 @@ class Stream(TrainerCallback):
         self._loss += part.detach().float()
         return part
 
-    def take_token_rates(self) -> dict[str, float]:
-        """Return each task's real tokens per second, over all ranks, since the last call."""
-        rates = {task: self._tokens.pop(task) / seconds for task, seconds in self._seconds.items()}
-        self._seconds.clear()
-        return {f"{task}/tokens_per_second": rate for task, rate in rates.items() if rate}
-
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.position += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.losses[self.task].append(loss := sum(comm.all_gather(float(self._loss))))
         self.loader.report_loss(self._step, self.task, loss)
-        self._seconds[self.task] += time.perf_counter() - self._started
+        self.tally.add(self.task, self._tokens, time.perf_counter() - self._started)
         self._step = self.loader.step
         # Trainer skips no batches at a resume, so it believes that an epoch began there.
         state.epoch = state.global_step / self._steps_per_epoch

@@ -19,7 +19,6 @@ from uniloader.config.arguments import load_config
 from uniloader.config.components import factory_of, located
 from uniloader.config.registry import BUILT_IN
 from uniloader.config.tasks import task_configs
-from uniloader.evaluation.evaluator import evaluating
 from uniloader.integrations.transformers.arguments import Settings
 from uniloader.integrations.transformers.stream import Stream, last_whole_checkpoint, loss_count
 from uniloader.loader.build import build_train_parts, evaluation_loader
@@ -29,6 +28,7 @@ from uniloader.modeling.huggingface.mixed_batches import keep_bounds_from_towers
 from uniloader.modeling.isolation import logits_of, packed_tasks, require_isolation
 from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
+from uniloader.structures.modes import evaluating
 from uniloader.tasks.processed import ProcessedClassification, ProcessedRetrieval
 from uniloader.tasks.processed.base import GeneratingTask
 from uniloader.utils import comm
@@ -183,7 +183,7 @@ class StreamTrainer(Trainer):
         if "loss" in logs:
             logs |= {f"{task}/loss": statistics.fmean(steps) for task, steps in self._stream.losses.items()}
             self._stream.losses.clear()
-            logs |= self._stream.take_token_rates()
+            logs |= self._stream.tally.take_rates()
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

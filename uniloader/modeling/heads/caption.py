@@ -11,6 +11,7 @@ from uniloader.config import HEADS
 from uniloader.config.conversion import convert
 from uniloader.modeling.encoders import Encoders, Fusion
 from uniloader.structures import IGNORE_LABEL, Batch, Tokenizer
+from uniloader.structures.host_copies import on_host, where
 from uniloader.structures.traits import TaskTraits
 from uniloader.text.encoding import TextEncoder
 from uniloader.utils.errors import ConfigError, suggest
@@ -78,7 +79,7 @@ class CaptionHead(nn.Module):
         """Return `loss_caption`, summed over the predicted tokens, with their count."""
         memory = self.decoder.memory(self.encoders.images(batch))
         hidden = self._decode(batch["input_ids"][:, :-1], *memory)
-        scored = batch["labels"] != IGNORE_LABEL
+        scored = where(on_host(batch["labels"]) != IGNORE_LABEL, hidden.device)
         logits = self.words(hidden[scored]).float()
         loss = functional.cross_entropy(logits, batch["labels"][scored], reduction="sum")
         return {"loss_caption": (loss, len(logits))}

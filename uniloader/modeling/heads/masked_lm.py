@@ -8,6 +8,7 @@ from torch.nn import functional
 from uniloader.config import HEADS
 from uniloader.modeling.encoders import Encoders, Fusion
 from uniloader.structures import IGNORE_LABEL, Batch
+from uniloader.structures.host_copies import on_host, where
 
 
 @HEADS.register(built_in=True)
@@ -22,22 +23,22 @@ class MaskedLMHead(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Return `loss_mlm`, summed over the masked tokens, with their count."""
-        _, _, losses = self._score(batch)
+        _, losses = self._score(batch)
         return {"loss_mlm": (losses.sum(), len(losses))}
 
     def predict(self, batch: Batch) -> dict[str, Any]:
         """Return the (B, L) `predictions`, with the masked tokens filled in, and their `losses`."""
-        masked, logits, losses = self._score(batch)
+        masked, (logits, losses) = batch["labels"] != IGNORE_LABEL, self._score(batch)
         return {
             "predictions": batch["input_ids"].masked_scatter(masked, logits.argmax(-1)),
             "losses": losses.new_zeros(masked.shape).masked_scatter(masked, losses),
         }
 
-    def _score(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Which tokens have a label, and the logits and losses of just those."""
-        masked = batch["labels"] != IGNORE_LABEL
+    def _score(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The logits and the losses of the tokens that have a label."""
+        masked = where(on_host(batch["labels"]) != IGNORE_LABEL, batch["labels"].device)
         logits = self.words(self._hidden(batch)[masked]).float()
-        return masked, logits, functional.cross_entropy(logits, batch["labels"][masked], reduction="none")
+        return logits, functional.cross_entropy(logits, batch["labels"][masked], reduction="none")
 
     def _hidden(self, batch: Batch) -> Tensor:
         """The (B, L, dim) vectors from which the words are told."""

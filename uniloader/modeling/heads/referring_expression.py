@@ -30,8 +30,6 @@ class ReferringExpressionHead(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Return `loss_referent_place` and `loss_referent_box`, summed over the texts, with their count."""
-        from torchvision.ops import generalized_box_iou_loss
-
         images = self.encoders.images(batch)
         logits, boxes = self._offers(batch, images)
         rows = batch.get("text_to_image", slice(None))
@@ -41,8 +39,7 @@ class ReferringExpressionHead(nn.Module):
         sides = sides.maximum(1 / images.grids.flip(1)[rows, None])
         distances = ((images.positions.flip(2)[rows] - centres) / sides).square().sum(2)
         shares = (-8 * distances).masked_fill(~images.mask[rows], -torch.inf).softmax(1)
-        errors = generalized_box_iou_loss(boxes, wanted.expand_as(boxes))
-        errors = errors + _L1_WEIGHT * (boxes - wanted).abs().sum(2)
+        errors = _giou_loss(boxes, wanted) + _L1_WEIGHT * (boxes - wanted).abs().sum(2)
         return {
             "loss_referent_place": (-(shares * logits.log_softmax(1)).sum(), len(logits)),
             "loss_referent_box": ((shares * errors).sum(), len(logits)),
@@ -67,6 +64,20 @@ class ReferringExpressionHead(nn.Module):
         sides = sides.sigmoid()
         centres = images.positions.flip(2)[rows] + shifts * sides
         return logits, torch.cat([centres - sides / 2, centres + sides / 2], 2)
+
+
+def _giou_loss(first: Tensor, second: Tensor, eps: float = 1e-7) -> Tensor:
+    """One less the generalised IoU of boxes that broadcast. torchvision's waits for the GPU five times."""
+
+    def area(corner: Tensor, opposite: Tensor) -> Tensor:
+        width, height = (opposite - corner).relu().unbind(-1)
+        return width * height
+
+    (low, high), (other_low, other_high) = first.chunk(2, -1), second.chunk(2, -1)
+    shared = area(low.maximum(other_low), high.minimum(other_high))
+    union = area(low, high) + area(other_low, other_high) - shared
+    hull = area(low.minimum(other_low), high.maximum(other_high))
+    return 1 - (shared / (union + eps) - (hull - union) / (hull + eps))
 
 
 def _extents(images: ImageFeatures) -> Tensor:

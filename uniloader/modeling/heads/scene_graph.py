@@ -14,6 +14,7 @@ from uniloader.modeling.detector import REGION_SIZE, Detector
 from uniloader.modeling.encoders import Encoders
 from uniloader.modeling.image_encoder import ImageFeatures, region_embedding
 from uniloader.structures import Batch, Dataset, Metadata
+from uniloader.structures.host_copies import on_host, to_device
 from uniloader.structures.traits import TaskTraits
 from uniloader.utils.errors import ConfigError, DataError
 
@@ -75,19 +76,21 @@ class SceneGraphHead(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Return `loss_predicate` and the mode's losses for the objects, each as (sum, count)."""
         objects, images = batch["targets"], self._images(batch)
-        labels, examples = [own["labels"] for own in objects], [_examples(own) for own in objects]
+        labels, examples = [on_host(own["labels"]) for own in objects], [_examples(own) for own in objects]
         _check_ids(labels, batch, "class", self.num_classes)
         _check_ids([rows[:, 2] for rows in examples], batch, "predicate", self.num_predicates)
-        losses = {}
+        losses, device = {}, objects[0]["boxes"].device
         if self.mode == "SGDet":
             objects, losses = self.detector(images, batch["image_sizes"], objects)
             examples = [torch.cat([rows, _repeats(own)]) for rows, own in zip(examples, labels, strict=True)]
         elif self.mode == "SGCls":
             logits, classes = self._class_logits(images, objects), torch.cat(labels) - 1
-            loss = functional.cross_entropy(logits, classes, ignore_index=-1, reduction="sum")
+            loss = functional.cross_entropy(
+                logits, to_device(classes, device), ignore_index=-1, reduction="sum"
+            )
             losses["loss_class"] = (loss, int((classes >= 0).sum()))
         logits = self.predicates(images, objects, [rows[:, :2] for rows in examples])
-        wanted = torch.cat(examples)[:, 2]
+        wanted = to_device(torch.cat(examples)[:, 2], device)
         weights = torch.where(wanted == 0, self.background_weight, 1.0)
         loss = (weights * functional.cross_entropy(logits, wanted, reduction="none")).sum()
         return {**losses, "loss_predicate": (loss, len(wanted))}
@@ -96,7 +99,7 @@ class SceneGraphHead(nn.Module):
         """Return `graphs`: each image's objects, their ordered `pairs` and the `predicate_scores`."""
         images = self._images(batch)
         objects = self._objects(batch, images)
-        pairs = [_distinct(own["boxes"]).nonzero() for own in objects]
+        pairs = [_distinct(own["boxes"]).nonzero().to(own["boxes"].device) for own in objects]
         scores = self.predicates(images, objects, pairs).softmax(-1).split([len(own) for own in pairs])
         graphs = zip(objects, pairs, scores, strict=True)
         return {"graphs": [{**own, "pairs": ends, "predicate_scores": rows} for own, ends, rows in graphs]}
@@ -137,19 +140,19 @@ def _check_ids(ids: Sequence[Tensor], batch: Batch, kind: str, count: int) -> No
 
 
 def _distinct(boxes: Tensor) -> Tensor:
-    return ~torch.eye(len(boxes), dtype=torch.bool, device=boxes.device)
+    return ~torch.eye(len(boxes), dtype=torch.bool)
 
 
 def _examples(target: Any) -> Tensor:
-    """Rows of (subject, object, predicate): the true relations, then all other pairs as background."""
-    relations, unrelated = target["relations"], _distinct(target["boxes"])
+    """Rows of (subject, object, predicate) on the CPU: the true relations, then other pairs as 0."""
+    relations, unrelated = on_host(target["relations"]), _distinct(target["boxes"])
     unrelated[relations[:, 0], relations[:, 1]] = False
     return torch.cat([relations, functional.pad(unrelated.nonzero(), (0, 1))])
 
 
 def _repeats(labels: Tensor) -> Tensor:
     """Rows that give each object no relation to its second detection."""
-    rows = torch.arange(len(labels), device=labels.device)
+    rows = torch.arange(len(labels))
     return torch.stack([rows, rows + len(labels), torch.zeros_like(rows)], 1)
 
 
@@ -246,7 +249,8 @@ class PredicateClassifier(nn.Module):
         # Scaled by the boxes' own extent, which data without images has too.
         places = torch.cat([own / own.max().clamp(min=1) if len(own) else own for own in boxes])
         firsts = np.cumsum([0, *map(len, boxes)])[:-1].tolist()
-        subjects, others = torch.cat([ends + first for ends, first in zip(pairs, firsts, strict=True)]).T
+        joined = torch.cat([ends + first for ends, first in zip(pairs, firsts, strict=True)])
+        subjects, others = to_device(joined, places.device).T
         hidden = self.geometry(_pair_geometry(places[subjects], places[others]).to(vectors.dtype))
         # Unlike plain indexing, index_select sums its gradient in a fixed order on several CPU threads.
         hidden = hidden + self.as_subject(vectors).index_select(0, subjects)

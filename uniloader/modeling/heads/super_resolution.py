@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from uniloader.config import HEADS
 from uniloader.structures import Batch, Task, Transform
+from uniloader.structures.host_copies import on_host, to_device
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 
@@ -65,12 +66,13 @@ class SuperResolutionHead(nn.Module):
         if not height or not width:
             raise ConfigError(f"the frames are smaller than SCALE, {self.scale}. Crop larger ones.")
         seen = [min(max(clips.shape[1] // 2 + step, 0), clips.shape[1] - 1) for step in _NEIGHBOURS]
-        clips = clips[:, seen, :, :height, :width]
+        clips = clips[:, to_device(seen, clips.device), :, :height, :width]
         small_size = height // self.scale, width // self.scale
         small = functional.interpolate(clips.flatten(1, 2), small_size, mode="bicubic", antialias=True)
         bicubic = functional.interpolate(small[:, 3:6], (height, width), mode="bicubic")
         restored = bicubic + self.detail(4 * (small - 0.5))
-        sizes = batch["image_sizes"].tolist() if self._output is None else [(height, width)] * len(clips)
+        whole = [(height, width)] * len(clips)
+        sizes = on_host(batch["image_sizes"]).tolist() if self._output is None else whole
         return [
             [frame[:, :rows, :columns] for frame, (rows, columns) in zip(frames, sizes, strict=True)]
             for frames in (restored, bicubic, clips[:, 1])
@@ -83,6 +85,8 @@ class SuperResolutionHead(nn.Module):
             return clips.permute(0, *axes).float() / (1 if self._output.normalized else 255)
         clips = clips.reshape(len(clips), -1, *clips.shape[-3:]).float()
         if self._normalize is not None:
-            offset, gain = clips.new_tensor(self._normalize.offset), clips.new_tensor(self._normalize.gain)
+            offset, gain = (
+                to_device(v, clips.device) for v in (self._normalize.offset, self._normalize.gain)
+            )
             clips = (clips - offset) / gain
         return clips / 255

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from uniloader.modeling.huggingface.objective import Losses, Objective
 from uniloader.structures import Batch
+from uniloader.structures.host_copies import to_device
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.logs import get_logger
 
@@ -25,7 +26,7 @@ class ClassificationObjective(Objective):
         self._published = published = [name for _, name in sorted(config.id2label.items())]
         self._is_matched = sorted(published) == sorted(names)
         is_reordered = self._is_matched and published != names
-        self._columns = [published.index(name) for name in names] if is_reordered else slice(None)
+        self._columns = [published.index(name) for name in names] if is_reordered else None
         if self._is_matched:
             return {}
         labels = {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
@@ -61,4 +62,5 @@ class ClassificationObjective(Objective):
 
     def _logits(self, network: Any, batch: Batch) -> Tensor:
         pixels = {name: value for name, value in batch["inputs"].items() if name != "labels"}
-        return network(**pixels).logits[:, self._columns].float()
+        logits = network(**pixels).logits.float()
+        return logits if self._columns is None else logits[:, to_device(self._columns, logits.device)]

@@ -13,6 +13,7 @@ from uniloader.modeling.huggingface.objective import Losses, Objective
 from uniloader.processing.huggingface import with_tokens
 from uniloader.processing.prompts import has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch
+from uniloader.structures.host_copies import on_host, to_device, where
 from uniloader.utils.errors import ConfigError, nearest
 
 
@@ -89,18 +90,20 @@ class CaptionObjective(Objective):
         config._from_model_config = False  # or `from_pretrained` may rebuild it from the model's config
 
     def _scored(self, network: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
-        """Which labels are predicted, and the logits and the labels of just those."""
+        """Which labels are predicted, as a mask on the CPU, and the logits and the labels of just those."""
         labels = inputs["labels"]
-        scored = labels != IGNORE_LABEL
+        chosen = scored = on_host(labels) != IGNORE_LABEL
         if network.config.is_encoder_decoder:  # it makes its decoder's input from the labels
-            return scored, network(**inputs).logits[scored].float(), labels[scored]
-        scored[:, 0] = False
-        if self._picks_logits:  # those of the images and questions would take most of the memory
+            logits = network(**inputs).logits
+        elif self._picks_logits:  # those of the images and questions would take most of the memory
+            scored[:, 0] = False
             columns = scored[:, 1:].any(0).nonzero().flatten()
-            logits = network(**{**inputs, "labels": None}, logits_to_keep=columns).logits
-            return scored, logits[scored[:, columns + 1]].float(), labels[scored]
-        logits = network(**inputs).logits[:, -labels.shape[1] : -1]  # GIT's start with those of the image
-        return scored, logits[scored[:, 1:]].float(), labels[scored]
+            kept, chosen = to_device(columns, labels.device), scored[:, columns + 1]
+            logits = network(**{**inputs, "labels": None}, logits_to_keep=kept).logits
+        else:
+            scored[:, 0], chosen = False, scored[:, 1:]
+            logits = network(**inputs).logits[:, -labels.shape[1] : -1]  # GIT's start with those of the image
+        return scored, logits[where(chosen, logits.device)].float(), labels[where(scored, labels.device)]
 
 
 class VqaObjective(CaptionObjective):
@@ -142,7 +145,7 @@ class ChatObjective(CaptionObjective):
         if "labels" not in batch["inputs"]:
             return super().predict(network, batch)
         scored, logits, labels = self._scored(network, batch["inputs"])
-        losses = functional.cross_entropy(logits, labels, reduction="none")
+        scored, losses = scored.to(labels.device), functional.cross_entropy(logits, labels, reduction="none")
         return {
             "predictions": batch["inputs"]["input_ids"].masked_scatter(scored, logits.argmax(-1)),
             "losses": losses.new_zeros(scored.shape).masked_scatter(scored, losses),

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from uniloader.processing.packed_rows import FLASH_BOUNDS
+
+_PLACES = "_uniloader_media_places"
 
 
 def media_parameters(network: Any) -> list[Tensor]:
@@ -14,11 +17,18 @@ def media_parameters(network: Any) -> list[Tensor]:
 
     They are those outside the language model, and those with which it attends to images, as Mllama's does.
     """
+    if _PLACES not in vars(network):  # FSDP replaces the parameters, but not the modules that hold them
+        vars(network)[_PLACES] = _media_places(network)
+    return [getattr(module, name) for module, name in vars(network)[_PLACES]]
+
+
+def _media_places(network: Any) -> list[tuple[nn.Module, str]]:
     of_text = (network.get_decoder(), network.get_input_embeddings(), network.get_output_embeddings())
     always = {id(parameter) for part in of_text if part is not None for parameter in part.parameters()}
     attending = (module for module in network.modules() if "CrossAttention" in type(module).__name__)
     always -= {id(parameter) for module in attending for parameter in module.parameters()}
-    return [parameter for parameter in network.parameters() if id(parameter) not in always]
+    paths = (name.rpartition(".") for name, p in network.named_parameters() if id(p) not in always)
+    return [(network.get_submodule(module), name) for module, _, name in paths]
 
 
 @contextmanager
@@ -31,8 +41,8 @@ def with_all_parameters_used(network: Any) -> Iterator[None]:
 
     def add_zero(module: Any, arguments: Any, embeddings: Tensor) -> Tensor:
         # Only now, when FSDP has gathered them.
-        zeros = [p.flatten()[:0].sum() for p in media_parameters(network) if p.requires_grad]
-        return embeddings + sum(zeros).to(embeddings) if zeros else embeddings  # type: ignore[union-attr]
+        empty = [p.flatten()[:0] for p in media_parameters(network) if p.requires_grad]
+        return embeddings + torch.cat(empty).sum().to(embeddings) if empty else embeddings
 
     with network.get_input_embeddings().register_forward_hook(add_zero):
         yield
