@@ -219,6 +219,7 @@ def build_stream(setup: TaskSetup, measure_anew: bool = False) -> TaskStream:
             "add data.",
         )
     schedule = RowSchedule(setup.name, sampler, batch_size, setup.topology, plan)
+    schedule.announce_to(setup.dataset)
     parts = data_parts([(part.name, part.dataset) for part in setup.parts])
     corrections = [note for note in setup.notes if note.kind == "correction"]
     stream = TaskStream(pipeline, setup.data_place, schedule, parts, corrections, *measured[:1])
