@@ -37,29 +37,37 @@ class EvaluationShare:
     batch_size: int
     topology: Topology
 
-    def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
-        """The requested batch without its bad samples or, where that leaves none, one sample as padding."""
+    def samples_per_batch(self) -> int:
+        """Of a full batch."""
+        return min(self.batch_size, -(-len(self.pipeline.collate.dataset) // self.topology.world_size))
+
+    def visits(self, request: BatchRequest) -> list[tuple[int, int]]:
+        """The dataset index and the key of each record of the batch."""
         size, rank, ranks = len(self.pipeline.collate.dataset), self.topology.rank, self.topology.world_size
         share = range(-(-size * rank // ranks), -(-size * (rank + 1) // ranks))
-        items = self._load(share[request.number * self.batch_size :][: self.batch_size], skip)
-        loaded = [item for item in items if item.fault is None]
-        kept = loaded or [self._padding(size, skip)]
+        return list(map(_visit, share[request.number * self.batch_size :][: self.batch_size]))
+
+    def batch(self, request: BatchRequest, skip: Skip, loaded: list[Item] | None = None) -> HostBatch:
+        """The requested batch without its bad samples or, where that leaves none, one sample as padding."""
+        items = self.pipeline.load(self.visits(request), skip) if loaded is None else loaded
+        sound = [item for item in items if item.fault is None]
+        kept = sound or [self._padding(skip)]
         host = self.pipeline.collate([[item] for item in kept], [item.fault for item in items if item.fault])
         host.batch["indices"] = torch.tensor([item.index for item in kept])
-        host.batch["is_padding"] = torch.full((len(kept),), not loaded)
+        host.batch["is_padding"] = torch.full((len(kept),), not sound)
         return host
 
-    def _load(self, indices: range, skip: Skip) -> list[Item]:
-        # No seed and no task name: scores stay comparable between runs.
-        return self.pipeline.load([(index, hash_key("test", index)) for index in indices], skip)
-
-    def _padding(self, size: int, skip: Skip) -> Item:
-        for index in range(size):
-            (item,) = self._load(range(index, index + 1), skip)
+    def _padding(self, skip: Skip) -> Item:
+        for index in range(len(self.pipeline.collate.dataset)):
+            (item,) = self.pipeline.load([_visit(index)], skip)
             if item.fault is None:
                 return item
             error = item.fault.error
         raise DataError(f"task {self.pipeline.read.task_name}: no test sample can be read; {error}")
+
+
+def _visit(index: int) -> tuple[int, int]:
+    return index, hash_key("test", index)  # no seed and no task name: scores stay comparable between runs
 
 
 class EvaluationLoader(AbstractContextManager["EvaluationLoader"]):

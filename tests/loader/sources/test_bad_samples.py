@@ -211,9 +211,10 @@ def test_prefetching_keeps_to_one_budget_over_all_tasks(tmp_path):
     with build_train_loader(config(tmp_path, tasks, NUM_WORKERS=2, PREFETCH_MB=2, MIXER=mixer)) as loader:
         for _ in range(70):
             next(loader)
-            used.append([os.fstat(slot.descriptor).st_size for slot in loader._source.pool._slots])
+            used.append([os.fstat(slot.descriptor).st_size for slot in loader._source.pool._budget.slots])
     assert max(map(sum, used)) <= 2 * 2**20
-    assert [sum(map(bool, used[step])) for step in (29, 69)] == [6, 2]
+    assert max(sum(map(bool, sizes)) for sizes in used[:30]) >= 6
+    assert max(sum(size > 2**19 for size in sizes) for sizes in used) == 2
 
 
 def test_too_little_shared_memory_is_reported_with_the_bytes_needed(tmp_path):

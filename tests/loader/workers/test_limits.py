@@ -100,9 +100,10 @@ def test_a_batch_that_is_too_large_stops_the_run_and_blames_no_sample(tmp_path, 
         options = {"TYPE": "HungryToCollate"} if failure == "collate" else hungry
         return stream(config(tmp_path, {"a": task(200, batch=batch, **options)}, NUM_WORKERS=workers), 3)
 
-    with pytest.raises(ResourceError, match="task a, step 0.*memory.*Lower BATCH_SIZE"):
+    step = int(workers == 2)  # those share the first batch, and each has room for its half
+    with pytest.raises(ResourceError, match=f"task a, step {step}.*memory.*Lower BATCH_SIZE"):
         run(8)
-    assert caplog.text.count("new worker") <= 4 and "left out" not in caplog.text
+    assert len(re.findall(f"step {step},.*new worker", caplog.text)) <= 4 and "left out" not in caplog.text
     assert len(run(4)) == 3 and not (tmp_path / "bad_samples.jsonl").exists()
 
 
@@ -202,7 +203,7 @@ def test_slots_lie_in_no_folder_where_there_is_memfd(tmp_path, monkeypatch, uses
     monkeypatch.setattr(shared_memory, "_SHARED_FOLDER", str(tmp_path))
     with build_train_loader(config(tmp_path, {"a": task(data={"SIDE": 200})}, NUM_WORKERS=1)) as loader:
         assert next(loader)[1]["images"].any()
-        devices = {os.fstat(slot.descriptor).st_dev for slot in loader._source.pool._slots}
+        devices = {os.fstat(slot.descriptor).st_dev for slot in loader._source.pool._budget.slots}
     assert (tmp_path.stat().st_dev in devices) != uses_memfd
 
 

@@ -13,7 +13,7 @@ from uniloader import get_cfg
 from uniloader.loader.run_setup import RunSetup
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Call, Request, WorkerError
-from uniloader.loader.workers.shared_memory import LazyArray
+from uniloader.structures.arrays import LazyArray
 from uniloader.utils import activity
 
 TORCH_TYPES = [
@@ -52,7 +52,7 @@ def is_in_shared_memory(address):
 
 
 def shared_bytes(one):
-    return sum(os.fstat(slot.descriptor).st_size for slot in one._slots)
+    return sum(os.fstat(slot.descriptor).st_size for slot in one._budget.slots)
 
 
 @pytest.mark.parametrize("side", [0, 1, 5, 1100], ids="side {}".format)
@@ -129,9 +129,9 @@ def test_a_result_that_a_forked_child_has_inherited_never_changes():
 def test_starting_workers_does_not_keep_a_slot_held():
     with pool({"a": 2**20}, workers=1) as one:
         result = one.fetch(Filled("a", 1))
-        assert through_a_worker(5) == 5 and one._held_slots() == 1
+        assert through_a_worker(5) == 5 and len(one._budget.held()) == 1
         del result
-        assert one._held_slots() == 0
+        assert len(one._budget.held()) == 0
 
 
 @pytest.mark.parametrize("results_in_budget", [2, 3, 5])
@@ -139,7 +139,7 @@ def test_held_results_leave_room_to_prefetch(results_in_budget):
     with pool({"a": 2**20}, workers=2, max_bytes=int(results_in_budget * 1.07 * 2**20)) as one:
         results = one.map([Filled("a", value) for value in range(20)])
         kept = [next(results) for _ in range(10)]
-        assert len(kept) == 10 and one._pending
+        assert len(kept) == 10 and one._queue.jobs[0].slot is not None
 
 
 def test_a_request_that_ignores_what_it_must_skip_ends_with_an_error():

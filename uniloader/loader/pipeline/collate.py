@@ -12,8 +12,8 @@ from uniloader.io.images.pixels import Pixels, copy_channel_first
 from uniloader.loader.pipeline.drawing import task_may_draw
 from uniloader.loader.pipeline.stage import Item, Stage
 from uniloader.loader.workers.request import Fault
-from uniloader.loader.workers.shared_memory import LazyArray
 from uniloader.structures import Batch, Dataset, Record
+from uniloader.structures.arrays import LazyArray
 from uniloader.structures.contracts import locate, members_of
 from uniloader.structures.traits import TaskTraits
 from uniloader.utils import activity

@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import math
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,42 +11,14 @@ import torch
 from uniloader.loader.pipeline.collate import HostBatch, Stack
 from uniloader.loader.workers.limits import shortages_named
 from uniloader.structures import Batch, Record, Sample
+from uniloader.structures.arrays import Buffers
+from uniloader.structures.host_copies import to_device
 from uniloader.structures.traits import TaskTraits
 from uniloader.transforms.canvas import Deferred
 from uniloader.transforms.normalize import Normalize
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import borrowed_globals, seed_globals
 from uniloader.utils.keyed import hash_key, keyed_rng
-
-_MAX_SPARE_BUFFERS, _MAX_LENT_BUFFERS = 2, 8
-
-
-class Buffers:
-    """Arrays whose memory is used again once nothing refers to it. Fresh pages are slow to get.
-
-    It takes no callback when an array is dropped, as Python would swallow a Ctrl-C that arrives in one.
-    """
-
-    def __init__(self) -> None:
-        self._spare: list[Any] = []
-        self._lent: list[tuple[weakref.ref[Any], Any]] = []
-
-    def take(self, shape: tuple[int, ...], dtype: type) -> Any:
-        """An uninitialised array, in recycled memory where some fits."""
-        lent, self._lent = self._lent[-_MAX_LENT_BUFFERS:], []
-        for user, memory in lent:
-            if user() is None:
-                self._spare.append(memory)
-            else:
-                self._lent.append((user, memory))
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        fitting = [number for number, spare in enumerate(self._spare) if size <= len(spare) <= 2 * size]
-        memory = self._spare.pop(fitting[-1]) if fitting else np.empty(size, dtype=np.uint8)
-        del self._spare[:-_MAX_SPARE_BUFFERS]
-        # Through a memoryview, every view and tensor of the array keeps the array itself alive.
-        array: Any = np.frombuffer(memory[:size].data, dtype=dtype)
-        self._lent.append((weakref.ref(array), memory))
-        return array.reshape(shape)
 
 
 class DeviceStage:
@@ -147,8 +117,7 @@ def move_to_device(data: Any, device: torch.device | str) -> Any:
         A copy of `data` on `device`, whose containers have kept their types.
     """
     if isinstance(data, torch.Tensor):
-        # A copy to the CPU that does not block could be read before it has arrived.
-        return data.to(device, non_blocking=torch.device(device).type != "cpu")
+        return to_device(data, torch.device(device))
     if callable(getattr(data, "to", None)):
         return data.to(device)
     if isinstance(data, dict):

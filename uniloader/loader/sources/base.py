@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from uniloader.loader.pipeline.collate import HostBatch
 from uniloader.loader.pipeline.fingerprint import same_data
-from uniloader.loader.workers.request import Request, Skip
+from uniloader.loader.pipeline.pipeline import Pipeline
+from uniloader.loader.pipeline.stage import Item
+from uniloader.loader.sources.sharing import load_for_another_worker
+from uniloader.loader.workers.request import Part, Request, Skip
 from uniloader.structures import Dataset
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError, DataError
@@ -21,14 +24,38 @@ class BatchRequest(Request[HostBatch]):
     seed: int = 0
     step: int | None = None
 
-    def run(self, handler: Any, skip: Skip) -> HostBatch:
+    def run(self, handler: "BatchMaker", skip: Skip) -> HostBatch:
         return handler.batch(self, skip)
+
+    def most_parts(self, handler: "BatchMaker") -> int:
+        return handler.samples_per_batch()
+
+    def run_part(self, handler: "BatchMaker", skip: Skip, part: Part) -> list[Item]:
+        return load_for_another_worker(handler.pipeline, part.of(handler.visits(self)), skip)
+
+    def join(self, handler: "BatchMaker", skip: Skip, parts: list[list[Item]]) -> HostBatch:
+        return handler.batch(self, skip, [item for part in parts for item in part])
 
     def alone(self, index: int, visit: int) -> Request[None]:
         return _SampleRequest(self.name, index, visit)
 
     def __str__(self) -> str:
         return f"task {self.name}" + ("" if self.step is None else f", step {self.step}")
+
+
+class BatchMaker(Protocol):
+    """The handler of a `BatchRequest`."""
+
+    pipeline: Pipeline
+
+    def samples_per_batch(self) -> int:
+        """About how many records a batch has on this rank."""
+
+    def visits(self, request: BatchRequest) -> list[tuple[int, int]]:
+        """What `Pipeline.load` takes for the batch's records, before any is replaced."""
+
+    def batch(self, request: BatchRequest, skip: Skip, loaded: list[Item] | None = None) -> HostBatch:
+        """The requested batch. Its visits may have been `loaded` already."""
 
 
 @dataclass(frozen=True)

@@ -55,14 +55,25 @@ class TaskStream:
         first = next((f"First, {f.error}" for f in self.lengths.faults), "They have more than MAX_IMAGES.")
         return count, f"{count:,} of its records are bad samples. {first}"
 
-    def batch(self, request: BatchRequest, skip: Skip) -> HostBatch:
-        """The requested batch, with a substitute for each bad sample."""
-        return self.pipeline.collate(*self.load(request, skip))
+    def samples_per_batch(self) -> int:
+        """The rows of this rank or, if they are packed, about how many records those have."""
+        rows, plan = self.schedule.batch_size // self.schedule.topology.world_size, self.schedule.plan
+        return rows if plan is None else rows * max(1, len(self.pipeline.collate.dataset) // len(plan))
 
-    def load(self, request: BatchRequest, skip: Skip) -> tuple[list[list[Item]], list[Fault]]:
+    def visits(self, request: BatchRequest) -> list[tuple[int, int]]:
+        """The dataset index and the key of each record of the batch."""
+        return _visits_of(self.schedule.rows(request.seed, request.number))
+
+    def batch(self, request: BatchRequest, skip: Skip, loaded: list[Item] | None = None) -> HostBatch:
+        """The requested batch, with a substitute for each bad sample."""
+        return self.pipeline.collate(*self.load(request, skip, loaded))
+
+    def load(
+        self, request: BatchRequest, skip: Skip, loaded: list[Item] | None = None
+    ) -> tuple[list[list[Item]], list[Fault]]:
         """The batch's rows before they are collated, and the faults of the records that were replaced."""
         rows, faults = self.schedule.rows(request.seed, request.number), list[Fault]()
-        items = iter(self.pipeline.load([(v.dataset_index, v.key) for row in rows for v in row], skip))
+        items = iter(self.pipeline.load(_visits_of(rows), skip) if loaded is None else loaded)
         usable = [self._usable(row, [next(items) for _ in row], request.seed, skip, faults) for row in rows]
         return usable, faults
 
@@ -80,7 +91,7 @@ class TaskStream:
             if attempt == _MAX_SUBSTITUTES:
                 break
             row = [self.schedule.substitute(seed, row[0].position, attempt)]
-            items = self.pipeline.load([(visit.dataset_index, visit.key) for visit in row], skip)
+            items = self.pipeline.load(_visits_of([row]), skip)
         name, error = self.schedule.task_name, faults[first].error
         raise DataError(f"task {name}: {_MAX_SUBSTITUTES} samples in a row failed. First, {error}")
 
@@ -200,6 +211,10 @@ class TaskSource(BatchSource):
         if len(parts) == 1 or self._bad_samples.limit >= 1:
             return ()
         return tuple(part for part in parts if spans is None or any(part.span.start in s for s in spans))
+
+
+def _visits_of(rows: list[list[Visit]]) -> list[tuple[int, int]]:
+    return [(visit.dataset_index, visit.key) for row in rows for visit in row]
 
 
 def _in_words(plan: RowPlan) -> str:

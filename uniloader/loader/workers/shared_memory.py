@@ -16,31 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from uniloader.structures.arrays import LazyArray
 from uniloader.utils.errors import ResourceError
 
 _SHARED_FOLDER = "/dev/shm"
-_LEAST_SHARED_BYTES = 1 << 18  # a smaller array is copied, rather than keep a whole slot in use
 _ALIGNMENT = 64
 
 USES_MEMFD = hasattr(os, "memfd_create")
 """Whether slots are plain memory, to which the size of /dev/shm (64 MB in Docker) does not matter."""
 
 all_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
-
-
-class LazyArray:
-    """An array that is not made until its place is known. It leaves a worker as an ordinary array."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def write_into(self, out: Any) -> None:
-        """Fill `out`, which has this shape and type."""
-        raise NotImplementedError
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        self.write_into(out := np.empty(self.shape, self.dtype))
-        return out
 
 
 class Contents(NamedTuple):
@@ -60,22 +45,43 @@ def with_headroom(size: int) -> int:
     return size + size // 16
 
 
+def aligned(size: int) -> int:
+    """The first place from `size` on at which an array may start."""
+    return size + -size % _ALIGNMENT
+
+
+def nameless_file() -> int:
+    """Open a file in memory, on which jobs cannot collide, and of which a killed one leaves nothing."""
+    if USES_MEMFD:
+        return os.memfd_create("uniloader")
+    with tempfile.TemporaryFile(dir=shared_folder()) as file:
+        return os.dup(file.fileno())
+
+
 class Slot:
     """Shared memory for one result at a time.
 
-    It is a file with no name, so that jobs cannot collide on it and a killed one leaves nothing behind.
+    Args:
+        descriptor: Its file, if it has one already.
+        claim: Is told the size that the file is about to grow to, and may raise.
     """
 
-    def __init__(self, descriptor: int | None = None) -> None:
-        if descriptor is None and USES_MEMFD:
-            descriptor = os.memfd_create("uniloader")
-        elif descriptor is None:
-            with tempfile.TemporaryFile(dir=shared_folder()) as file:
-                descriptor = os.dup(file.fileno())
-        self.descriptor = descriptor
+    FILES = 2
+    """How many it keeps open: the file and its mapping."""
+
+    def __init__(self, descriptor: int | None = None, claim: Callable[[int], None] = lambda _: None) -> None:
+        self.descriptor = nameless_file() if descriptor is None else descriptor
+        self.is_delivered = False
+        """Whether the result that was last read has reached the pool's caller."""
+        self._claim = claim
         self._mapping: Any = b""
         self._lent: Callable[[], Any] = lambda: None
         all_slots.add(self)
+
+    @property
+    def size(self) -> int:
+        """The bytes of memory that it takes."""
+        return os.fstat(self.descriptor).st_size
 
     @property
     def is_held(self) -> bool:
@@ -84,31 +90,24 @@ class Slot:
 
     def write(self, result: Any) -> Contents:
         """Store `result`, and return what `read` needs to find it."""
-        stream = io.BytesIO()
-        (pickler := _Pickler(stream)).dump(result)
-        contents = Contents(pickler.array_bytes, pickler.array_bytes + stream.tell())
-        if contents.total_bytes > os.fstat(self.descriptor).st_size:
-            self._grow(with_headroom(contents.total_bytes))
-        memory = self._mapped(contents.total_bytes)
-        for array, *place in pickler.arrays:
-            _copy(array, _view(memory, *place))
-        memory[contents.array_bytes :] = np.frombuffer(stream.getbuffer(), np.uint8)
+        contents = (packer := Packer()).pack(result)
+        self.make_room(contents.total_bytes)
+        packer.write_into(self.mapped(contents.total_bytes))
         return contents
 
     def read(self, contents: Contents, copied: Collection[type]) -> Any:
         """Return the stored result, whose large arrays hold the slot until all are dropped.
 
-        Those that were of a kind in `copied`, `LazyArray` or `np.ndarray` (with tensors), are copies instead.
+        Those that were of a kind in `copied` (`LazyArray`, `np.ndarray`, `torch.Tensor`) are copies instead.
         """
-        memory = self._mapped(contents.total_bytes)
+        memory = self.mapped(contents.total_bytes)
         self._lent = weakref.ref(memory)  # every view and tensor of it keeps this very array alive
-        unpickler = _Unpickler(io.BytesIO(memory[contents.array_bytes :]))
-        unpickler.memory, unpickler.copied = memory, copied
-        return unpickler.load()
+        self.is_delivered = False
+        return unpack(memory, contents, copied)
 
     def keep_if_held(self) -> None:
-        """If the slot is held now, never release it."""
-        if (memory := self._lent()) is not None:
+        """If the pool's caller holds the slot now, never release it."""
+        if self.is_delivered and (memory := self._lent()) is not None:
             self._lent = lambda: memory
 
     def empty(self) -> None:
@@ -120,12 +119,17 @@ class Slot:
         self._mapping, self._lent = b"", lambda: None
         os.close(self.descriptor)
 
-    def _mapped(self, size: int) -> Any:
+    def mapped(self, size: int) -> Any:
+        """Its first `size` bytes, as an array."""
         if len(self._mapping) < size:
             self._mapping = mmap.mmap(self.descriptor, 0)
         return np.frombuffer(self._mapping, np.uint8, size)
 
-    def _grow(self, size: int) -> None:
+    def make_room(self, needed: int) -> None:
+        """Grow, unless it has `needed` bytes already."""
+        if needed <= self.size:
+            return
+        self._claim(size := with_headroom(needed))
         # Reserving the pages turns a full file system into an error here, and not a bus error later.
         try:
             if hasattr(os, "posix_fallocate"):
@@ -152,27 +156,40 @@ def _shortage(error: OSError) -> str:
     )
 
 
-class _Pickler(pickle.Pickler):
-    """Leaves the large arrays out of the pickle, and lists them with the places that it gives them."""
+class Packer(pickle.Pickler):
+    """Lays out one result: the large arrays, and then a pickle of the rest that names their places."""
 
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self.arrays: list[tuple[Any, ...]] = []
-        self.array_bytes = 0
+    LEAST_BYTES = 1 << 18
+    """Of a large array. A smaller one is copied, rather than keep a whole slot in use."""
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
+        self._arrays: list[tuple[Any, ...]] = []
+        self._array_bytes = 0
+
+    def pack(self, result: Any) -> Contents:
+        """Pickle `result`, and return the room that it needs. Its large arrays are not touched yet."""
+        self.dump(result)
+        return Contents(self._array_bytes, self._array_bytes + self._stream.tell())
+
+    def write_into(self, memory: Any) -> None:
+        """Fill `memory`, an array of just that many bytes."""
+        for array, *place in self._arrays:
+            _copy(array, _view(memory, *place))
+        memory[self._array_bytes :] = np.frombuffer(self._stream.getbuffer(), np.uint8)
 
     def reducer_override(self, obj: Any) -> Any:
-        is_tensor = type(obj) is torch.Tensor and obj.layout == torch.strided and obj.is_cpu
-        is_tensor = is_tensor and not (obj.is_quantized or obj.is_nested)
         is_array = type(obj) is np.ndarray and not obj.dtype.hasobject
-        if not (is_tensor or is_array or isinstance(obj, LazyArray)):
+        if not (is_array or is_plain_tensor(obj) or isinstance(obj, LazyArray)):
             return NotImplemented
         shape = tuple(obj.shape)
         size = math.prod(shape) * obj.dtype.itemsize
-        if size >= _LEAST_SHARED_BYTES:
-            place = self.array_bytes, size, shape, obj.dtype
-            self.arrays.append((obj, *place))
-            self.array_bytes += size + -size % _ALIGNMENT
-            return _large_array, (LazyArray if isinstance(obj, LazyArray) else np.ndarray, *place)
+        if size >= self.LEAST_BYTES:
+            place = self._array_bytes, size, shape, obj.dtype
+            self._arrays.append((obj, *place))
+            self._array_bytes += aligned(size)
+            return _large_array, (LazyArray if isinstance(obj, LazyArray) else type(obj), *place)
         if is_array:
             return NotImplemented
         if not size:
@@ -181,6 +198,19 @@ class _Pickler(pickle.Pickler):
         own = bytearray(size)
         _copy(obj, _view(own, 0, size, shape, obj.dtype))
         return _view, (own, 0, size, shape, obj.dtype)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a dense tensor on the CPU, and of no subclass."""
+    is_dense = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
+    return is_dense and not (value.is_quantized or value.is_nested)
+
+
+def unpack(memory: Any, contents: Contents, copied: Collection[type] = ()) -> Any:
+    """The result that a `Packer` has written into `memory`."""
+    unpickler = _Unpickler(io.BytesIO(memory[contents.array_bytes : contents.total_bytes]))
+    unpickler.memory, unpickler.copied = memory, copied
+    return unpickler.load()
 
 
 class _Unpickler(pickle.Unpickler):

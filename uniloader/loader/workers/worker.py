@@ -1,10 +1,12 @@
 """One worker process, from both sides of its pipe."""
 
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
 import pickle
+import selectors
 import signal
 import threading
 import time
@@ -12,7 +14,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
@@ -20,10 +22,12 @@ import torch
 
 from uniloader.config.imports import import_all
 from uniloader.io.storage.settings import StorageSettings
+from uniloader.loader.workers.budget import Claims, NoRoom
 from uniloader.loader.workers.limits import shortages_named
 from uniloader.loader.workers.losses import FORKING
-from uniloader.loader.workers.request import Request, Skip, WorkerError
-from uniloader.loader.workers.shared_memory import Contents, Slot, all_slots
+from uniloader.loader.workers.parts import hand_in
+from uniloader.loader.workers.request import Part, Request, Skip, Unshareable, WorkerError
+from uniloader.loader.workers.shared_memory import Contents, Slot, all_slots, with_headroom
 from uniloader.utils import activity
 from uniloader.utils.errors import UserError
 from uniloader.utils.processes import die_with_parent, keep_freed_memory
@@ -53,9 +57,18 @@ class Message(NamedTuple):
     generation: int
     trial: Request[Any] | None
     """To run first: the part of the request at which the last worker was lost."""
+    part: Part | None
+    """If several workers share the request. The last to finish joins the parts."""
 
 
-Answer = Contents | Exception | None
+class Answer(NamedTuple):
+    """What came of a message."""
+
+    outcome: Contents | Exception | None
+    """None for a part that another worker will join, and for a message that is no longer wanted."""
+    seconds: float = 0.0
+    size: int = 0
+    """The bytes that the request has needed in its slot, or would have."""
 
 
 @dataclass
@@ -65,24 +78,28 @@ class Inheritance:
     imports: Sequence[tuple[str, str]]
     storage: StorageSettings
     handlers: Any
+    claims: Claims
     descriptors: Sequence[Any]
+    """Of the slots, and last of the file that the parts of a request lock."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The handlers stay bytes until the imports have defined their classes.
-        descriptors = [DupFd(fd) for fd in self.descriptors]
-        return Inheritance, (self.imports, self.storage, pickle.dumps(self.handlers), descriptors)
+        handlers, descriptors = pickle.dumps(self.handlers), [DupFd(fd) for fd in self.descriptors]
+        return Inheritance, (self.imports, self.storage, handlers, self.claims, descriptors)
 
-    def unpack(self) -> tuple[Mapping[str, Any], list[Slot]]:
-        """Make this process ready to work, and return its handlers and slots."""
+    def unpack(self) -> tuple[Mapping[str, Any], list[Slot], int]:
+        """Make this process ready to work, and return its handlers, its slots and the file to lock."""
         self.storage.use_in_this_thread()
         self.storage.make_default()  # for the threads that users' code starts
         import_all(self.imports)
         handlers = pickle.loads(self.handlers) if isinstance(self.handlers, bytes) else self.handlers
-        return handlers, [Slot(fd if isinstance(fd, int) else fd.detach()) for fd in self.descriptors]
+        *files, lock = (fd if isinstance(fd, int) else fd.detach() for fd in self.descriptors)
+        slots = [Slot(fd, functools.partial(self.claims.grow, number)) for number, fd in enumerate(files)]
+        return handlers, slots, lock
 
 
 class Worker:
-    """The parent's handle on a worker, which answers messages in turn, each with the seconds that it took."""
+    """The parent's handle on a worker, which answers messages in turn."""
 
     def __init__(self, context: Any, inheritance: Inheritance, generation: Any) -> None:
         self.board = context.RawValue(activity.Board)
@@ -141,33 +158,61 @@ def _serve(
     activity.post_to(board)
     activity.enter("")
     parent: Any = multiprocessing.parent_process()
-    handlers, slots = inheritance.unpack()
-    while parent.sentinel not in wait([pipe, parent.sentinel]):
-        try:
-            message = pipe.recv()
-            started = time.monotonic()
-            answer = _answer(message, handlers, slots) if message.generation == generation.value else None
-            pipe.send((answer, time.monotonic() - started))
-        except (EOFError, ConnectionError):  # the parent has gone
-            return
+    handlers, slots, lock = inheritance.unpack()
+    with selectors.PollSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        selector.register(parent.sentinel, selectors.EVENT_READ)
+        while all(key.fileobj is pipe for key, _ in selector.select()):
+            try:
+                message, started = pipe.recv(), time.monotonic()
+                outcome, size = None, 0
+                if message.generation == generation.value:
+                    outcome, size = _answer(
+                        message, handlers[message.request.name], slots[message.slot], lock
+                    )
+                pipe.send(Answer(outcome, time.monotonic() - started, size))
+            except (EOFError, ConnectionError):  # the parent has gone
+                return
 
 
-def _answer(message: Message, handlers: Mapping[str, Any], slots: Sequence[Slot]) -> Answer:
-    request = message.request
-    handler, board = handlers[request.name], activity.current()[1]
+def _answer(message: Message, handler: Any, slot: Slot, lock: int) -> tuple[Contents | Exception | None, int]:
+    request, board = message.request, activity.current()[1]
     try:
         with shortages_named(request):
+            if message.part:
+                return _do_part(message, message.part, handler, slot, lock)
             if message.trial:
                 board.is_alone = True
                 message.trial.run(handler, message.skip)
                 board.is_alone = False
-            return slots[message.slot].write(request.run(handler, message.skip))
-    except UserError as error:
-        return error
+            contents = slot.write(request.run(handler, message.skip))
+            return contents, with_headroom(contents.total_bytes)
+    except NoRoom as error:
+        return error, error.size
+    except (UserError, Unshareable) as error:
+        return error, 0
     except Exception as error:  # sent as text, since not every exception can be pickled
         summary = error if isinstance(error, WorkerError) else f"{request}: {error!r}"
-        return WorkerError(f"{summary}\n\nIn the worker:\n{traceback.format_exc()}")
+        return WorkerError(f"{summary}\n\nIn the worker:\n{traceback.format_exc()}"), 0
     finally:
         board.is_alone = False
         activity.turn_to(activity.NO_SAMPLE)
         activity.enter("")
+
+
+def _do_part(
+    message: Message, part: Part, handler: Any, slot: Slot, lock: int
+) -> tuple[Contents | None, int]:
+    request = message.request
+    parts, size = hand_in(request.run_part(handler, message.skip, part), part, slot, lock)
+    if parts is None:
+        return None, 0
+    try:
+        with shortages_named(request):
+            result = request.join(handler, message.skip, parts)
+    except UserError:
+        raise
+    except Exception as error:  # if it is a bug, it will be raised when one worker does the whole
+        raise Unshareable(f"joining the parts raised {error!r}") from error
+    contents = slot.write(result)
+    return contents, with_headroom(max(size, contents.total_bytes))
