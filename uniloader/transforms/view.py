@@ -46,13 +46,13 @@ class View(NamedTuple):
     def leaves(self, input_size: tuple[int, int]) -> bool:
         """Whether the window reaches outside an input of this size."""
         x1, y1, x2, y2 = self.window
-        return min(x1, y1) < 0 or x2 > input_size[1] or y2 > input_size[0]
+        return x1 < 0 or y1 < 0 or x2 > input_size[1] or y2 > input_size[0]
 
     def then(self, later: "View") -> "View":
         """Return the one view that does the same as this one followed by `later`."""
         x1, y1, x2, y2 = locate_window(self.corners, self.size, later.corners)
-        interpolation = later.interpolation or self.interpolation
-        return View((min(x1, x2), y1, max(x1, x2), y2), later.size, x1 > x2, interpolation)
+        window = (x2, y1, x1, y2) if x1 > x2 else (x1, y1, x2, y2)
+        return View(window, later.size, x1 > x2, later.interpolation or self.interpolation)
 
     def of_scaled_input(self, scale_x: float, scale_y: float) -> "View":
         """The same view of an input that has been scaled by these factors."""

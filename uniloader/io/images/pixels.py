@@ -66,13 +66,13 @@ def blank(*shape: int) -> Pixels:
 def resample(pixels: Pixels, window: Window, size: tuple[int, int], interpolation: Interpolation) -> Pixels:
     """Resize the xyxy `window` of `pixels` to `size`, a (height, width), antialiased as Pillow does it."""
     height, width = pixels.shape[-3:-1]
-    window = (max(window[0], 0), max(window[1], 0), min(window[2], width), min(window[3], height))
-    left, top, right, bottom = whole = [round(edge) for edge in window]
-    magnification = max(size[1] / (window[2] - window[0]), size[0] / (window[3] - window[1]))
-    drift = magnification * max(abs(a - b) for a, b in zip(whole, window, strict=True))
+    x1, y1, x2, y2 = max(window[0], 0), max(window[1], 0), min(window[2], width), min(window[3], height)
+    left, top, right, bottom = round(x1), round(y1), round(x2), round(y2)
+    magnification = max(size[1] / (x2 - x1), size[0] / (y2 - y1))
+    drift = magnification * max(abs(left - x1), abs(top - y1), abs(right - x2), abs(bottom - y2))
     # torch's kernel is several times faster than Pillow's, but takes whole pixels and two filters only.
     if drift > 0.5 or left == right or top == bottom or interpolation not in ("bilinear", "bicubic"):
-        return _resample_with_pillow(pixels, window, size, interpolation)
+        return _resample_with_pillow(pixels, (x1, y1, x2, y2), size, interpolation)
     part = pixels[..., top:bottom, left:right, :]
     if part.shape[-3:-1] == size:
         # A view would keep the whole image in memory until the batch is complete.
