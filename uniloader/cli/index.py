@@ -1,9 +1,11 @@
 """Index a config's datasets, and measure the lengths that packing or a sampler needs, ahead of the run.
 
-It works with DATALOADER.NUM_WORKERS processes, and writes into CACHE_DIR.
+It writes into CACHE_DIR. It works with one process for each core, unless DATALOADER.NUM_WORKERS is among the
+overrides.
 """
 
 import argparse
+import os
 
 from uniloader.config.arguments import add_config_arguments, load_config
 from uniloader.utils.errors import printable
@@ -18,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Build them, and print a line for each task and test set."""
-    cfg = load_config(args.config_file, args.opts)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cfg = load_config(args.config_file, [f"DATALOADER.NUM_WORKERS={cores}", *args.opts])
 
     from uniloader.inspection.indexing import build_indexes
 

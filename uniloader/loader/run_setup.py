@@ -17,6 +17,7 @@ from uniloader.datasets.alternatives import reason_for_absence, with_alternative
 from uniloader.datasets.build import Part, build_dataset, parts_of, with_parts
 from uniloader.datasets.wrappers import exclusion
 from uniloader.io.caches.base import MediaCache
+from uniloader.io.index.builders import BuilderOptions
 from uniloader.io.storage.settings import StorageSettings
 from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.read import Probe, Read
@@ -132,7 +133,9 @@ class RunSetup:
 
     def _build(self, make: Callable[[], Any]) -> Any:
         """A constructor that shuffles or splits with the global generators does so alike on every rank."""
-        with borrowed_globals(hash_key(self.cfg.SEED, "build")), self.storage.in_use():
+        pool = self.pool_options
+        builders = BuilderOptions(pool.workers, pool.start_method, pool.rank, pool.imports)
+        with borrowed_globals(hash_key(self.cfg.SEED, "build")), self.storage.in_use(), builders.in_use():
             return make()
 
 

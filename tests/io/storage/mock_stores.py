@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import os
 import time
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -19,14 +20,41 @@ def blob_id(content):
 class Stores(http.server.ThreadingHTTPServer):
     """It also answers requests that are meant for a proxy, and forwards none."""
 
+    request_queue_size = 128
+
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests, self.url = folder, [], f"http://127.0.0.1:{self.server_port}"
+        self.bytes_sent, self.page_size, self._tags = [], 1000, {}
         self.fail = lambda path: None
         """Gives a status, `drop` or `stall` in place of the answer."""
 
     def root(self, kind):
         return ROOTS.get(kind, f"{self.url}/web")
+
+    def tag(self, name):
+        """Hashed once for each version, so that a benchmark can serve large files."""
+        status = (self.folder / name).stat()
+        if status.st_size < 4096 or (version := (name, status.st_ctime_ns)) not in self._tags:
+            self._tags[version := (name, status.st_ctime_ns)] = blob_id((self.folder / name).read_bytes())
+        return self._tags[version]
+
+    def s3_listing(self, query):
+        prefix, after = (query.get(name, [""])[0] for name in ("prefix", "continuation-token"))
+        names = sorted(n for n in os.listdir(self.folder) if n.startswith(prefix) and n > after)
+        page = names[: min(self.page_size, int(query.get("max-keys", [1000])[0]))]
+        entries = "".join(
+            f'<Contents><Key>{n}</Key><ETag>"{self.tag(n)}"</ETag><Size>{(self.folder / n).stat().st_size}</Size></Contents>'
+            for n in page
+        )
+        more = (
+            f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page[-1]}</NextContinuationToken>"
+            if page != names
+            else ""
+        )
+        return (
+            f"<ListBucketResult><KeyCount>{len(page)}</KeyCount>{entries}{more}</ListBucketResult>".encode()
+        )
 
     def profiles(self):
         return {
@@ -43,8 +71,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(f"{self.command} {self.path}")
         url = urlsplit(self.path)
-        path, files = unquote(url.path), {f.name: f.read_bytes() for f in self.server.folder.iterdir()}
-        name = path.rpartition("/")[2]
+        path, files = unquote(url.path), ((f.name, f.read_bytes()) for f in self.server.folder.iterdir())
+        file = self.server.folder / (name := path.rpartition("/")[2])
         if failure := self.server.fail(path):
             if isinstance(failure, int):
                 return self.send_json({"error": {"code": failure, "message": "no"}}, failure)
@@ -52,30 +80,29 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if path == _HUB_API:
             return self.send_json({"id": "owner/name"})
         if path.startswith(f"{_HUB_API}/tree/"):
-            return self.send_json([_hub_entry(*file) for file in files.items()])
+            return self.send_json([_hub_entry(*file) for file in files])
         if path == _GOOGLE_API:
             prefix = parse_qs(url.query).get("prefix", [""])[0]
-            return self.send_json(
-                {"items": [_google_entry(*f) for f in files.items() if f[0].startswith(prefix)]}
-            )
+            return self.send_json({"items": [_google_entry(*f) for f in files if f[0].startswith(prefix)]})
         if path == "/bucket":
-            return self.send(200, b"<ListBucketResult><KeyCount>0</KeyCount></ListBucketResult>")
-        if name not in files:
+            return self.send(200, self.server.s3_listing(parse_qs(url.query)))
+        if not file.is_file():
             return self.send(404, b"", {"X-Error-Code": "EntryNotFound"})
-        content = files[name]
         if path.startswith(_GOOGLE_API):
-            return self.send_json(_google_entry(name, content))
-        if path.startswith(_HUB_FILES) and (lfs := _hub_entry(name, content).get("lfs")):
+            return self.send_json(_google_entry(name, file.read_bytes()))
+        if path.startswith(_HUB_FILES) and (lfs := _hub_entry(name, file.read_bytes()).get("lfs")):
             return self.send(302, b"", {"Location": f"/cdn/{name}", "X-Linked-ETag": f'"{lfs["oid"]}"'})
         assert path.startswith((*_PREFIXES, _HUB_FILES))
-        tag = "made-up" if path.startswith("/cdn/") else blob_id(content)
-        headers = {"ETag": f'"{tag}"', "x-goog-generation": _google_entry(name, content)["generation"]}
+        tag, size = self.server.tag(name), file.stat().st_size
+        headers = {"ETag": '"made-up"' if path.startswith("/cdn/") else f'"{tag}"'}
+        headers["x-goog-generation"] = str(int(tag[:12], 16))
         if "Range" not in self.headers:
-            return self.send(200, content, headers)
+            return self.send(200, file.read_bytes(), headers)
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        if not (part := content[first : last + 1]):
-            return self.send(416, b"")
-        span = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        with file.open("rb") as opened:
+            if not (part := os.pread(opened.fileno(), last + 1 - first, first)):
+                return self.send(416, b"")
+        span = f"bytes {first}-{first + len(part) - 1}/{size}"
         return self.send(206, part, {**headers, "Content-Range": span})
 
     do_HEAD = do_GET
@@ -93,6 +120,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
+            self.server.bytes_sent.append(len(body))
             self.wfile.write(body)
 
     def log_message(self, *args):

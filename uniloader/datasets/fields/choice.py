@@ -23,6 +23,7 @@ from uniloader.datasets.fields.values import MEDIA, as_extra
 from uniloader.io.parsing.bad_rows import ColumnError
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import DataError
+from uniloader.utils.keyed import hash_key
 from uniloader.utils.notes import note, note_correction
 
 
@@ -41,6 +42,7 @@ class Choice:
 
     def __init__(self, rules: Rules, findings: Findings, shape: Shape, where: str) -> None:
         self.rules, self._findings, self._shape, self._where = rules, findings, shape, where
+        self._form = f"{hash_key(repr(shape)):016x}"
         self.columns: dict[str, list[str]] = {}
         self._judged = judged = dict(itertools.islice(shape.items(), COLUMNS_JUDGED))
         self.overlooked: list[str] = []
@@ -141,7 +143,8 @@ class Choice:
                 # Without a start, a duration is the whole video's.
                 if not names.is_duration(column) or "start" in {*bounds, *self.columns}:
                     bounds[name] = f"{column}.{index}" if self._shape[column] == names.PAIR else column
-        if bounds and all(names.is_word(dig(row, column)) for column in bounds.values()):
+        are_words = all(names.is_word(dig(row, column)) for column in bounds.values())
+        if bounds and self._findings.verdict(self._form, are_words):
             self._findings.remark(
                 warn, f"reads whole videos, as there are no times in {shown(bounds.values())}."
             )
@@ -290,7 +293,7 @@ class Choice:
             sources["messages"] = list(self.conversation.values())
         read = "; ".join(f"{label} from {shown(columns)}" for label, columns in sources.items())
         others = f" The other columns, for FIELDS, are: {shown(unused)}." if unused else ""
-        self._findings.remark(note, f"reads {read or 'no column'}.", others)
+        self._findings.remark(note, f"reads {read or 'no column'}.", others, f"{self._form}{len(unused)}")
         return unused
 
     def _describe(self) -> None:

@@ -1,5 +1,7 @@
 """What a format's parser uses to turn its rows into records' fields."""
 
+import copy
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -24,6 +26,7 @@ class Fields:
     """Maps a format's rows to records' fields, by the user's options or else by the usual names.
 
     A parser calls `read` for each row, or `choose` once for rows of one form, and `report` at its end.
+    Shards are each read with a `for_shard`, whose `findings` are then given to `add`, in order.
 
     Args:
         fields: The option `FIELDS`. Each value is a column, a dotted path into one, a template such as
@@ -56,9 +59,29 @@ class Fields:
         self.options = {name: list(columns) for name, columns in self.given.items()}
         self._reset()
 
-    def _reset(self) -> None:
+    def _reset(self, earlier: Findings | None = None) -> None:
         self._choices: dict[tuple[tuple[str, str], ...], Choice] = {}
-        self._findings = Findings()
+        self._findings, self._added = Findings(earlier), ""
+
+    def for_shard(self) -> "Fields":
+        """The same mapping, with findings of its own. It heeds what the shards so far have settled."""
+        own = copy.copy(self)
+        own._reset(self._findings)
+        return own
+
+    def findings(self) -> str:
+        """What the rows that were read have shown, as a text for `add`."""
+        return json.dumps(self._findings.as_data())
+
+    def fits(self, findings: str) -> bool:
+        """Whether a shard with these `findings` was read as it must be after those that were added."""
+        return findings == self._added or self._findings.agrees_with(json.loads(findings))
+
+    def add(self, findings: str) -> None:
+        """Take in the `findings` of the next shard."""
+        if findings != self._added:  # most shards are alike
+            self._findings.add(json.loads(findings))
+            self._added = findings
 
     def read(self, row: Mapping[str, Any], where: str) -> dict[str, Any]:
         """The fields in a row, as `read_row` gives them. Rows may differ in their columns."""

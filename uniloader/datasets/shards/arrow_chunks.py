@@ -3,23 +3,19 @@
 import itertools
 import os
 import posixpath
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from uniloader.config import DATASETS, DataPaths, configurable
-from uniloader.datasets.shards.base import (
-    arrow_errors,
-    refuse_other_format,
-    scan_each,
-)
+from uniloader.datasets.shards.base import arrow_errors, refuse_other_format
 from uniloader.datasets.shards.groups import GroupCell, GroupedDataset
 from uniloader.io import storage
 from uniloader.io.images.media import location_of, read_media
 from uniloader.io.index import open_index
+from uniloader.io.index.scans import ShardScans, joined
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.public_names import distinct_name
 from uniloader.structures import Record
@@ -31,6 +27,7 @@ _VERSION_KEY, _VERSION = b"uniloader.chunks.version", b"1"
 _TEXT = {"image": pa.string(), "caption": pa.string(), "key": pa.string(), "captions": pa.list_(pa.string())}
 _CHUNK = pa.schema({**_TEXT, "image_bytes": pa.large_binary()}, metadata={_VERSION_KEY: _VERSION})
 _INDEX = pa.schema({"shard": pa.int32(), "row": pa.int32(), **_TEXT})
+_PART, _KIND = _INDEX.remove(0), "arrow-chunks-1"
 
 
 @DATASETS.register(built_in=True)
@@ -46,8 +43,8 @@ class ArrowChunks(GroupedDataset):
     @configurable
     def __init__(self, files: DataPaths) -> None:
         super().__init__(files, ".pa")
-        parse = partial(scan_each, self._scan, self.files)
-        self.index = open_index("arrow-chunks-1", _INDEX, parse, containers=self.files)
+        self._scans = ShardScans(_KIND, _PART, self._scan, self.files)
+        self.index = open_index(_KIND, _INDEX, self._parse, containers=self.files, scans=self._scans)
 
     @staticmethod
     def write(records: Iterable[Record], folder: str | os.PathLike[str], chunk_size: int = 1000) -> list[str]:
@@ -81,9 +78,12 @@ class ArrowChunks(GroupedDataset):
             images.validate(full=True)
             return images
 
-    def _scan(self, shard: int) -> pa.RecordBatch:
+    def _parse(self) -> Iterator[pa.RecordBatch]:
+        return joined(self._scans.parts(), _INDEX.field(0))
+
+    def _scan(self, shard: int) -> tuple[list[pa.RecordBatch], dict[str, Any]]:
         location = self.files[shard]
-        with arrow_errors(location, "Arrow"), storage.open_binary(location) as file:
+        with arrow_errors(location, "Arrow"), self._scans.open(shard) as file:
             if file.read(6) != b"ARROW1":
                 refuse_other_format(location, "Arrow")
                 raise bad_file(
@@ -103,7 +103,7 @@ class ArrowChunks(GroupedDataset):
                 else pa.nulls(len(table), kind)
                 for name, kind in _TEXT.items()
             ]
-        return pa.record_batch([[shard] * len(table), range(len(table)), *texts], schema=_INDEX)
+        return [pa.record_batch([range(len(table)), *texts], schema=_PART)], {}
 
 
 def _check(schema: pa.Schema, location: str) -> None:

@@ -3,9 +3,8 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,6 @@ import pyarrow.compute as pc
 
 from uniloader.datasets.base import IndexedDataset
 from uniloader.io import storage
-from uniloader.io.storage.concurrency import ordered_map
 from uniloader.io.storage.errors import bad_file
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, WrongPathError
@@ -38,18 +36,15 @@ def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
     patterns = [paths.absolute(item) for item in listed]
     if not patterns:
         raise ConfigError("FILES is empty. Name at least one file.")
-    folders = {p for p in patterns if not p.endswith(suffix) and storage.is_folder(p)}
+    others = [pattern for pattern in patterns if not pattern.endswith(suffix)]
+    known_files, _ = storage.listed_stamps(others)
+    folders = {pattern for pattern in others if pattern not in known_files and storage.is_folder(pattern)}
     try:
         return storage.expand([f"{p}/*{suffix}" if p in folders else p for p in patterns])
     except WrongPathError:
         for folder in sorted(folders):
             _refuse_saved_dataset(folder)
         raise
-
-
-def scan_each(scan: Callable[[int], Any], files: Sequence[str]) -> Iterator[Any]:
-    """Yield `scan(number)` for each of the `files`, in order. Remote ones are scanned several at a time."""
-    return ordered_map(scan, range(len(files)), threaded=paths.is_url(files[0]))
 
 
 @contextmanager

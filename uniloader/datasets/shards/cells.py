@@ -72,6 +72,10 @@ class Cells:
         first = next(table.iter_batches(EXAMPLE_ROWS, groups, use_threads=False), None) if groups else None
         return cls(pa.Table.from_batches([], table.schema_arrow) if first is None else first)
 
+    def form(self) -> list[Any]:
+        """JSON data that is equal for those that read a table alike, and choose the same columns."""
+        return [self.schema.to_string(False, False, False), self._kinds, names.shape_of(self.example)]
+
     def value(self, cell: Any, path: str, texts: Collection[str], contents: list[pa.Buffer]) -> Any:
         """The value in `cell`, an array of length one from the column `path`. A scalar would copy its bytes.
 

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import pickle
 import posixpath
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from uniloader.config import DATASETS, DataPath, DataPaths, configurable
 from uniloader.datasets.base import is_media, media_path, media_root
@@ -24,7 +26,7 @@ from uniloader.datasets.fields import (
 )
 from uniloader.datasets.fields.classes import classes_in
 from uniloader.datasets.fields.values import MEDIA
-from uniloader.datasets.shards.base import arrow_errors, scan_each
+from uniloader.datasets.shards.base import arrow_errors
 from uniloader.datasets.shards.cells import Cells, Steps, read_column, redundant
 from uniloader.datasets.shards.columns import (
     KEY_COLUMNS,
@@ -38,6 +40,7 @@ from uniloader.datasets.shards.columns import (
 from uniloader.datasets.shards.groups import GroupCell, GroupedDataset
 from uniloader.io import storage
 from uniloader.io.index import open_index
+from uniloader.io.index.scans import Part, ShardScans, joined
 from uniloader.io.parsing.bad_rows import Allowance, BadRows
 from uniloader.io.storage.concurrency import RecentValues
 from uniloader.io.storage.errors import bad_file
@@ -64,6 +67,8 @@ _SCHEMA = pa.schema(
         "columns": pa.string(),  # in a file's first row: those that `read_group` reads, as JSON
     }
 )
+_PART, _KIND = pa.schema(field for field in _SCHEMA if field.name not in ("file", "shard")), "parquet-7"
+_FIRST_FILE = pa.schema({"schema": pa.binary(), "cells": pa.large_binary()})
 
 
 @DATASETS.register(built_in=True)
@@ -108,12 +113,25 @@ class ParquetDataset(GroupedDataset):
         mapping = functools.partial(Fields, fields, _ORDER, older, any_case=True, finds_turns=True)
         self._classless, self._bad_rows = mapping(), BadRows(skip_bad_rows)
         self._footers: RecentValues[Any] = RecentValues(_FOOTERS_KEPT)
-        self._classes = classes_in(self._first_schema(), self._classless.given)
+        schema, self._usual = (
+            self._first_file()
+        )  # files of one schema are read alike, whatever their first rows
+        self._classes = classes_in(schema, self._classless.given)
         self._fields = mapping(classes=self._classes)
         if self._classes:
             self.metadata = self._classes.metadata(self._fields.given)
         options = {"fields": self._fields.options, "skip": skip_bad_rows}
-        self.index = open_index("parquet-7", _SCHEMA, self._parse, containers=self.files, options=options)
+        form = [
+            self._usual.form(),
+            self._classes,
+            self._fields.options,
+            sorted(fields or ()),
+            bool(skip_bad_rows),
+        ]
+        self._scans = ShardScans(_KIND, _PART, self._scan, self.files, form)
+        self.index = open_index(
+            _KIND, _SCHEMA, self._parse, containers=self.files, options=options, scans=self._scans
+        )
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -168,39 +186,51 @@ class ParquetDataset(GroupedDataset):
                 page_checksum_verification=True,
             )
 
-    def _first_schema(self) -> pa.Schema:
-        """It is kept like an index, so that a warm start reads no file."""
+    def _first_file(self) -> tuple[pa.Schema, Cells]:
+        """Its schema and cells are kept like an index, so that later starts need not read it."""
+        stamps = self.files.stamps if isinstance(self.files, storage.Files) else {}
+        containers = storage.Files(self.files[:1], stamps)
+        kept = open_index("parquet-schema-2", _FIRST_FILE, self._read_first_file, containers=containers)[0]
+        return pa.ipc.read_schema(pa.py_buffer(kept["schema"])), pickle.loads(kept["cells"])
 
-        def read() -> Iterator[dict[str, bytes]]:
-            with self._open(0) as table:
-                yield {"schema": table.schema_arrow.serialize().to_pybytes()}
-
-        kept = open_index(
-            "parquet-schema-1", pa.schema({"schema": pa.binary()}), read, containers=self.files[:1]
-        )
-        return pa.ipc.read_schema(pa.py_buffer(kept[0]["schema"]))
+    def _read_first_file(self) -> Iterator[dict[str, bytes]]:
+        with self._open(0) as table:
+            schema, cells = table.schema_arrow.serialize().to_pybytes(), Cells.of_parquet(table)
+        yield {"schema": schema, "cells": pickle.dumps(cells)}
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
-        with self._open(0) as table:
-            usual = Cells.of_parquet(table)  # files of one schema are read alike, whatever their first rows
         counts: Counter[str] = Counter()
-        for batches, counted in scan_each(functools.partial(self._scan, usual), self.files):
-            counts += counted
-            yield from batches
+
+        def counted(part: Part) -> Part:
+            location = self.files[part.shard]
+            if findings := part.about["fields"]:
+                self._fields.add(findings)
+            else:
+                self._fields.warn(f"reads no labels from {redact(location)}, as {self._other_classes()}.")
+            self._bad_rows.add_skipped(location, part.about["skipped"])
+            counts.update(part.about["counts"])
+            return part
+
+        parts = self._scans.parts(lambda about: not about["fields"] or self._fields.fits(about["fields"]))
+        for batch in joined(map(counted, parts), _SCHEMA.field("file")):
+            shards = pc.add(pc.shift_left(batch["file"].cast(pa.int64()), 32), batch["group"])
+            yield batch.add_column(_SCHEMA.names.index("shard"), _SCHEMA.field("shard"), shards)
         self._bad_rows.report(counts["kept"])
         self._fields.report(self.files[0])
         if counts["failed"]:
             note(f"leaves out {counts['failed']:,} rows whose download had failed.")
 
-    def _scan(self, usual: Cells, file: int) -> tuple[list[pa.RecordBatch], Counter[str]]:
+    def _scan(self, file: int) -> tuple[list[pa.RecordBatch], dict[str, Any]]:
         location, batches, row = self.files[file], [], -1
-        shown, counts = redact(location), Counter[str]()
+        shown, counts, bad_rows = redact(location), Counter[str](), BadRows(self._bad_rows.allowance)
         with self._open(file) as table:
-            cells = usual if table.schema_arrow.equals(usual.schema) else Cells.of_parquet(table)
+            is_usual = table.schema_arrow.equals(self._usual.schema)
+            cells = self._usual if is_usual else Cells.of_parquet(table)
             in_tar = self._tar_images(location, cells)
             example = example_row(cells, functools.partial(redundant, table))
             example |= {_IN_TAR: "a.jpg"} if in_tar else {}
-            fields = self._fields_for(table.schema_arrow, location)
+            has_labels = self._has_usual_classes(table.schema_arrow, location)
+            fields = (self._fields if has_labels else self._classless).for_shard()
             choice = choose(fields, example, location, ", or IMAGE_COLUMN and TEXT_COLUMN")
             used, texts = columns_read(choice, cells)
             heavy = cells.with_bytes(used, texts)
@@ -219,25 +249,29 @@ class ParquetDataset(GroupedDataset):
                     try:
                         values = row_values(choice, cells, entry, f"{shown}, row {row}")
                     except DataError as error:
-                        self._bad_rows.add(location, row, error)
+                        bad_rows.add(location, row, error)
                         continue
-                    rows.append((file, group, position, file << 32 | group, row, *_content(values), None))
+                    rows.append((group, position, row, *_content(values), None))
                 if rows and not counts["kept"]:
                     rows[0] = (*rows[0][:-1], json.dumps(heavy))
                 counts["kept"] += len(rows)
                 if rows:
-                    batches.append(pa.record_batch(list(zip(*rows, strict=True)), schema=_SCHEMA))
-        return pa.Table.from_batches(batches, _SCHEMA).combine_chunks().to_batches(), counts
+                    batches.append(pa.record_batch(list(zip(*rows, strict=True)), schema=_PART))
+        about = {"fields": has_labels and fields.findings(), "skipped": bad_rows.skipped(), "counts": counts}
+        return pa.Table.from_batches(batches, _PART).combine_chunks().to_batches(), about
 
-    def _fields_for(self, schema: pa.Schema, location: str) -> Fields:
+    def _has_usual_classes(self, schema: pa.Schema, location: str) -> bool:
         """A file's ids are read only if they mean what those of the first file do."""
         if classes_in(schema, self._fields.given) == self._classes:
-            return self._fields
-        problem = f"its classes are not those of {redact(self.files[0])}"
+            return True
         if "labels" in self._fields.given:
-            raise bad_file(location, f"{problem}. Give the files of each list of classes a dataset.")
-        self._fields.warn(f"reads no labels from {redact(location)}, as {problem}.")
-        return self._classless
+            raise bad_file(
+                location, f"{self._other_classes()}. Give the files of each list of classes a dataset."
+            )
+        return False
+
+    def _other_classes(self) -> str:
+        return f"its classes are not those of {redact(self.files[0])}"
 
     def _tar_images(self, table: str, cells: Cells) -> dict[Any, str]:
         """By key, the images in the shard that a `table` with none accompanies, relative to their folder."""

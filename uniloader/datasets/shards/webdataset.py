@@ -27,10 +27,10 @@ from uniloader.datasets.fields import (
 from uniloader.datasets.fields.classes import Classes
 from uniloader.datasets.fields.conversation import media_names
 from uniloader.datasets.fields.values import KIND_OF_EXTENSION, MEDIA, as_video_if_one, media_kind
-from uniloader.datasets.shards.base import ShardedDataset, refuse_other_format, scan_each, shard_files
-from uniloader.io import storage
+from uniloader.datasets.shards.base import ShardedDataset, refuse_other_format, shard_files
 from uniloader.io.images.media import ByteRange
 from uniloader.io.index import open_index
+from uniloader.io.index.scans import Part, ShardScans, joined
 from uniloader.io.parsing.bad_rows import Allowance, BadRows
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.storage.tar_format import TarMember, tar_members
@@ -63,6 +63,7 @@ _SCHEMA = pa.schema(
         "fault": pa.string(),
     }
 )
+_PART, _KIND = _SCHEMA.remove(0), "webdataset-7"
 
 
 @DATASETS.register(built_in=True)
@@ -110,7 +111,16 @@ class WebDataset(ShardedDataset):
         named = [spec for specs in Fields(fields).given.values() for spec in specs]
         self._named = [spec.lower() for spec in (*named, media_field, text_field) if spec]
         options = {"fields": self._fields.options, "dot": key_ends_at, "skip": skip_bad_rows}
-        self.index = open_index("webdataset-7", _SCHEMA, self._parse, containers=self.files, options=options)
+        self._scans = ShardScans(
+            _KIND,
+            _PART,
+            self._scan,
+            self.files,
+            {**options, "named": self._named, "skip": bool(skip_bad_rows)},
+        )
+        self.index = open_index(
+            _KIND, _SCHEMA, self._parse, containers=self.files, options=options, scans=self._scans
+        )
         self._are_cut = are_cut_already(self, self._fields)
 
     def record(self, row: dict[str, Any]) -> Record:
@@ -142,45 +152,53 @@ class WebDataset(ShardedDataset):
         return ByteRange(location, file, offset, length, stamp=self.stamp(shard))
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
-        counts: Counter[str] = Counter()
-        dotted = fault = None
-        for batch in scan_each(self._scan, self.files):
-            for key, captions, problem in zip(
-                *batch.select(["key", "captions", "fault"]).to_pydict().values(), strict=True
-            ):
-                counts["bad" if problem else "with" if captions else "without"] += 1
-                dotted, fault = dotted or (key if "." in key.rpartition("/")[2] else None), fault or problem
-            yield batch
+        counts, first = Counter[str](), dict[str, str]()
+
+        def counted(part: Part) -> Part:
+            self._fields.add(part.about["fields"])
+            self._bad_rows.add_skipped(self.files[part.shard], part.about["skipped"])
+            for name, count in part.about["counts"].items():
+                counts[name] += count
+            for name, example in part.about["first"].items():
+                first.setdefault(name, example)
+            return part
+
+        parts = self._scans.parts(lambda about: self._fields.fits(about["fields"]))
+        yield from joined(map(counted, parts), _SCHEMA.field(0))
         self._bad_rows.report(counts.total())
         self._fields.report(self.files[0])
-        if fault:
+        if fault := first.get("fault"):
             note(f"{counts['bad']:,} of {counts.total():,} samples are bad, such as {fault}", warn=True)
         if counts["with"] and counts["without"]:
             note(f"{counts['without']:,} of {counts.total():,} samples have no caption.", warn=True)
-        if dotted:
+        if dotted := first.get("dotted"):
             note(
                 f"takes dots as part of keys, as in {dotted}. "
                 "If they name a sample's parts, set KEY_ENDS_AT: first_dot."
             )
             note_correction(f"keys such as {dotted} were cut at their first dot, which merged samples")
 
-    def _scan(self, shard: int) -> pa.RecordBatch:
+    def _scan(self, shard: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         location, rows = self.files[shard], []
         kinds: dict[str, str] = {}
-        shown = redact(location)
-        with storage.open_binary(location) as file:
+        shown, fields, bad_rows = (
+            redact(location),
+            self._fields.for_shard(),
+            BadRows(self._bad_rows.allowance),
+        )
+        with self._scans.open(shard) as file:
             for key, members in self._samples(_members(file, location)):
                 entry, broken = _entry(file, location, key, members, kinds)
-                rows.append({"shard": shard, "key": key, **self._row(entry, broken, f"{shown}@/{key}", key)})
+                rows.append({"key": key, **self._row(fields, entry, broken, f"{shown}@/{key}", key)})
         if self._key_ends_at is None:
             _drop_common_suffix(rows)
         _flag_incomplete(rows, location)
-        if self._bad_rows.allowance:
+        if bad_rows.allowance:
             for position, row in enumerate(rows):
                 if "fault" in row:
-                    self._bad_rows.add(location, position, DataError(row["fault"]))
+                    bad_rows.add(location, position, DataError(row["fault"]))
             rows = [row for row in rows if "fault" not in row]
-        return pa.RecordBatch.from_pylist(rows, schema=_SCHEMA)
+        return rows, {"fields": fields.findings(), "skipped": bad_rows.skipped(), **_summary(rows)}
 
     def _samples(self, members: Iterator[TarMember]) -> Iterator[tuple[str, list[TarMember]]]:
         named = ((member, match[1]) for member in members if (match := _MEMBER.fullmatch(member.name)))
@@ -211,9 +229,11 @@ class WebDataset(ShardedDataset):
         have_media = all(any(is_media(member.name) for member in group) for group in by_stem.values())
         return have_media and with_text >= min(2, len(by_stem))
 
-    def _row(self, entry: dict[str, Any], broken: dict[str, str], where: str, key: str) -> dict[str, Any]:
+    def _row(
+        self, fields: Fields, entry: dict[str, Any], broken: dict[str, str], where: str, key: str
+    ) -> dict[str, Any]:
         try:
-            values = as_video_if_one(self._fields.read(entry, where))
+            values = as_video_if_one(fields.read(entry, where))
         except ColumnError as error:
             raise ColumnError(f"{error} {_DOTS}") from None
         except DataError as error:
@@ -235,6 +255,16 @@ class WebDataset(ShardedDataset):
             member, row["offset"], row["length"] = values.pop(name).address
             row["field"] = member[len(key) + 1 :]
         return {**row, "fields": pack(values)}
+
+
+def _summary(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """The `counts` of a shard's kinds of samples, and the `first` of what the notes give an example of."""
+    kinds = ("bad" if "fault" in row else "with" if row["captions"] else "without" for row in rows)
+    first = {
+        "fault": next((row["fault"] for row in rows if "fault" in row), None),
+        "dotted": next((row["key"] for row in rows if "." in row["key"].rpartition("/")[2]), None),
+    }
+    return {"counts": Counter(kinds), "first": {name: example for name, example in first.items() if example}}
 
 
 def _members(file: BinaryIO, location: str) -> Iterator[TarMember]:

@@ -16,11 +16,11 @@ from uniloader.datasets.base import media_path
 from uniloader.datasets.tsv.cells import examples, image_cells, note_columns
 from uniloader.io import storage
 from uniloader.io.index import Index, open_index
+from uniloader.io.index.scans import Part, ShardScans, joined
 from uniloader.io.parsing.lines import read_lines
-from uniloader.io.parsing.tsv import Row, line_indexes, read_rows
-from uniloader.io.storage.concurrency import for_each_file, ordered_map
+from uniloader.io.parsing.tsv import Row, line_index_names, read_rows
+from uniloader.io.storage.concurrency import for_each_file
 from uniloader.io.storage.errors import bad_file
-from uniloader.io.storage.index_cache import record_batches
 from uniloader.utils import paths
 from uniloader.utils.notes import note
 
@@ -37,6 +37,7 @@ _ROWS = pa.schema(
         **dict.fromkeys(_TEXT_KINDS, pa.large_binary()),
     }
 )
+_KIND = "tsv-rows-2"
 _SAMPLES = pa.schema({"shard": pa.int32(), "entry": pa.int64(), "caption": pa.int32(), "repeat": pa.int32()})
 _MAX_YAML_BYTES = 1 << 20
 
@@ -72,13 +73,34 @@ class TsvLayout:
     def open_rows(self, first_frame_column: int | None) -> Index:
         """The index of the rows of the visual TSVs, with the cells of the files that run parallel to them."""
         texts = [file for kind in _TEXT_KINDS for file in self.files.get(kind, ())]
-        indexes = for_each_file(line_indexes, [*self.files["img"], *texts])
-        parse = functools.partial(self._all_rows, first_frame_column)
+        visual, tsvs = self.files["img"], [*self.files["img"], *texts]
+        possible = [index for tsv in tsvs for index in line_index_names(tsv)]
+        known, absent = storage.listed_stamps([*tsvs, *possible])
+        unknown = [index for index in possible if index not in known and index not in absent]
+        known_too = itertools.compress(unknown, for_each_file(storage.exists, unknown))
+        indexes = [index for index in possible if index in known] + list(known_too)
+        stamps = storage.stamps(storage.Files([*tsvs, *indexes], known))
+        companions = [
+            {
+                file: stamps[file]
+                for file in (*own[1:], *itertools.chain(*map(line_index_names, own)))
+                if file in stamps
+            }
+            for own in zip(*self.files.values(), strict=True)
+        ]
+        options = {"kinds": list(self.files), "first": first_frame_column}
+        scan = functools.partial(self._scan, first_frame_column)
+        scans = ShardScans(_KIND, _ROWS.remove(0), scan, storage.Files(visual, stamps), options, companions)
         # Line indexes are only checked, so they must not count as content.
-        stamps = [stamp[:2] for stamp in for_each_file(storage.stamp, [*itertools.chain(*indexes)])]
-        options = {"kinds": list(self.files), "first": first_frame_column, "line_indexes": stamps}
+        checked = {"line_indexes": [stamps[index][:2] for index in possible if index in stamps]}
         return open_index(
-            "tsv-rows-2", _ROWS, parse, sources=texts, containers=self.files["img"], options=options
+            _KIND,
+            _ROWS,
+            functools.partial(_all_rows, scans),
+            sources=storage.Files(texts, stamps),
+            containers=visual,
+            options=options | checked,
+            scans=scans,
         )
 
     def open_samples(self, rows: Index) -> Index:
@@ -116,22 +138,14 @@ class TsvLayout:
             raise bad_file(self.find(name), "this is a TSV, not a list of them. Set `composite: false`.")
         return names
 
-    def _all_rows(self, first_column: int | None) -> Iterator[pa.RecordBatch]:
-        shards = range(len(self.files["img"]))
-        tallies = [Counter[str]() for _ in shards]  # one for each, as threads fill them
-
-        def scan(shard: int) -> Iterator[pa.RecordBatch]:
-            return record_batches(self._rows(shard, first_column, tallies[shard]), _ROWS)
-
-        is_remote = len(shards) > 1 and paths.is_url(self.files["img"][0])
-        scanned = ordered_map(lambda s: list(scan(s)), shards, True) if is_remote else map(scan, shards)
-        yield from itertools.chain.from_iterable(scanned)
-        note_columns(sum(tallies, Counter()))
+    def _scan(self, first_column: int | None, shard: int) -> tuple[Iterator[dict[str, Any]], dict[str, Any]]:
+        tally = Counter[str]()
+        return self._rows(shard, first_column, tally), tally
 
     def _rows(self, shard: int, first_column: int | None, tally: Counter[str]) -> Iterator[dict[str, Any]]:
         files = {kind: locations[shard] for kind, locations in self.files.items()}
         for number, (visual, *texts) in enumerate(itertools.zip_longest(*map(read_rows, files.values()))):
-            entry: dict[str, Any] = {"shard": shard, "row": number}
+            entry: dict[str, Any] = {"row": number}
             for kind, text in zip(list(files)[1:], texts, strict=True):
                 if (visual and visual.key) != (text and text.key):
                     raise bad_file(
@@ -189,6 +203,17 @@ class TsvLayout:
                 tsv = self.files["img"][shard]
                 raise bad_file(where, f"there is no row {row}, as {tsv} has {sizes[shard]}. {fix}")
             yield shard, row, caption
+
+
+def _all_rows(scans: ShardScans) -> Iterator[pa.RecordBatch]:
+    tally = Counter[str]()
+
+    def counted(part: Part) -> Part:
+        tally.update(part.about)
+        return part
+
+    yield from joined(map(counted, scans.parts()), _ROWS.field(0))
+    note_columns(tally)
 
 
 def _describe(row: Row | None) -> str:

@@ -13,6 +13,7 @@ from uniloader.datasets.shards.base import ShardedDataset, shard_files
 from uniloader.datasets.tsv.answer_table import AnswerTable
 from uniloader.datasets.tsv.cells import base64_cells, examples, image_cells, note_columns
 from uniloader.io.index import open_index
+from uniloader.io.index.scans import ShardScans
 from uniloader.io.parsing.json_files import as_texts, field, id_field, read_json
 from uniloader.io.parsing.tsv import read_rows
 from uniloader.io.storage.errors import bad_file
@@ -31,6 +32,7 @@ _SCHEMA = pa.schema(
         **dict.fromkeys(["captions", "sentences", "choices", "answers"], _TEXTS),
     }
 )
+_FRAMES = pa.schema([_SCHEMA.field(name) for name in ("key", "row", "offsets", "lengths")])
 
 
 @DATASETS.register(built_in=True)
@@ -71,6 +73,14 @@ class TsvVideoText(ShardedDataset):
         self.first_frame_column, self.as_image = first_frame_column, as_image
         if annotations and not split:
             note(f"reads the split {self.split} of {self.annotations}. SPLIT chooses another.")
+        self._scans = ShardScans(
+            "tsv-frames-1",
+            _FRAMES,
+            self._scan,
+            self.files,
+            first_frame_column,
+            check=self._texts if annotations else None,
+        )
         self.index = open_index(
             "tsv-video-text-3",
             _SCHEMA,
@@ -78,6 +88,7 @@ class TsvVideoText(ShardedDataset):
             sources=[self.annotations] if annotations else [],
             containers=self.files,
             options={"split": self.split if annotations else None, "first": first_frame_column},
+            scans=self._scans,
         )
         if total is not None:
             if total < len(self):
@@ -109,21 +120,32 @@ class TsvVideoText(ShardedDataset):
     def _parse(self) -> Iterator[dict[str, Any]]:
         if not self.annotations:
             return self._videos()
-        document = read_json(self.annotations)
-        if isinstance(document, dict) and self.split not in document:
-            problem = f"there is no split {self.split}. {suggest(self.split, document):.300} Set SPLIT to it."
-            raise bad_file(self.annotations, problem)
-        texts = field(document, self.split, (list, dict), self.annotations)
+        texts, document = self._texts()
         if isinstance(texts, dict):
             return self._per_video(texts, document)
         return self._per_item(texts, AnswerTable(document, self.annotations))
 
+    def _texts(self) -> tuple[Any, Any]:
+        """The split, and the whole of the JSON file."""
+        document = read_json(self.annotations)
+        if isinstance(document, dict) and self.split not in document:
+            problem = f"there is no split {self.split}. {suggest(self.split, document):.300} Set SPLIT to it."
+            raise bad_file(self.annotations, problem)
+        return field(document, self.split, (list, dict), self.annotations), document
+
+    def _scan(self, shard: int) -> tuple[Iterator[dict[str, Any]], dict[str, Any]]:
+        tally = Counter[str]()
+        rows = (
+            {"key": row.key, "row": number, **image_cells(row, self.first_frame_column, tally)}
+            for number, row in enumerate(read_rows(self.files[shard]))
+        )
+        return rows, tally
+
     def _videos(self) -> Iterator[dict[str, Any]]:
         tally = Counter[str]()
-        for shard, tsv in enumerate(self.files):
-            for number, row in enumerate(read_rows(tsv)):
-                cells = image_cells(row, self.first_frame_column, tally)
-                yield {"key": row.key, "shard": shard, "row": number, **cells}
+        for part in self._scans.parts():
+            tally.update(part.about)
+            yield from ({**row, "shard": part.shard} for batch in part.batches for row in batch.to_pylist())
         note_columns(tally)
 
     def _per_video(self, captions: dict[str, Any], document: dict[str, Any]) -> Iterator[dict[str, Any]]:

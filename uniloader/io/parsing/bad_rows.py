@@ -1,5 +1,8 @@
 """The allowance for rows of an annotation file that cannot be read."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 from uniloader.utils.credentials import redact
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.notes import note
@@ -38,6 +41,15 @@ class BadRows:
         if not self.allowance:
             raise type(error)(f"{error} SKIP_BAD_ROWS: true leaves such rows out.") from None
         self._problems.setdefault((location, row), str(error) if len(self._problems) < _LISTED else "")
+
+    def skipped(self) -> list[tuple[int, str]]:
+        """The rows of the one file that it has seen, and what is wrong with the first of them."""
+        return [(row, problem) for (_, row), problem in self._problems.items()]
+
+    def add_skipped(self, location: str, skipped: Iterable[Sequence[Any]]) -> None:
+        """Count what another has `skipped` in the file at `location`."""
+        for row, problem in skipped:
+            self.add(location, row, DataError(problem))
 
     def report(self, good: int) -> None:
         """Log the skipped rows, or refuse them if they are too many beside this number of `good` ones."""

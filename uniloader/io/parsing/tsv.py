@@ -49,8 +49,13 @@ class Row(NamedTuple):
 
 def line_indexes(tsv: str) -> list[str]:
     """Those of `X.lineidx` and `X.lineidx.8b` that exist."""
+    return list(filter(storage.exists, line_index_names(tsv)))
+
+
+def line_index_names(tsv: str) -> list[str]:
+    """Where a TSV's line indexes may be."""
     stem = posixpath.splitext(tsv)[0]
-    return [index for index in (f"{stem}.lineidx", f"{stem}.lineidx.8b") if storage.exists(index)]
+    return [f"{stem}.lineidx", f"{stem}.lineidx.8b"]
 
 
 def read_rows(tsv: str) -> Iterator[Row]:

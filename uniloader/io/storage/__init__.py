@@ -12,7 +12,8 @@ import itertools
 import math
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from uniloader.io.storage import clients, local, local_folders, remote
@@ -28,6 +29,15 @@ MAX_NAMES = 1_000_000
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*,[^{}]*)\}")
 _ARCHIVE_MARK = re.compile(r"\.(zip|tar|tgz|tar\.\w{2,3})@", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
+_WORTH_A_LISTING = 3
+
+
+class Files(list[str]):
+    """Locations, with the `stamps` that their store told while they were looked for."""
+
+    def __init__(self, locations: Iterable[str] = (), stamps: Mapping[str, Stamp] | None = None) -> None:
+        super().__init__(locations)
+        self.stamps = dict(stamps or {})
 
 
 def _backend(location: str) -> tuple[Any, str]:
@@ -67,6 +77,41 @@ def stamp(location: str) -> Stamp:
     return backend.stamp(name)
 
 
+def stamps(locations: Sequence[str]) -> dict[str, Stamp]:
+    """Each file's stamp. Those in one folder of a store cost its listing, and `Files` have theirs already."""
+    known = dict(locations.stamps) if isinstance(locations, Files) else {}
+    known |= listed_stamps([location for location in locations if location not in known])[0]
+    rest = [location for location in dict.fromkeys(locations) if location not in known]
+    known.update(zip(rest, for_each_file(stamp, rest), strict=True))
+    return {location: known[location] for location in locations}
+
+
+def listed_stamps(locations: Iterable[str]) -> tuple[dict[str, Stamp], set[str]]:
+    """What listings tell of remote files that share a folder: some stamps, and which files are absent."""
+    folders: dict[str, set[str]] = {}
+    for url in filter(_is_in_a_store, locations):
+        folder, _, name = url.rpartition("/")
+        if name and not folder.endswith("/") and "?" not in url:
+            folders.setdefault(folder, set()).add(name)
+
+    def look(folder: str) -> tuple[dict[str, Stamp], set[str]]:
+        found, is_whole = remote.list_among(folder, folders[folder])
+        lacking = {f"{folder}/{name}" for name in folders[folder] - found.keys()} if is_whole else set()
+        return remote.as_when_asked((f"{folder}/{name}", own) for name, own in found.items()), lacking
+
+    known, absent = dict[str, Stamp](), set[str]()
+    for found, lacking in for_each_file(look, [f for f in folders if len(folders[f]) >= _WORTH_A_LISTING]):
+        known |= found
+        absent |= lacking
+    return known, absent
+
+
+def _is_in_a_store(location: str) -> bool:
+    """Whether it is a URL of the kind that can be listed, and no member of an archive."""
+    is_url = "://" in location and paths.is_url(location)
+    return is_url and not clients.is_web(location) and not _ARCHIVE_MARK.search(location)
+
+
 def exists(location: str) -> bool:
     """Whether there is a file or a folder at `location`."""
     backend, name = _backend(location)
@@ -85,7 +130,11 @@ def list_files(folder: str, recursive: bool = False) -> list[str]:
     Links are followed, but a folder that several lead to is listed once, and a note says so.
     """
     backend, name = _folder_backend(folder)
-    return sorted(found for found in backend.list_files(name, recursive) if "/." not in f"/{found}")
+    return _visible(backend.list_files(name, recursive))
+
+
+def _visible(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if "/." not in f"/{name}")
 
 
 def list_folders(folder: str) -> list[str]:
@@ -101,33 +150,51 @@ def _folder_backend(folder: str) -> tuple[Any, str]:
     return local_folders if backend is local else backend, name
 
 
-def expand(files: str | Sequence[str]) -> list[str]:
+def expand(files: str | Sequence[str]) -> Files:
     """The files that a path, a glob, a brace range or a list of these names, each glob's in sorted order."""
     patterns = []
     for pattern in [files] if isinstance(files, str) else files:
         is_literal = "{" not in pattern or (not paths.is_url(pattern) and local.exists(pattern))
         patterns += [pattern] if is_literal else expand_braces(pattern)
-    return [match for matches in for_each_file(_matches, patterns) for match in matches]
+    known, _ = listed_stamps(pattern for pattern in patterns if not _WILDCARD.search(pattern))
+    others = for_each_file(_matches, [pattern for pattern in patterns if pattern not in known])
+    found = Files((), known)
+    for pattern in patterns:
+        if pattern in known:
+            found.append(pattern)
+        else:
+            found += (matches := next(others))
+            found.stamps |= matches.stamps
+    return found
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str) -> Files:
     is_url = paths.is_url(pattern)
     wildcard = None if is_url and clients.is_web(pattern) else _WILDCARD.search(pattern)
-    if not (wildcard and is_url) and exists(pattern):
-        return [pattern]
-    found = []
+    if is_url and not wildcard:
+        with suppress(MissingFileError):
+            return Files([pattern], {pattern: stamp(pattern)})
+    elif not is_url and exists(pattern):
+        return Files([pattern])
+    found = Files()
     if wildcard and not is_url and not _ARCHIVE_MARK.search(pattern):
-        found = sorted(local_folders.matches(pattern))
+        found += sorted(local_folders.matches(pattern))
     elif wildcard and is_folder(folder := pattern[: wildcard.start()].rpartition("/")[0]):
-        from fsspec.utils import glob_translate
-
-        below = pattern[len(folder) + 1 :]
-        is_match = re.compile(glob_translate(below)).match
-        names = list_files(folder, recursive="/" in below or "**" in below)
-        found = [f"{folder}/{name}" for name in names if name == below or is_match(name)]
+        found = _matches_below(folder, pattern[len(folder) + 1 :])
     if not found:
         raise MissingFileError(f"no file matches {redact(pattern)}. Check the path, and DATA_ROOT.")
     return found
+
+
+def _matches_below(folder: str, glob: str) -> Files:
+    from fsspec.utils import glob_translate
+
+    is_match, (backend, inner) = re.compile(glob_translate(glob)).match, _folder_backend(folder)
+    listed = backend.list_files(inner, "/" in glob or "**" in glob)
+    found = {f"{folder}/{name}": name for name in _visible(listed) if name == glob or is_match(name)}
+    if backend is not remote:
+        return Files(found)
+    return Files(found, remote.as_when_asked((url, listed[name]) for url, name in found.items()))
 
 
 def expand_braces(pattern: str) -> list[str]:

@@ -91,7 +91,7 @@ def request(location: str, ask: Callable[[Any, str], T]) -> T:
             raise
         except Exception as error:
             # Only words leave this block: a chained error would carry the URL's credentials along.
-            fault = _fault(error)
+            fault = fault_of(error)
             reason = _scrub(f"{type(error).__name__}: {error}", location).rstrip(". ")
         now = time.monotonic()
         if fault == "outage":
@@ -128,7 +128,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _fault(error: Exception) -> Fault:
+def fault_of(error: Exception) -> Fault:
+    """What an error of a store's library means."""
     if (status := status_of(error)) is not None and status >= 300:
         if status in (404, 410, 414):
             return "missing"

@@ -59,11 +59,12 @@ class Index:
         digest: Callable[[], str],
         stamps: Mapping[str, Stamp],
         key_column: str = "",
+        prepare: Callable[[], None] | None = None,
     ) -> None:
         self.schema, self.stamps, self.version = schema, stamps, path.stem
         self._path, self._key_column = path, key_column
         self._parse: Callable[[], Rows] | bytes | None = parse
-        self._file = _open_if_whole(path, schema) or self._build(digest)
+        self._file = _open_if_whole(path, schema) or self._build(digest, prepare)
         self.digest: str = self._file.about["digest"]
         self.notes = [notes.Note(*entry) for entry in self._file.about["notes"]]
         self._clashes = frozenset(self._file.about["clashes"])
@@ -137,7 +138,9 @@ class Index:
         except DamageError as damage:
             raise unwritable_index(self._path, f"it is damaged as soon as it is written ({damage})") from None
 
-    def _build(self, digest: Callable[[], str]) -> BlockFile:
+    def _build(self, digest: Callable[[], str], prepare: Callable[[], None] | None) -> BlockFile:
+        if prepare:
+            prepare()
         with _writing(self._path):
             if (file := _open_if_whole(self._path, self.schema, warn=False)) is not None:
                 return file
@@ -205,11 +208,13 @@ def cached_index(
     digest: Callable[[], str] = str,
     key_column: str = "",
     anew: bool = False,
+    prepare: Callable[[], None] | None = None,
 ) -> Index:
     """The table of `parse()`, which runs only `anew`, or if the cache lacks these `stamps` and `options`.
 
     `stamps` pairs each file that the rows come from with its stamp, and `digest()` gives `Index.digest`.
-    The notes that `parse` made are made again, whichever process ran it.
+    The notes that `parse` made are made again, whichever process ran it. Each process that finds the
+    table missing first calls `prepare()`, for the part of the work that they can share.
     """
     stamps = list(stamps)
     files = [(without_user(location), stamp[:2]) for location, stamp in stamps]
@@ -218,7 +223,7 @@ def cached_index(
     if anew:
         with _writing(path):
             path.unlink(missing_ok=True)
-    index = Index(path, schema, parse, digest, dict(stamps), key_column)
+    index = Index(path, schema, parse, digest, dict(stamps), key_column, prepare)
     notes.repeat(index.notes)
     return index
 

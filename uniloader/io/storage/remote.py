@@ -1,15 +1,20 @@
 """Files behind fsspec URLs."""
 
 import functools
+import posixpath
+from collections.abc import Collection, Iterable
 from typing import Any, BinaryIO
 
-from uniloader.io.storage.clients import is_s3, is_web, protocol_of, request, status_of
+from uniloader.io.storage.clients import fault_of, is_s3, is_web, protocol_of, request, status_of
 from uniloader.io.storage.errors import MissingFileError, bad_file
 from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.io.storage.stamps import ChangedFileError, Stamp
 from uniloader.io.storage.store_ranges import Answer, read_range, version_in
+from uniloader.utils.logs import get_logger
 
-_PAST_THE_END = 416
+logger = get_logger(__name__)
+
+_PAST_THE_END, _NOT_IMPLEMENTED = 416, 501
 
 
 def open_binary(url: str, indexed: Stamp | None = None) -> BinaryIO:
@@ -82,27 +87,86 @@ def is_folder(url: str) -> bool:
         return False
 
 
-def list_files(url: str, recursive: bool) -> list[str]:
-    """The names of the files in the folder `url`, relative to it."""
+def list_files(url: str, recursive: bool) -> dict[str, Stamp | None]:
+    """The names of the files in the folder `url`, relative to it, with the stamps that the listing tells."""
     if is_web(url):
         raise bad_file(url, "a web server's folders cannot be listed. Name the files, or use a brace range.")
 
-    def walk(client: Any, folder: str) -> list[str]:
+    def walk(client: Any, folder: str) -> list[dict[str, Any]]:
         # fsspec's own walk and glob pass over folders that fail to list, which would lose files in an outage.
-        names = []
+        entries = []
         for entry in client.ls(folder, detail=True):
             if entry["type"] != "directory":
-                names.append(entry["name"])
+                entries.append(entry)
             elif recursive and entry["name"].rstrip("/") != folder.rstrip("/"):
-                names += walk(client, entry["name"])
-        return names
+                entries += walk(client, entry["name"])
+        return entries
 
-    def relative_names(client: Any, folder: str) -> list[str]:
-        found = client.find(folder) if recursive and is_s3(url) else walk(client, folder)
-        names = (name.removeprefix(folder).lstrip("/") for name in found)
-        return [name for name in names if name and not name.endswith("/")]
+    def files(client: Any, folder: str) -> dict[str, Stamp | None]:
+        found = (
+            client.find(folder, detail=True).values() if recursive and is_s3(url) else walk(client, folder)
+        )
+        named = ((entry["name"].removeprefix(folder).lstrip("/"), entry) for entry in found)
+        return {name: _listed_stamp(entry, url) for name, entry in named if name and not name.endswith("/")}
 
-    return request(url.rstrip("/"), relative_names)
+    return request(url.rstrip("/"), files)
+
+
+def list_among(url: str, names: Collection[str]) -> tuple[dict[str, Stamp | None], bool]:
+    """As `list_files`, for those of the `names` that a cheap listing has; and whether no others exist.
+
+    A store that serves files need not allow a listing. Then it has none.
+    """
+
+    def files(client: Any, folder: str) -> tuple[dict[str, Stamp | None], bool]:
+        try:
+            entries, is_whole = (
+                _s3_pages(client, folder, names) if is_s3(url) else (client.ls(folder, True), True)
+            )
+        except Exception as error:
+            if fault_of(error) == "outage" and status_of(error) != _NOT_IMPLEMENTED:
+                raise
+            logger.debug("Cannot list %s (%s), so each file is asked for.", url, type(error).__name__)
+            return {}, False
+        named = ((entry["name"].rstrip("/").rpartition("/")[2], entry) for entry in entries)
+        found = {name: _listed_stamp(entry, url) for name, entry in named if name in names}
+        return found, is_whole and bool(found)
+
+    return request(url, files)
+
+
+def _s3_pages(client: Any, folder: str, names: Collection[str]) -> tuple[list[dict[str, Any]], bool]:
+    """The `names` may lie among millions of others. So it takes no more requests than there are names."""
+    bucket, _, key = folder.partition("/")
+    before = f"{key}/" if key else ""
+    arguments = {"Bucket": bucket, "Prefix": before + posixpath.commonprefix(list(names)), "Delimiter": "/"}
+    entries, lacking = [], {before + name for name in names}
+    for _ in names:
+        page = client.call_s3("list_objects_v2", **arguments, **client.req_kw)
+        wanted = [entry for entry in page.get("Contents", ()) if entry["Key"] in lacking]
+        entries += [
+            {**entry, "name": entry["Key"], "size": entry["Size"], "type": "file"} for entry in wanted
+        ]
+        lacking.difference_update(entry["Key"] for entry in wanted)
+        if not lacking or not page.get("IsTruncated"):
+            return entries, True
+        arguments["ContinuationToken"] = page["NextContinuationToken"]
+    return entries, False
+
+
+def _listed_stamp(entry: dict[str, Any], url: str) -> Stamp | None:
+    if entry["type"] != "file" or entry.get("islink") or entry.get("size") is None:
+        return None
+    if is_s3(url):  # some servers list a tag without the quotes that it has in their answers
+        return Stamp(entry["size"], f'"{tag}"') if (tag := entry.get("ETag", "").strip('"')) else None
+    return _stamp_in(entry, url)
+
+
+def as_when_asked(listed: Iterable[tuple[str, Stamp | None]]) -> dict[str, Stamp]:
+    """The stamps of one listing by URL, or none if the store gives another when asked for one file."""
+    stamps = {url: found for url, found in listed if found}
+    first = next(iter(stamps), None)
+    return stamps if first is None or is_s3(first) or stamp(first) == stamps[first] else {}
 
 
 def list_folders(url: str) -> list[str]:

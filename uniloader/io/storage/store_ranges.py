@@ -100,7 +100,7 @@ def _whole_size(content_range: str | None) -> int | None:
 def _agrees(stamp: Stamp | None, version: str, size: int | None) -> bool | None:
     if stamp is None or (stamp.version and not version):
         return None
-    return size in (None, stamp.size) and stamp.version in ("", version)
+    return size in (None, stamp.size) and stamp.version.strip('"') in ("", version.strip('"'))
 
 
 _READERS: dict[str, Callable[..., Answer]] = {

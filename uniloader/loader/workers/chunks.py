@@ -1,14 +1,10 @@
 """Going through a dataset's records in the worker pool, a chunk at a time, with a progress bar."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from uniloader.loader.workers.pool import WorkerPool
 from uniloader.loader.workers.request import Request, T
-from uniloader.utils.errors import printable
+from uniloader.utils.progress import progress_bar
 
 CHUNK_SIZE = 64
 
@@ -27,20 +23,3 @@ def in_chunks(
 def chunks_of(indices: Sequence[int]) -> list[Sequence[int]]:
     """Cut `indices` into pieces for one request each."""
     return [indices[start : start + CHUNK_SIZE] for start in range(0, len(indices), CHUNK_SIZE)]
-
-
-@contextmanager
-def progress_bar(title: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Give the block a function that advances a bar. It appears on a terminal, until the block ends."""
-    console, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
-    columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    # No thread may be drawing while a worker is forked.
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not (shown and console.is_terminal),
-    ) as progress:
-        bar = progress.add_task(printable(title), total=total)
-        yield lambda count: progress.update(bar, advance=count, refresh=True)

@@ -1,20 +1,19 @@
 """The index of a dataset: its annotation files, parsed once into a table in the cache."""
 
-import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from uniloader.io import storage
+from uniloader.io.index.scans import ShardScans, head_of
 from uniloader.io.storage.concurrency import for_each_file
 from uniloader.io.storage.index_cache import Index, Rows, cached_index
 from uniloader.utils.credentials import redacted_errors
 from uniloader.utils.errors import DataError
 
 _DIGEST_BLOCK = 1 << 20
-_CONTAINER_HEAD = 4096
 
 
 @redacted_errors()
@@ -27,6 +26,7 @@ def open_index(
     containers: Sequence[str] = (),
     options: Mapping[str, Any] | None = None,
     key_column: str = "key",
+    scans: ShardScans | None = None,
 ) -> Index:
     """The table of `parse()`, which runs only if no process has indexed these files with these options.
 
@@ -41,36 +41,41 @@ def open_index(
             Read them with their stamps, from `Index.stamps`.
         options: Whatever else the rows depend on, as JSON data.
         key_column: The column of the keys that `Index.public_name` keeps apart, if there is one.
+        scans: Those of the `containers`, if `parse` joins them. All ranks make them before one runs it.
 
     Raises:
         DataError: A file is missing, or a value does not fit the `schema`.
         ResourceError: The cache cannot be written to, or a file changes while it is indexed.
     """
     files = [*sources, *containers]
-    stamped = list(zip(files, for_each_file(storage.stamp, files), strict=True))
-    digest = functools.partial(_digest, sources, containers, dict(stamped))
+    stamps = storage.stamps(sources) | (scans.stamps if scans else storage.stamps(containers))
+    stamped = [(location, stamps[location]) for location in files]
+
+    def digest() -> str:
+        heads = (
+            scans.heads() if scans else for_each_file(lambda file: head_of(file, stamps[file]), containers)
+        )
+        return _digest(sources, stamps, heads)
+
     try:
-        return cached_index(kind, schema, parse, stamped, options, digest, key_column)
+        return cached_index(
+            kind, schema, parse, stamped, options, digest, key_column, prepare=scans.make if scans else None
+        )
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError, UnicodeEncodeError) as error:
         names = ", ".join(files[:3])
         raise DataError(f"{names}: a value has the wrong type or range ({error}). Fix the file.") from error
 
 
-def _digest(sources: Sequence[str], containers: Sequence[str], stamps: Mapping[str, storage.Stamp]) -> str:
+def _digest(sources: Sequence[str], stamps: Mapping[str, storage.Stamp], heads: Iterable[bytes]) -> str:
     """A hash of content alone, which survives a copy to another disk and a change of the index's layout.
 
     It is taken after the parsing, so its reads also show that the files have not changed meanwhile.
     """
-
-    def size_and_head(location: str) -> bytes:
-        size = stamps[location].size
-        return b"%d;" % size + storage.read_bytes(location, 0, min(size, _CONTAINER_HEAD), stamps[location])
-
     digest = hashlib.sha256()
     for location in sources:
         with storage.open_binary(location, stamps[location]) as file:
             while block := file.read(_DIGEST_BLOCK):
                 digest.update(block)
-    for head in for_each_file(size_and_head, containers):
+    for head in heads:
         digest.update(head)
     return digest.hexdigest()[:32]
