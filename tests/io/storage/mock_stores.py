@@ -44,7 +44,8 @@ class Stores(http.server.ThreadingHTTPServer):
         names = sorted(n for n in os.listdir(self.folder) if n.startswith(prefix) and n > after)
         page = names[: min(self.page_size, int(query.get("max-keys", [1000])[0]))]
         entries = "".join(
-            f'<Contents><Key>{n}</Key><ETag>"{self.tag(n)}"</ETag><Size>{(self.folder / n).stat().st_size}</Size></Contents>'
+            f'<Contents><Key>{n}</Key><ETag>"{self.tag(n)}"</ETag>'
+            f"<Size>{(self.folder / n).stat().st_size}</Size></Contents>"
             for n in page
         )
         more = (

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import tarfile
+import types
 import zipfile
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from tests.io.containers import mutations, write_tar, write_zip
 from uniloader import DataError
 from uniloader.io import storage
-from uniloader.io.storage import expand_braces, zip_format
+from uniloader.io.storage import expand_braces, ranged_file, zip_format
 from uniloader.io.storage.concurrency import RecentValues
 from uniloader.io.storage.ranged_file import open_ranged
 from uniloader.io.storage.tar_format import tar_members
@@ -181,6 +182,42 @@ def test_sequential_reads_take_few_requests():
     file.seek(5)
     assert file.read(3) == data[5:8]
     assert requests[-1] == 1 << 16
+
+
+@pytest.mark.parametrize(("bytes_per_second", "skips"), [(1e8, False), (1e6, True)])
+def test_a_gap_is_read_through_only_where_that_is_quicker_than_a_request(
+    monkeypatch, bytes_per_second, skips
+):
+    clock, fetched = [0.0], []
+    monkeypatch.setattr(ranged_file, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def read(offset, length):
+        fetched.append(length)
+        clock[0] += 0.03 + length / bytes_per_second
+        return bytes(length)
+
+    file = open_ranged(read, size := 200 * 500_000)
+    for header in range(0, size, 500_000):
+        file.seek(header)
+        file.read(512)
+    assert sum(fetched) < size / 5 if skips else len(fetched) < 30
+
+
+def test_going_back_for_a_text_fetches_nothing_again():
+    content, fetched = os.urandom(3_000_000), []
+    file = open_ranged(lambda at, n: fetched.append(n) or content[at : at + n], len(content))
+    for header in range(30_000, len(content), 30_000):
+        for at in (header, header - 20_000):
+            file.seek(at)
+            assert file.read(512) == content[at : at + 512]
+    assert sum(fetched) < 1.1 * len(content) and len(fetched) < 10
+
+
+def test_one_large_read_fetches_little_more():
+    requests = []
+    file = open_ranged(lambda at, n: requests.append(n) or bytes(n), 1 << 24)
+    assert len(file.read(1_000_000)) == 1_000_000
+    assert len(requests) == 1 and requests[0] < 1_010_000
 
 
 def test_recent_values_are_bounded_by_count_and_bytes():

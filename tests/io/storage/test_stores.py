@@ -1,13 +1,20 @@
 """Versions, errors and proxies, through each store's real library."""
 
 import dataclasses
+import os
+import re
 import threading
+from pathlib import Path
 
 import pytest
 
+from tests.io.containers import b64, write_tar, write_tsv
 from tests.io.storage.mock_stores import Stores, blob_id
 from uniloader import ConfigError, DataError, get_cfg
+from uniloader.datasets.shards.webdataset import WebDataset
+from uniloader.datasets.tsv.lavender import TsvDataset
 from uniloader.io import storage
+from uniloader.io.index import builders
 from uniloader.io.storage import clients
 from uniloader.io.storage.settings import StorageSettings, storage_settings
 from uniloader.io.storage.stamps import ChangedFileError
@@ -119,6 +126,84 @@ def test_a_proxy_that_refuses_https_is_named_without_its_password(store, monkeyp
         storage.read_bytes(f"{store.top.replace('http', 'https')}/a.txt")
     assert store.requests == [f"CONNECT 127.0.0.1:{store.server_port}"]
     assert "hunter2" not in str(caught.value)
+
+
+def write_shards(folder, count):
+    for number in range(count):
+        write_tar(folder / f"s{number:02d}.tar", {f"{number}.jpg": b"%d" % number})
+
+
+@only("s3", "gs", "hf")
+@pytest.mark.parametrize("files", ["s{00..11}.tar", "s*.tar", [f"s{n:02d}.tar" for n in range(12)]], ids=str)
+def test_a_warm_start_asks_for_no_single_shard(store, files):
+    def build():
+        store.requests.clear()
+        with dataclasses.replace(storage_settings()).in_use():
+            return WebDataset(
+                [f"{store.top}/{name}" for name in ([files] if isinstance(files, str) else files)]
+            )
+
+    def shards_asked_for():
+        return set(re.findall(r"/(s\d\d)\.tar", " ".join(store.requests)))
+
+    write_shards(store.folder, 12)
+    build()
+    dataset = build()
+    assert shards_asked_for() <= (set() if store.kind == "s3" else {"s00"})
+    assert len(store.requests) < 8
+    assert dataset[5].image.read() == b"5"
+    write_tar(store.folder / "s07.tar", {"7.jpg": b"new"})
+    dataset = build()
+    assert shards_asked_for() - {"s00"} == {"s07"}
+    assert dataset[7].image.read() == b"new"
+
+
+@only("web")
+def test_a_web_server_is_asked_once_for_each_shard_and_credentials_are_not_kept(store, private_cache):
+    write_shards(store.folder, 4)
+    for password in ("hunter2", "hunter3"):
+        store.requests.clear()
+        WebDataset(f"{store.top.replace('://', f'://ann:{password}@')}/s{{00..03}}.tar?sig=hunter4")
+    assert [request.split()[0] for request in store.requests] == ["HEAD"] * 4
+    for path in filter(Path.is_file, private_cache.rglob("*")):
+        assert b"hunter" not in os.fsencode(path) + path.read_bytes()
+
+
+@only("s3")
+@pytest.mark.parametrize("listing", ["is refused", "is long", "has pages"])
+def test_stamps_are_the_same_however_they_are_come_by(store, listing):
+    write_shards(store.folder, 40)
+    urls = [f"{store.top}/s{number}.tar" for number in ("00", "20", "21", "39")]
+    expected = {url: storage.stamp(url) for url in urls}
+    store.page_size = 2 if listing == "is long" else 15
+    store.fail = lambda path: 403 if listing == "is refused" and path == "/bucket" else None
+    store.requests.clear()
+    assert storage.stamps(urls) == expected
+    assert len(store.requests) == {"is refused": 5, "is long": 7, "has pages": 3}[listing]
+    with pytest.raises(DataError, match="no file matches s3://bucket/s40.tar"):
+        store.fail = lambda path: None
+        storage.expand(f"{store.top}/s{{37..40}}.tar")
+
+
+@only("s3")
+def test_a_warm_start_of_listed_tsvs_asks_for_none_of_them(store):
+    for number in range(6):
+        write_tsv(store.folder / f"{number}.tsv", [[str(number), b64(number)]], index=bool(number % 2))
+    (store.folder / "img.list").write_text("\n".join(f"{number}.tsv" for number in range(6)))
+    (store.folder / "t.yaml").write_text("{composite: true, img: img.list}")
+    for _ in range(2):
+        store.requests.clear()
+        assert len(TsvDataset(f"{store.top}/t.yaml")) == 6
+    assert not re.search(r"/\d\.", " ".join(store.requests))
+
+
+@only("s3")
+def test_forked_processes_index_a_store_that_the_parent_has_used(store, monkeypatch):
+    monkeypatch.setattr(builders, "_BYTES_TO_FORK", 0)
+    write_shards(store.folder, 6)
+    with builders.BuilderOptions(processes=2).in_use():
+        dataset = WebDataset(f"{store.top}/s*.tar")
+    assert [dataset[i].image.read() for i in range(6)] == [b"%d" % i for i in range(6)]
 
 
 def test_a_store_of_another_kind_is_asked_after_each_read():

@@ -55,6 +55,8 @@ def listed_turns(value: Any) -> list[Any] | None:
     """The turns in a list, in JSON text or in Hugging Face's struct of lists. None for anything else."""
     value = plain(parsed(value))
     if isinstance(value, Mapping):
+        if isinstance(next(iter(value.values()), None), str):  # as in most samples' JSON, which is made quick
+            return None
         columns = {name: plain(column) for name, column in value.items() if column is not None}
         if not all(isinstance(c, list) for c in columns.values()) or len({*map(len, columns.values())}) != 1:
             return None

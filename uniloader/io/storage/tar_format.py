@@ -6,6 +6,7 @@ do, and 2.0 times with plain ones (benchmarks/archive_directories.py).
 
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -61,7 +62,7 @@ def tar_members(file: BinaryIO, location: str) -> Iterator[TarMember]:
             extended.update(_extension(kind, file.read(size)))
             continue
         name = extended.get(b"path") or _short_name(header)
-        if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
+        if kind == b"S" or (extended and any(key.startswith(b"GNU.sparse") for key in extended)):
             raise bad_file(location, "this tar holds sparse files. Pack it again without --sparse.")
         if kind in _REGULAR and not name.endswith(b"/"):
             seen[name] = (start, size)
@@ -78,7 +79,7 @@ def tar_members(file: BinaryIO, location: str) -> Iterator[TarMember]:
 
 def _checked_size(header: bytes, location: str, position: int) -> int:
     try:
-        if len(header) == _BLOCK and _number(header[148:156]) == sum(header) - sum(header[148:156]) + 256:
+        if len(header) == _BLOCK and _number(header[148:156]) == _checksum(header):
             return _number(header[124:136])
         problem = "a wrong checksum"
     except ValueError:
@@ -94,9 +95,16 @@ def _checked_size(header: bytes, location: str, position: int) -> int:
     raise bad_file(location, f"{what} (the header has {problem}). Check the path, or copy it again.")
 
 
+def _checksum(header: bytes) -> int:
+    """The sum of its bytes, with spaces for its own. Adler-32's low half is a quick sum of 256 bytes."""
+    first, second = zlib.adler32(header[:148] + header[156:256], 0), zlib.adler32(header[256:], 0)
+    return (first & 0xFFFF) + (second & 0xFFFF) + 8 * ord(" ")
+
+
 def _number(field: bytes) -> int:
-    number = int.from_bytes(field[1:], "big") if field[0] == 0x80 else int(_text(field).strip() or b"0", 8)
-    if number < 0:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) < 0:
         raise ValueError(field)
     return number
 
