@@ -30,7 +30,8 @@ class Buffers:
                 self._lent.append((user, memory))
         size = math.prod(shape) * np.dtype(dtype).itemsize
         fitting = [number for number, spare in enumerate(self._spare) if size <= len(spare) <= 2 * size]
-        memory = self._spare.pop(fitting[-1]) if fitting else np.empty(size, dtype=np.uint8)
+        # With room for a larger batch, which costs nothing until it is touched.
+        memory = self._spare.pop(fitting[-1]) if fitting else np.empty(size + size // 3, dtype=np.uint8)
         del self._spare[:-_MAX_SPARE_BUFFERS]
         # Through a memoryview, every view and tensor of the array keeps the array itself alive.
         array: Any = np.frombuffer(memory[:size].data, dtype=dtype)
