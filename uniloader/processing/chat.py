@@ -219,7 +219,8 @@ class ChatEncoder:
         layout = self._finder(messages, conversation.tools, others=others)
         inputs = self._processed(conversation, layout.text)
         ids = inputs["input_ids"][0]
-        places = TokenPlaces(layout, self._tokenizer, ids.tolist(), self._markers, self._added)
+        encoding = self.processor.encoding(layout.text)
+        places = TokenPlaces(layout, encoding, ids.tolist(), self._markers, self._added)
         frame = self.processor.tokenizer.prefix_ids + self.processor.tokenizer.suffix_ids
         of_media = [*self._markers, *(places.grown & self._added.keys()).difference(frame)]
         is_media = torch.isin(ids, torch.tensor(of_media, dtype=ids.dtype))

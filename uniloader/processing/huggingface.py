@@ -13,6 +13,7 @@ from PIL import Image
 from uniloader.config import PROCESSORS, CfgNode, configurable, plain_arguments
 from uniloader.config.components import hub_name_or_path
 from uniloader.processing.conversation import Video
+from uniloader.processing.fast.unfinished import Pictures, Shrunk, Unfinished, finished
 from uniloader.processing.loading import load_parts, read_chat_template
 from uniloader.structures import IGNORE_LABEL, Tokenizer
 from uniloader.text.encoding import characters_for
@@ -51,10 +52,11 @@ class HuggingFaceProcessor:
         chat_template: str | None = None,
     ) -> None:
         self.path = os.fspath(path)
-        self.processor, self._tokenizer, self._image_processor, self.config = load_parts(
+        self.processor, self._tokenizer, self.image_processor, self.config = load_parts(
             self.path, options or {}
         )
         self.add_tokens = list(add_tokens)
+        self._last_encoded: tuple[str | None, Any] = None, None
         if add_tokens:
             self.own_tokenizer.add_tokens(self.add_tokens)
         self.template_name = f"the chat template of {self.path}"
@@ -77,7 +79,7 @@ class HuggingFaceProcessor:
     @property
     def takes_images(self) -> bool:
         """Whether it has an image processor."""
-        return self._image_processor is not None
+        return self.image_processor is not None
 
     @property
     def takes_videos(self) -> bool:
@@ -92,7 +94,7 @@ class HuggingFaceProcessor:
     @property
     def normalize(self) -> Normalize | None:
         """How it normalises pixels, if it says so."""
-        own = self._image_processor
+        own = self.image_processor
         if not all(getattr(own, name, None) for name in ("do_normalize", "do_rescale", "image_std")):
             return None
         return Normalize(own.image_mean, own.image_std, own.rescale_factor)
@@ -142,19 +144,28 @@ class HuggingFaceProcessor:
         """Return how many tokens `text` itself has."""
         if not (tokenizer := self.own_tokenizer).is_fast:
             return len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-        # Without offsets it takes a third less time. transformers sets these three anew for each call.
-        backend = tokenizer.backend_tokenizer
-        backend.no_truncation()
+        # Without offsets it takes a third less time.
+        return len(self._plain_backend().encode_batch_fast([text], add_special_tokens=False)[0])
+
+    def encoding(self, text: str) -> Any:
+        """Return the `Encoding` of `text` itself, by a tokenizer written in Rust. The last is kept."""
+        if (last := self._last_encoded)[0] != text:
+            last = self._last_encoded = text, self._plain_backend().encode(text, add_special_tokens=False)
+        return last[1]
+
+    def _plain_backend(self) -> Any:
+        backend = self.own_tokenizer.backend_tokenizer
+        backend.no_truncation()  # transformers sets these three anew for each call
         backend.no_padding()
         backend.encode_special_tokens = False
-        return len(backend.encode_batch_fast([text], add_special_tokens=False)[0])
+        return backend
 
     def fingerprint(self) -> str:
         """Return a text that changes with its tokens, its template and its settings."""
         import transformers
 
         tokenizer, digest = self._tokenizer, xxhash.xxh3_64(transformers.__version__.encode())
-        parts = [self.processor, self._image_processor, getattr(self.processor, "video_processor", None)]
+        parts = [self.processor, self.image_processor, getattr(self.processor, "video_processor", None)]
         texts = [part.to_json_string() for part in parts if part is not None and part is not tokenizer]
         if tokenizer is not None:
             self.count("")  # which resets what the last call has left in it
@@ -175,22 +186,30 @@ class HuggingFaceProcessor:
         if getattr(image, "ndim", 3) > 3:
             raise ConfigError("it is a video, which only a chat model gets. Give the task other data.")
         activity.enter("process")
+        images = image if isinstance(image, list) else [] if image is None else [image]
+        if videos:
+            options |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
+        clips = [video.frames for video in videos]
+        try:
+            if (media := [*images, *clips]) and all(isinstance(pixels, Shrunk) for pixels in media):
+                return media[0].path(images, text, clips, options)
+            return self._by_general_path(image, text, clips, options)
+        except ValueError as error:
+            raise DataError(f"{type(self.processor).__name__} refuses it ({error}).") from error
+
+    def _by_general_path(self, image: Any, text: str | None, clips: list[Any], options: Inputs) -> Inputs:
         given: dict[str, Any] = {"text": [text]} if text is not None else {}
         images = {}
         if image is not None:  # a sample's several images are one entry of a batch
             images["images"] = [
                 [*map(Image.fromarray, image)] if isinstance(image, list) else Image.fromarray(image)
             ]
-        if videos:
-            given["videos"] = [np.require(video.frames, requirements=["C", "W"]) for video in videos]
-            given |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
-        try:
-            if self.processor is self._tokenizer and images:  # it came with an image processor beside it
-                inputs = {**self._image_processor(**images, return_tensors="pt")}
-                return inputs | (self(text=text, **options) if given else {})
-            return dict(self.processor(**images, **given, **options, return_tensors="pt"))
-        except ValueError as error:
-            raise DataError(f"{type(self.processor).__name__} refuses it ({error}).") from error
+        if clips:
+            given["videos"] = [np.require(frames, requirements=["C", "W"]) for frames in clips]
+        if self.processor is self._tokenizer and images:  # it came with an image processor beside it
+            inputs = {**self.image_processor(**images, return_tensors="pt")}
+            return inputs | (self(text=text, **options) if given else {})
+        return dict(self.processor(**images, **given, **options, return_tensors="pt"))
 
     def unended(self, inputs: Inputs, text: str) -> Inputs:
         """Return the inputs of `text` less the end token that a tokenizer such as BERT's puts after any."""
@@ -220,6 +239,7 @@ class HuggingFaceProcessor:
             left: Pad the tokens on the left, as generation needs.
             width: Pad them to at least this many.
         """
+        samples = _on_one_path(samples)
         if len({frozenset(sample) for sample in samples}) > 1:
             samples = self._with_blanks(samples)
         self._refuse_hidden_padding(samples)
@@ -227,6 +247,9 @@ class HuggingFaceProcessor:
         for name in dict.fromkeys(name for sample in samples for name in sample):
             having = [sample for sample in samples if name in sample]
             values = [sample[name] for sample in having]
+            if isinstance(values[0], Pictures):
+                joined[name] = Unfinished.of([sample.get(name) for sample in samples])
+                continue
             if not isinstance(values[0], torch.Tensor):
                 joined[name] = [item for value in values for item in value]
                 continue
@@ -238,11 +261,14 @@ class HuggingFaceProcessor:
 
     def end_to_end(self, samples: Sequence[Mapping[str, Any]]) -> Inputs:
         """Return the inputs of one sample that has all the tokens and all the media of the `samples`."""
+        samples = _on_one_path(samples)
         self._refuse_hidden_padding(samples)
         joined: Inputs = {}
         for name, example in {name: sample for sample in samples for name in sample}.items():
             values = [sample[name] for sample in samples if name in sample]
-            if not isinstance(values[0], torch.Tensor):
+            if isinstance(values[0], Pictures):
+                joined[name] = Pictures(values[0].layout, [one for own in values for one in own.pixels])
+            elif not isinstance(values[0], torch.Tensor):
                 joined[name] = [item for value in values for item in value]
             elif has_a_value_per_token(example, name):
                 zeros = (values[0].new_zeros(*s["input_ids"].shape, *values[0].shape[2:]) for s in samples)
@@ -260,6 +286,8 @@ class HuggingFaceProcessor:
         examples = {name: sample for sample in samples for name in sample}
         filled = [dict(sample) for sample in samples]
         for name, example in examples.items():
+            if isinstance(example[name], Pictures):
+                continue
             per_token = has_a_value_per_token(example, name)
             for sample in filled if per_token or name in self._with_a_row_per_sample else ():
                 shape = [1, sample["input_ids"].shape[1] * per_token, *example[name].shape[2:]]
@@ -269,13 +297,13 @@ class HuggingFaceProcessor:
 
     @cached_property
     def _with_a_row_per_sample(self) -> set[str]:
-        two = self._image_processor(images=[[Image.new("RGB", (64, 64))] * 2], return_tensors="pt")
+        two = self.image_processor(images=[[Image.new("RGB", (64, 64))] * 2], return_tensors="pt")
         return {name for name, value in two.items() if isinstance(value, torch.Tensor) and len(value) == 1}
 
     def _refuse_hidden_padding(self, samples: Sequence[Mapping[str, Any]]) -> None:
         """Pixels can be padded only if a mask or the sizes go with them."""
         videos = (sample.get("pixel_values_videos") for sample in samples)
-        if len(shapes := {tuple(own.shape[1:]) for own in videos if own is not None}) > 1:
+        if len(shapes := {tuple(own.shape[1:]) for own in videos if isinstance(own, torch.Tensor)}) > 1:
             raise ConfigError(
                 f"{self.path} gives videos of different shapes ({min(shapes)} and {max(shapes)}), and no "
                 "mask for padding. Give all as many frames, with SampleFrames' SHORT: repeat."
@@ -294,7 +322,7 @@ class HuggingFaceProcessor:
         """Write it into `folder`, for `from_pretrained` to load."""
         self.processor.save_pretrained(folder)
         if self.processor is self._tokenizer and self.takes_images:
-            self._image_processor.save_pretrained(folder)
+            self.image_processor.save_pretrained(folder)
 
 
 def has_a_value_per_token(inputs: Mapping[str, Any], name: str) -> bool:
@@ -310,6 +338,12 @@ def with_tokens(inputs: Mapping[str, Any], kept: Any) -> Inputs:
     return {
         name: own[:, kept] if has_a_value_per_token(inputs, name) else own for name, own in inputs.items()
     }
+
+
+def _on_one_path(samples: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """SmolVLM's videos have no fast path, and share `pixel_values` with the images, which then follow."""
+    kinds = {type(sample["pixel_values"]) for sample in samples if "pixel_values" in sample}
+    return [*map(finished, samples)] if len(kinds) > 1 else samples
 
 
 def _may_be_of_tokens(name: str) -> bool:

@@ -23,12 +23,11 @@ class TokenPlaces:
     """
 
     def __init__(
-        self, layout: Layout, tokenizer: Any, expanded: list[int], markers: list[int], added: Container[int]
+        self, layout: Layout, encoding: Any, expanded: list[int], markers: list[int], added: Container[int]
     ) -> None:
-        own = tokenizer(layout.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         self._layout, self._markers, self._added = layout, markers, added
-        self._offsets = np.array(own["offset_mapping"]).reshape(-1, 2)
-        self._ids = own["input_ids"]
+        self._offsets = np.array(encoding.offsets).reshape(-1, 2)
+        self._ids = encoding.ids
         self._plain, self._expanded = searchable(self._ids), searchable(expanded)
         self.grown = set(Counter(expanded) - Counter(self._ids))
 

@@ -1,0 +1,126 @@
+"""Whether a processor gets a fast path: by its classes, its settings, and a comparison with what it gives."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from uniloader.processing.conversation import Video
+from uniloader.processing.fast.clip import Clip
+from uniloader.processing.fast.family import NoFastPathError
+from uniloader.processing.fast.idefics import Idefics
+from uniloader.processing.fast.path import FastPath
+from uniloader.processing.fast.qwen import Qwen, QwenClips
+from uniloader.processing.fast.unfinished import Shrunk, finished
+from uniloader.processing.huggingface import HuggingFaceProcessor
+from uniloader.structures.record import ClipTimes
+from uniloader.utils import comm
+from uniloader.utils.errors import DataError
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
+
+FAMILIES = (Clip, Idefics, Qwen)
+LEAST_DECIBELS = 45
+
+_SIZES = (37, 301), (413, 95)  # thin, as a processor may enlarge them to many tiles
+_CLIP = 3, 45, 75
+_FAILURES = (DataError, AttributeError, LookupError, TypeError, ValueError, RuntimeError, ImportError)
+
+
+class _MismatchError(Exception):
+    """The fast path does not give what the processor does."""
+
+
+def fast_path_of(processor: HuggingFaceProcessor) -> FastPath | None:
+    """Return the processor's fast path, or None if it must take the general one. The log says which.
+
+    That depends on nothing but its files and the libraries, so the ranks of a run need not confer.
+    """
+    path, level, verdict = None, logging.INFO, "the fast path, which matches it on drawn pictures"
+    try:
+        with _unheard():
+            _compare(processor, candidate := _known_path(processor))
+        path = candidate
+    except NoFastPathError as error:
+        verdict = f"the general path, as {error}"
+    except (_MismatchError, *_FAILURES) as error:
+        reason = error if isinstance(error, _MismatchError) else f"the fast one fails ({error!r})"
+        level, verdict = logging.WARNING, f"the general path, which is slower, as {reason}"
+    if comm.is_main_process() or level > logging.INFO:
+        logger.log(level, "The processor of %s takes %s.", processor.path, verdict)
+    return path
+
+
+def _known_path(processor: HuggingFaceProcessor) -> FastPath:
+    if type(processor) is not HuggingFaceProcessor:
+        raise NoFastPathError(f"{type(processor).__name__} may treat pixels in a way of its own")
+    own, images = processor.processor, processor.image_processor
+    for family in FAMILIES:
+        if _kind(images) in family.image_processors and (own is images or _kind(own) in family.processors):
+            has_clips = processor.takes_videos and _kind(own.video_processor) in QwenClips.video_processors
+            clips = QwenClips(own.video_processor, images) if has_clips else None
+            return FastPath(processor, family(images), clips)
+    names = dict.fromkeys(type(part).__name__ for part in (own, images))
+    raise NoFastPathError(f"there is no fast one for {' with '.join(names)}")
+
+
+def _kind(part: Any) -> str:
+    """The name of a class of transformers, less the backend. Code from the hub may do anything."""
+    is_known = type(part).__module__.startswith("transformers.")
+    return re.sub("(Fast|Pil)$", "", type(part).__name__) if is_known else ""
+
+
+def _compare(processor: HuggingFaceProcessor, path: FastPath) -> None:
+    own, rng = processor.processor, np.random.default_rng(0)
+    images = [rng.integers(0, 256, (*size, 3), np.uint8) for size in _SIZES]
+    marker = getattr(own, "image_token", None)
+    cases = [(images, marker and f"One {marker} and\n{marker}two.", list[Video]())]
+    if path.takes_clips and processor.takes_videos:
+        times = ClipTimes(np.arange(_CLIP[0]) / 2, _CLIP[0] / 2)
+        clip = Video(rng.integers(0, 256, (*_CLIP, 3), np.uint8), times)
+        cases.append((images[:1], f"{marker}<|vision_start|>{own.video_token}<|vision_end|>.", [clip]))
+    for pictures, text, videos in cases:
+        expected = processor(pictures, text, videos)
+        marked = [video._replace(frames=Shrunk.of(video.frames, path, True)) for video in videos]
+        found = processor([Shrunk.of(picture, path, True) for picture in pictures], text, marked)
+        _require_same(finished(found), expected)
+
+
+def _require_same(found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    for name in sorted({*found, *expected}):
+        ours, theirs = (_form(inputs.get(name)) for inputs in (found, expected))
+        if ours != theirs:
+            raise _MismatchError(f"it gives {theirs} as {name}, and the fast path {ours}")
+        if not name.startswith("pixel_values"):
+            if not torch.equal(torch.as_tensor(found[name]), torch.as_tensor(expected[name])):
+                raise _MismatchError(f"it gives other {name} than the fast path")
+            continue
+        error = torch.nn.functional.mse_loss(found[name], expected[name]).sqrt()
+        span = expected[name].max() - expected[name].min()  # noise reaches from black to white
+        if not (decibels := 20 * torch.log10(span / error)) >= LEAST_DECIBELS:
+            raise _MismatchError(f"its {name} are only {decibels:.0f} dB from the fast path's")
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} of the shape {tuple(value.shape)}"
+    return "nothing" if value is None else f"a {type(value).__name__}"
+
+
+@contextmanager
+def _unheard() -> Iterator[None]:
+    """Keep what transformers has to say about videos until the data has one."""
+    from transformers.utils import logging as their_logging
+
+    level = their_logging.get_verbosity()
+    their_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        their_logging.set_verbosity(level)
+        their_logging.warning_once.cache_clear()

@@ -1,0 +1,110 @@
+"""Qwen-VL 2, 2.5 and 3: an image or clip keeps its shape, and is cut into patches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniloader.io.images.pixels import Pixels, Size, copy_channel_first
+from uniloader.processing.fast.family import Family, filter_of, sides_of
+from uniloader.processing.fast.unfinished import Tiles, floats
+from uniloader.structures.arrays import Buffers
+
+
+class Patches(Tiles):
+    """The layout in which a row is one patch, flat. Those that the model merges follow each other.
+
+    Args:
+        own: The image or video processor.
+        of_clips: Whether a patch has several frames. That of an image has its one frame as often.
+    """
+
+    def __init__(self, own: Any, of_clips: bool) -> None:
+        super().__init__((own.patch_size, own.patch_size), own)
+        self.side, self._merged, self._depth = own.patch_size, own.merge_size, own.temporal_patch_size
+        self.row_shape = 3, self._depth if of_clips else 1, self.side, self.side
+
+    def rows_in(self, picture: Pixels) -> int:
+        return math.prod(self._grid(picture))
+
+    def cut(self, picture: Pixels, out: Pixels) -> None:
+        (steps, rows, _), frames, merged = self._grid(picture), self.row_shape[1], self._merged
+        clip = picture if picture.ndim > 3 else picture[None]
+        planes = np.empty((frames, 3, *clip.shape[1:3]), np.uint8)
+        line = f"V{self.side}"  # a patch's line as one item, which is three times as fast to move
+        lines = planes.view(line).reshape(frames, 3, rows // merged, merged, self.side, -1, merged)
+        lines = lines.transpose(2, 5, 3, 6, 1, 0, 4)
+        for step, target in enumerate(out.view(line).reshape(steps, *lines.shape)):
+            for number, plane in enumerate(planes, step * frames):
+                copy_channel_first(clip[min(number, len(clip) - 1)], plane)  # the last frame fills up
+            target[...] = lines
+
+    def finish(self, name: str, rows: Tensor, counts: Sequence[int], buffers: Buffers) -> dict[str, Tensor]:
+        self.normalize(rows, out := floats((len(rows), 3 * self._depth * self.side**2), rows.device, buffers))
+        return {name: out}
+
+    def _grid(self, picture: Pixels) -> tuple[int, int, int]:
+        *frames, height, width, _ = picture.shape
+        return -(-math.prod(frames) // self.row_shape[1]), height // self.side, width // self.side
+
+
+class Qwen(Family):
+    """The `Family` of Qwen-VL's processors."""
+
+    processors = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
+    image_processors = ("Qwen2VLImageProcessor",)
+    options = ("min_pixels", "max_pixels", "patch_size", "temporal_patch_size", "merge_size")
+    layout: Patches
+
+    def __init__(self, own: Any) -> None:
+        super().__init__(own)
+        size = sides_of(own.size)
+        self._limits = size["shortest_edge"], size["longest_edge"]
+        self._factor, self.layout = own.patch_size * own.merge_size, Patches(own, of_clips=False)
+
+    def sizes(self, size: Size) -> list[Size]:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        return [smart_resize(*size, self._factor, *self._limits)]
+
+    def beside_pixels(self, sizes: list[Size]) -> dict[str, Any]:
+        side = self.layout.side
+        return {
+            "image_grid_thw": torch.tensor([[1, height // side, width // side] for height, width in sizes])
+        }
+
+
+class QwenClips:
+    """The geometry and the layout of Qwen-VL's video processor `own`.
+
+    Its sizes differ between versions, and depend on the number of frames. So it is asked for them itself.
+    """
+
+    video_processors = ("Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor")
+
+    def __init__(self, own: Any, image_processor: Any) -> None:
+        self._own, self.interpolation, self.layout = own, filter_of(own), Patches(own, of_clips=True)
+        of_clips, of_images = (sides_of(part.size)["longest_edge"] for part in (own, image_processor))
+        self._most_pixels = of_clips if of_clips > of_images else 0
+
+    def kept_size(self, size: Size) -> Size:
+        """Return a size that is enough for a frame of `size` in any clip, or zeros if an image's is."""
+        scale = min(1, math.sqrt(self._most_pixels / math.prod(size)))
+        return math.ceil(size[0] * scale), math.ceil(size[1] * scale)
+
+    def size(self, frames: int, size: Size) -> Size:
+        """Return the size to which so many `frames` of `size` are resized, or raise a `ValueError`."""
+        result = self._own(videos=[without_pixels(frames, size)], do_sample_frames=False, return_tensors="pt")
+        return self.size_of(result["video_grid_thw"][0])
+
+    def size_of(self, grid: Tensor) -> Size:
+        """Return the size of the frames that have this row of `video_grid_thw`."""
+        return int(grid[1]) * self.layout.side, int(grid[2]) * self.layout.side
+
+
+def without_pixels(frames: int, size: Size) -> Tensor:
+    """Return a clip that has only a shape. A video processor computes nothing for it but its grid."""
+    return torch.empty((frames, 3, *size), dtype=torch.uint8, device="meta")

@@ -1,0 +1,146 @@
+"""Pixels on their way to becoming `pixel_values`: resized in a worker, and made floats on the device."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniloader.io.images.pixels import Pixels, Size, copy_channel_first
+from uniloader.structures.arrays import Buffers, LazyArray
+
+_VALUES_AT_ONCE = 1 << 16  # so that what is written twice is still in the CPU's cache
+
+
+class Tiles:
+    """A layout of `pixel_values`: how pictures are cut into its rows, and how those become floats.
+
+    In this one, a row is a (3, H, W) tile of the given `size`. It is normalised as the image or video
+    processor `own` does it, to the bit.
+    """
+
+    def __init__(self, size: Size, own: Any) -> None:
+        self.row_shape: tuple[int, ...] = (3, *size)
+        in_levels = (
+            torch.tensor(v).expand(3) * (1 / own.rescale_factor) for v in (own.image_mean, own.image_std)
+        )
+        self.mean, self.std = (values.tolist() for values in in_levels)
+
+    def cut(self, picture: Pixels, out: Pixels) -> None:
+        """Write the rows of `picture` into `out`."""
+        height, width = self.row_shape[1:]
+        for number, tile in enumerate(out):
+            row, column = divmod(number, picture.shape[1] // width)
+            copy_channel_first(picture[row * height :, column * width :][:height, :width], tile)
+
+    def finish(self, name: str, rows: Tensor, counts: Sequence[int], buffers: Buffers) -> dict[str, Tensor]:
+        """Return the inputs for a batch's `rows`, of which each sample has so many as `counts` says."""
+        self.normalize(rows, out := floats(rows.shape, rows.device, buffers))
+        return {name: out}
+
+    def normalize(self, rows: Tensor, out: Tensor) -> None:
+        """Write the (N, 3, ...) `rows` into the contiguous `out`, each channel as often as fits."""
+        sources = rows.flatten(2)
+        targets = out.view(len(rows), 3, -1, sources.shape[2])
+        if not rows.is_cpu:
+            for channel, (mean, std) in enumerate(zip(self.mean, self.std, strict=True)):
+                targets[:, channel].copy_(sources[:, channel, None]).sub_(mean).div_(std)
+            return
+        tables = (np.arange(256, dtype="f")[:, None] - np.array(self.mean, "f")) / np.array(self.std, "f")
+        step, tables = max(1, _VALUES_AT_ONCE // sources.shape[2]), tables.T.copy()
+        for source, target in zip(sources.split(step), targets.split(step), strict=True):
+            planes, results = source.numpy().swapaxes(0, 1), target.numpy().transpose(1, 2, 0, 3)
+            for plane, copies, table in zip(planes, results, tables, strict=True):
+                cv2.LUT(plane, table, copies[0])  # one pass, where torch needs three
+                copies[1:] = copies[0]
+
+    def rows_in(self, picture: Pixels) -> int:
+        """Return how many rows `picture` has."""
+        return picture.size // math.prod(self.row_shape)
+
+
+class Shrunk(np.ndarray):
+    """An image or clip for which a processor is to take its fast `path`.
+
+    It shows the whole of a picture of `full_size`, which decides the tokens, but may have fewer pixels.
+    If it is `exact`, it goes through all of the processor's resizes, and otherwise straight to the last size.
+    """
+
+    path: Callable[..., dict[str, Any]]
+    exact: bool
+    full_size: Size
+
+    @classmethod
+    def of(cls, pixels: Pixels, path: Any, exact: bool, full_size: Size | None = None) -> "Shrunk":
+        """Return a view of the `pixels`, which by default have their full size."""
+        view = pixels.view(cls)
+        view.path, view.exact, view.full_size = path, exact, full_size or (view.shape[-3], view.shape[-2])
+        return view
+
+    def __array_finalize__(self, source: Any) -> None:
+        vars(self).update(getattr(source, "__dict__", {}))  # a clip's frames are like the clip
+
+
+class Pictures(NamedTuple):
+    """In one sample's inputs, the resized images or clips that stand for its `pixel_values`."""
+
+    layout: Tiles
+    pixels: list[Pixels]
+
+
+class Unfinished(NamedTuple):
+    """In a batch's inputs, the `uint8` rows that stand for its `pixel_values`, and each sample's count."""
+
+    layout: Tiles
+    rows: Any
+    counts: list[int]
+
+    @classmethod
+    def of(cls, samples: Sequence[Pictures | None]) -> "Unfinished":
+        """Join the samples' pictures. None stands for a sample that has none."""
+        layout = next(own.layout for own in samples if own)
+        each = [own.pixels if own else [] for own in samples]
+        rows = _Rows(layout, [picture for pictures in each for picture in pictures])
+        return cls(layout, rows, [sum(map(layout.rows_in, pictures)) for pictures in each])
+
+
+class _Rows(LazyArray):
+    """The pictures are cut in the one pass that takes them into shared memory."""
+
+    dtype = torch.uint8
+
+    def __init__(self, layout: Tiles, pictures: Sequence[Pixels]) -> None:
+        self._layout, self._pictures = layout, pictures
+        self._counts = [*map(layout.rows_in, pictures)]
+        self.shape = sum(self._counts), *layout.row_shape
+
+    def write_into(self, out: Tensor) -> None:
+        for picture, rows in zip(self._pictures, out.split(self._counts), strict=True):
+            self._layout.cut(picture, rows.numpy())
+
+    def to(self, device: torch.device | str) -> Tensor:
+        """Return the rows as a tensor, for a batch that has come through no worker."""
+        return torch.from_numpy(np.asarray(self)).to(device, non_blocking=True)
+
+
+def floats(shape: Sequence[int], device: torch.device, buffers: Buffers) -> Tensor:
+    """Return an uninitialised `float32` tensor. On the CPU it is from the `buffers`."""
+    if device.type == "cpu":
+        return torch.from_numpy(buffers.take(tuple(shape), np.float32))
+    return torch.empty(tuple(shape), dtype=torch.float32, device=device)
+
+
+def finished(inputs: Mapping[str, Any], buffers: Buffers | None = None) -> dict[str, Any]:
+    """Return a batch's or a sample's `inputs` as the processor gives them. It never waits for the device."""
+    done: dict[str, Any] = {}
+    for name, value in inputs.items():
+        value = Unfinished.of([value]) if isinstance(value, Pictures) else value
+        if isinstance(value, Unfinished):
+            rows = value.rows.to("cpu") if isinstance(value.rows, _Rows) else value.rows
+            done |= value.layout.finish(name, rows, value.counts, buffers or Buffers())
+        else:
+            done[name] = value
+    return done
