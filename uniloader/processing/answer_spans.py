@@ -11,7 +11,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from uniloader.processing.chat_template import OTHER_TEMPLATE, ChatTemplate, Tools, stand_in, turn
-from uniloader.structures.messages import Message
+from uniloader.structures.messages import Message, text_part
 from uniloader.utils.errors import ConfigError, DataError
 from uniloader.utils.first_warning import warn_once
 
@@ -19,6 +19,7 @@ Render = Callable[[Sequence[Message]], str]
 
 # A long conversation of long answers, so that a template that drops or shortens old ones shows it.
 _PROBED_TURNS, _FILLER = 64, ".\n\n" + "Some words. " * 100
+_MOST_FORMS = 1024
 
 
 class Span(NamedTuple):
@@ -58,6 +59,7 @@ class AnswerFinder:
         self._special = {token.content for token in added if token.special}
         longest_first = sorted((token.content for token in added), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._glues: dict[Any, list[str] | None] = {}
         several = _probed(template, _PROBED_TURNS)
         if not (glue := several or _probed(template, 2)):
             raise ConfigError(
@@ -105,7 +107,9 @@ class AnswerFinder:
 
         text, first = render(messages), 0 if self.keeps_history else len(messages) - 1
         numbers = [n for n, m in enumerate(messages) if n in others or (n >= first and is_answer(m))]
-        known = _verbatim(render, messages, numbers, text)
+        known = {} if tools else self._in_form(messages, prompt, text)
+        if not known.keys() >= set(numbers):
+            known = _verbatim(render, messages, numbers, text)
         written, spans, done = "", {}, 0
         for number in numbers:
             if messages[number].get("tool_calls"):
@@ -128,6 +132,27 @@ class AnswerFinder:
         if len(self._closings) == 2 and not any(message.get("tool_calls") for message in messages):
             return self._template(messages, tools)
         return self(messages, tools).text
+
+    def _in_form(self, messages: Sequence[Message], prompt: bool, text: str) -> dict[int, Span]:
+        """The spans of the turns that are one text, with no further rendering.
+
+        Most conversations have one of a few forms, and the template writes their texts as they are.
+        """
+        form = prompt, *((m["role"], *(part["type"] for part in m["content"])) for m in messages)
+        texts = [(n, p["text"]) for n, m in enumerate(messages) for p in m["content"] if p["type"] == "text"]
+        if any(len(message) > 2 for message in messages):  # such as tool calls
+            return {}
+        if form not in self._glues and len(self._glues) < _MOST_FORMS:
+            marks = map(stand_in, itertools.count())
+            blanked = [
+                {**m, "content": [text_part(next(marks)) if p["type"] == "text" else p for p in m["content"]]}
+                for m in messages
+            ]
+            self._glues[form] = _between(
+                self._template(blanked, None, prompt), [*map(stand_in, range(len(texts)))]
+            )
+        spans = _filled(self._glues.get(form), texts, text)
+        return {number: span for number, span in spans.items() if len(messages[number]["content"]) == 1}
 
     def _learn_headers(self, glue: str) -> set[str]:
         """The texts after which the model takes over, given the `glue` between a question and its answer."""
@@ -223,18 +248,22 @@ def _probed(template: ChatTemplate, turns: int) -> list[str] | None:
 
 def _verbatim(render: Render, messages: Sequence[Message], numbers: list[int], text: str) -> dict[int, Span]:
     """The spans of all these turns' texts from a single rendering, if they are written just as they are."""
-    contents = [messages[number]["content"] for number in numbers]
     if not numbers or any(messages[n].get("tool_calls") for n in numbers):
         return {}
     skeleton = render(_with(messages, {number: _blanked(messages[number], number) for number in numbers}))
-    if not (glue := _between(skeleton, [stand_in(number) for number in numbers])):
+    texts = [(n, "".join(part.get("text", "") for part in messages[n]["content"])) for n in numbers]
+    return _filled(_between(skeleton, [stand_in(number) for number in numbers]), texts, text)
+
+
+def _filled(glue: list[str] | None, texts: Sequence[tuple[int, str]], whole: str) -> dict[int, Span]:
+    """The spans of the numbered `texts`, if they make the `whole` with the `glue` around them."""
+    if not glue:
         return {}
     filled, spans = glue[0], {}
-    for number, content, after in zip(numbers, contents, glue[1:], strict=True):
-        own = "".join(part.get("text", "") for part in content)
+    for (number, own), after in zip(texts, glue[1:], strict=True):
         spans[number] = Span(len(filled), len(filled) + len(own))
         filled += own + after
-    return spans if filled == text else {}
+    return spans if filled == whole else {}
 
 
 def _between(text: str, words: Sequence[str]) -> list[str] | None:
