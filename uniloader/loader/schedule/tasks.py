@@ -1,19 +1,23 @@
 """Which task each step belongs to. Saved states depend on every result here: none may change."""
 
 import bisect
+import copy
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
+from uniloader.loader.schedule.paged import PagedList
 from uniloader.structures.traits import MixerTraits
 from uniloader.utils.apportion import Apportionment
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.keyed import Permutation, hash_key
 
 BLOCK_STEPS = 64
+SAVED_SEGMENTS = 100
 _LONGEST_RUN_BITS = 30
 
 
@@ -96,15 +100,41 @@ class Schedule:
     """Turns a mixer's weights into the task of each step.
 
     The `segments` so far hold for all steps below `decided`. The mixer is asked about later ones.
+    A state has only the last `SAVED_SEGMENTS`, so after a resume the segments may start late.
     """
 
     def __init__(self, mixer: MixerTraits, seed: int, accum_steps: int) -> None:
         self.mixer, self.seed, self.accum_steps = mixer, seed, accum_steps
-        self.segments: list[Segment] = []
+        self.segments: PagedList[Segment] = PagedList(attrgetter("start"))
         self.decided: float = 0
+        self._known_from = 0
+        self._earlier: Schedule | None = None
+
+    def holding(self, step: int) -> "Schedule":
+        """Return this schedule or, for a step before those of a loaded state, one that is made anew.
+
+        Raises:
+            ConfigError: The mixer does not lead to the state again, so that step's task is not known.
+        """
+        if step >= self._known_from:
+            return self
+        if self._earlier is None:
+            again = Schedule(self.mixer, self.seed, self.accum_steps)
+            if not self.mixer.observe:
+                again.decide(self._known_from + 1)
+            if again.segments[-1:] != self.segments[:1]:
+                raise ConfigError(
+                    f"Step {step} cannot be reached: the loaded state has the weights from step "
+                    f"{self._known_from} on, and the mixer cannot make the earlier ones again. Load a state "
+                    "from nearer that step, or see it with `uniloader replay`."
+                )
+            self._earlier = again
+        return self._earlier
 
     def block_at(self, step: int) -> Block:
         """The rest of the block that holds `step`."""
+        if step < self._known_from:
+            return self.holding(step).block_at(step)
         self.decide(step + 1)
         number = self._segment_number(step)
         segment = self.segments[number]
@@ -119,14 +149,18 @@ class Schedule:
 
     def segment_at(self, step: int) -> Segment:
         """The segment that holds `step`, which must be decided."""
-        return self.segments[self._segment_number(step)]
+        schedule = self.holding(step)
+        return schedule.segments[schedule._segment_number(step)]
 
     def steps_for_batches(self, task: str, batches: float) -> int:
         """The fewest steps in which `task` gets so many batches, if the mixer keeps to its plans."""
         ahead = Schedule(self.mixer, self.seed, self.accum_steps)
-        ahead.segments, ahead.decided = list(self.segments), self.decided
+        ahead.segments[0:], ahead.decided = self.segments[:], self.decided
+        ahead._known_from = self._known_from
 
         def is_enough(steps: int) -> bool:
+            if steps <= self._known_from and self.segments[0].batches.get(task, 0) < batches:
+                return False
             ahead.decide(steps)
             return ahead.segment_at(steps - 1).batches_before(steps, self.seed).get(task, 0) >= batches
 
@@ -148,18 +182,26 @@ class Schedule:
                 self.decided = last.block_start(step) + BLOCK_STEPS
 
     def state_dict(self, steps: int) -> dict[str, Any]:
-        """What was decided about the first `steps` steps. A resume asks the mixer about the rest."""
+        """The latest decisions about the first `steps` steps. A resume asks the mixer about the rest."""
         decided = int(min(steps, self.decided))
-        segments = [asdict(segment) for segment in self.segments if segment.start < decided]
+        if decided < self._known_from:
+            return self.holding(decided).state_dict(steps)
+        decided += 0 < decided == self._known_from  # a later step needs at least one segment
+        count = self.segments.count_up_to(decided - 1)
+        segments = [
+            {field.name: copy.copy(getattr(segment, field.name)) for field in fields(segment)}
+            for segment in self.segments[max(0, count - SAVED_SEGMENTS) : count]
+        ]
         return {"seed": self.seed, "decided": decided, "segments": segments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the decisions in a result of `state_dict`."""
-        self.segments = [Segment(**segment) for segment in state["segments"]]
+        self.segments = PagedList(attrgetter("start"), (Segment(**saved) for saved in state["segments"]))
         self.seed, self.decided = state["seed"], state["decided"]
+        self._known_from, self._earlier = self.segments[0].start if self.segments else 0, None
 
     def _segment_number(self, step: int) -> int:
-        return bisect.bisect_right(self.segments, step, key=lambda segment: segment.start) - 1
+        return self.segments.count_up_to(step) - 1
 
     def _last_segment_holds_at(self, step: int) -> bool:
         if not self.segments or step == (last := self.segments[-1]).until:

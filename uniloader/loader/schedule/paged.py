@@ -1,0 +1,74 @@
+"""A list that grows for as long as a run lasts, in bounded memory."""
+
+import bisect
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import IO, Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+PAGE = 128
+
+
+class PagedList(Generic[T]):
+    """Items in the order of their `key`. All but the latest lie in an unnamed temporary file, in pages."""
+
+    def __init__(self, key: Callable[[T], int], items: Iterable[T] = ()) -> None:
+        self._key = key
+        self._pages: list[tuple[int, int]] = []  # the first item's key, and the offset in the file
+        self._latest: list[T] = []
+        self._loaded: tuple[int, list[T]] = -1, []
+        self[0:] = items
+
+    def __len__(self) -> int:
+        return PAGE * len(self._pages) + len(self._latest)
+
+    def __getitem__(self, index: Any) -> Any:
+        numbers = range(len(self))[index]
+        if isinstance(numbers, range):
+            return [self[number] for number in numbers]
+        page = min(numbers // PAGE, len(self._pages))
+        return self._page(page)[numbers - PAGE * page]
+
+    def __setitem__(self, tail: slice, items: Iterable[T]) -> None:
+        """Replace all from `tail.start` on."""
+        page = min(tail.start // PAGE, len(self._pages))
+        self._latest = self._page(page)[: tail.start - PAGE * page]
+        del self._pages[page:]
+        for item in items:
+            self.append(item)
+
+    def append(self, item: T) -> None:
+        """Add an item, whose key is above all others."""
+        if len(self._latest) == 2 * PAGE:
+            offset = self._file.seek(0, os.SEEK_END)
+            pickle.dump(self._latest[:PAGE], self._file)
+            self._file.flush()
+            page = self._key(self._latest[0]), offset
+            self._pages, self._latest = [*self._pages, page], self._latest[PAGE:]
+        self._latest.append(item)
+
+    def count_up_to(self, key: int) -> int:
+        """Return how many items have this key or a lower one."""
+        page = len(self._pages)
+        if page and not (self._latest and self._key(self._latest[0]) <= key):
+            page = max(0, bisect.bisect_right(self._pages, key, key=lambda page: page[0]) - 1)
+        return PAGE * page + bisect.bisect_right(self._page(page), key, key=self._key)
+
+    def _page(self, number: int) -> list[T]:
+        if number == len(self._pages):
+            return self._latest
+        if (offset := self._pages[number][1]) != self._loaded[0]:
+            self._file.seek(offset)
+            self._loaded = offset, pickle.load(self._file)
+        return self._loaded[1]
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
