@@ -21,17 +21,21 @@ from uniloader.transforms.geometry import (
 )
 from uniloader.transforms.temporal import SampleFrames
 from uniloader.transforms.text import TextTransform
+from uniloader.transforms.view import View
 
 MAX_ZOOM = 1.5
 """The smallest random crops would ask for nearly every image in full. This much of their SIZE is kept."""
 
 _CROPS = (CenterCrop, RandomCrop)
-_RESIZES = (Resize, ResizeShortestEdge, PadResize, RandomResizedCrop)
+_RESIZES = (Resize, ResizeShortestEdge, PadResize, RandomResizedCrop, Sizing)
 
 
-def sizing_for(transforms: Sequence[Transform], exact: bool = False) -> Sizing:
-    """Work out how far a cache may shrink the images that go through `transforms`."""
-    ways = list(_ways(flattened(transforms), []))
+def sizing_for(transforms: Sequence[Transform], exact: bool = False, then: Sizing | None = None) -> Sizing:
+    """Work out how far a cache may shrink the images that go through `transforms`.
+
+    `then` is what a resize after those needs, such as a processor's.
+    """
+    ways = list(_ways([*flattened(transforms), *filter(None, [then])], []))
     if not all(ways):
         ways = [[]]
     description = " or ".join(" > ".join(map(_describe, way)) or "full size" for way in ways)
@@ -78,13 +82,19 @@ def _need(steps: list[Any], original: Size) -> Size:
         if isinstance(step, RandomResizedCrop):
             scale, size = scale * _zoom(step, size), step.size
         else:
-            view = step.view(size, None, None)
+            view = _view_of(step, size)
             scale, size = scale * view.scale, view.size
         covering = math.ceil(original[0] * scale - 1e-6), math.ceil(original[1] * scale - 1e-6)
         # With just the size that the chain starts by making, a cached image needs no resize at all.
-        candidate = size if number == 0 and isinstance(step, ResizeShortestEdge) else covering
+        candidate = size if number == 0 and isinstance(step, ResizeShortestEdge | Sizing) else covering
         needed = max(1, min(needed[0], candidate[0])), max(1, min(needed[1], candidate[1]))
     return needed
+
+
+def _view_of(step: Any, size: Size) -> View:
+    if isinstance(step, Sizing):
+        return View(View.whole(size).window, step.needed(size))
+    return step.view(size, None, None)
 
 
 def _zoom(crop: RandomResizedCrop, size: Size) -> float:
@@ -98,5 +108,7 @@ def _zoom(crop: RandomResizedCrop, size: Size) -> float:
 
 
 def _describe(step: Any) -> str:
+    if isinstance(step, Sizing):
+        return step.description
     options = (value for name, value in vars(step).items() if name != "interpolation" and value is not None)
     return f"{type(step).__name__} {' '.join(map(str, options))}"

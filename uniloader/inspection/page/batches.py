@@ -18,6 +18,7 @@ from uniloader.inspection.page.transcript import Medium, Transcriber
 from uniloader.inspection.rebuild import Rebuilt
 from uniloader.loader.pipeline.stage import Media
 from uniloader.loader.run_setup import TaskSetup
+from uniloader.processing.fast.unfinished import finished
 from uniloader.structures import IGNORE_LABEL, Batch, Metadata, Sample, Tokenizer
 from uniloader.structures.traits import TokenizerTraits
 from uniloader.transforms.normalize import Normalize
@@ -185,6 +186,7 @@ class _InputsCard(_Card):
 
     def _find_values(self) -> None:
         alone = self._setup.task.collate([self._rebuilt.items[self._row].encoded])
+        alone["inputs"] = finished(alone["inputs"])
         self._values = {path[-1]: value for path, value in _entries(alone) if path != ["text_to_image"]}
         labels = self._values.get("labels")
         self._text: Batch = {}

@@ -15,6 +15,7 @@ from uniloader.processing import HuggingFaceProcessor
 from uniloader.processing.answer_spans import shared_length
 from uniloader.processing.chat_template import ChatTemplate, stand_in, turn
 from uniloader.processing.conversation import Conversation
+from uniloader.processing.fast.unfinished import finished
 from uniloader.processing.token_places import searchable
 from uniloader.utils.errors import DataError
 
@@ -118,7 +119,7 @@ class Transcriber:
         marked = self._template([{**asked, "content": [{"type": kind}, *asked["content"]]}])
         start = shared_length(plain, marked)
         written = marked[start : len(marked) - shared_length(plain[start:][::-1], marked[start:][::-1])]
-        inputs = self._processor(text=written, add_special_tokens=False, **media)
+        inputs = finished(self._processor(text=written, add_special_tokens=False, **media))
         ids = inputs["input_ids"][0].tolist()
         # Plain tokens at either end may merge with the text around them.
         special = [place for place, token in enumerate(ids) if token in self._special]
