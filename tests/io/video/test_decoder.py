@@ -1,8 +1,10 @@
 import json
 import os
 import struct
+import time
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -83,6 +85,31 @@ def test_threads_change_no_pixel(tmp_path):
     assert np.array_equal(
         VideoFrames(path, Decoding(threads=3)).read(numbers), VideoFrames(path).read(numbers)
     )
+
+
+def test_a_read_does_not_depend_on_the_one_before(tmp_path):
+    kinds = [{}, {"colorspace": 1}, {"color_range": 2}, {"pix_fmt": "yuv444p"}]
+    videos = [VideoFrames(write_video(tmp_path / f"{n}.mp4", 2, **kind)) for n, kind in enumerate(kinds)]
+    ways = [(None, "bilinear"), ((30, 50), "bilinear"), ((30, 50), "bicubic"), ((31, 53), "bicubic")]
+    reads = [(video, way) for video in videos for way in ways] + [(v, way) for way in ways for v in videos]
+    for video, way in reads:
+        with ThreadPoolExecutor(1) as fresh:
+            assert np.array_equal(video.read([1], *way), fresh.submit(video.read, [1], *way).result())
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads as Linux lists them")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_read_leaves_no_thread_for_a_fork_to_wait_on(tmp_path, threads):
+    video = VideoFrames(write_video(tmp_path / "a.mp4", 2), Decoding(threads=threads))
+
+    def threads_left():
+        before = set(os.listdir("/proc/self/task"))
+        video.read([1], (30, 50))
+        time.sleep(0.05)  # a thread that has been joined is listed a moment longer
+        return set(os.listdir("/proc/self/task")) - before
+
+    with ThreadPoolExecutor(1) as fresh:
+        assert fresh.submit(threads_left).result() == set()
 
 
 def test_a_file_that_starts_inside_a_gop_has_the_frames_that_can_be_decoded(tmp_path):
@@ -166,7 +193,7 @@ def test_the_index_is_made_once_and_again_when_the_file_changes(tmp_path, monkey
     path = write_video(tmp_path / "a.mp4", 7)
     VideoFrames(path)
     with monkeypatch.context() as patch:
-        patch.delattr(index_module, "_scan")
+        patch.delattr(index_module, "scan")
         assert len(VideoFrames(path)) == 7
     (stored,) = private_cache.glob("video-*/*/*")
     stored.write_bytes(stored.read_bytes()[:-9])

@@ -11,7 +11,7 @@ from uniloader.config.tasks import require_at_least, require_choice
 from uniloader.io.images.pixels import Interpolation, Pixels
 from uniloader.io.video import animations, pyav_decoder, torchcodec_decoder
 from uniloader.io.video.files import VideoFile
-from uniloader.io.video.index import VideoIndex
+from uniloader.io.video.tables import VideoIndex
 from uniloader.utils.errors import ConfigError
 
 

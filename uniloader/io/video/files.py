@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -87,13 +87,7 @@ def open_stream(video: VideoFile, threads: int = 1, known_format: str | None = N
 
     if video.size == 0:
         raise bad_file(video.name, "the file is empty. Replace or remove it.")
-    # FFmpeg knows a playlist by its content, whatever its name, and would open what it lists.
-    options = {"protocol_whitelist": "none"} | ({"codec_whitelist": "none"} if known_format else {})
-    with (
-        video.open() as file,
-        ffmpeg_errors(video),
-        av.open(file, "r", known_format, container_options=options, metadata_errors="ignore") as container,
-    ):
+    with video.open() as file, ffmpeg_errors(video), _container(file, known_format) as container:
         if not (streams := videos_in(container)):
             raise bad_file(video.name, "it has no video stream. Replace or remove it.")
         best = container.streams.best("video")
@@ -106,6 +100,15 @@ def open_stream(video: VideoFile, threads: int = 1, known_format: str | None = N
             if other is not stream:
                 other.discard = av.stream.Discard.all
         yield stream
+
+
+def _container(file: BinaryIO, known_format: str | None) -> Any:
+    import av
+
+    # FFmpeg knows a playlist by its content, whatever its name, and would open what it lists.
+    options = {"protocol_whitelist": "none"} | ({"codec_whitelist": "none"} if known_format else {})
+    with av.logging.Capture() if known_format else nullcontext():  # it logs each decoder that is refused
+        return av.open(file, "r", known_format, container_options=options, metadata_errors="ignore")
 
 
 def videos_in(container: Any) -> list[Any]:

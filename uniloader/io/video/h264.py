@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 _SLICE, _IDR_SLICE, _I_SLICE = 1, 5, 2  # two types of NAL unit and a type of slice
-_SLICE_HEADER_BYTES = 512  # enough for a frame with all 32 references, each moved and weighted
+# The first is enough for a frame with all 32 references, each moved and weighted. The second has none.
+_HEADER_BYTES = {_SLICE: 512, _IDR_SLICE: 64}
 
 
 def is_intra(packet: bytes, extradata: bytes | None) -> bool:
@@ -34,7 +35,7 @@ def headers_of(packet: bytes, extradata: bytes | None) -> bytes:
     units = list(_units(packet, width)) if width else []
     if sum(width + len(unit) for unit in units) != len(packet):
         return packet
-    heads = (unit[:_SLICE_HEADER_BYTES] if _kind(unit) in (_SLICE, _IDR_SLICE) else unit for unit in units)
+    heads = (unit[: _HEADER_BYTES.get(_kind(unit))] for unit in units)
     return b"".join(len(head).to_bytes(width) + head for head in heads)
 
 

@@ -1,11 +1,13 @@
 """Any frames of a video, exactly as a sequential decode gives them, with as little work as possible."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
+import cv2
 import numpy as np
 
 from uniloader.io.images.pixels import Interpolation, Pixels, upright_pixels, upright_size
@@ -18,7 +20,7 @@ from uniloader.io.video.files import (
     open_stream,
     packets_of,
 )
-from uniloader.io.video.index import VideoIndex
+from uniloader.io.video.tables import VideoIndex
 from uniloader.utils.activity import still_alive
 
 PacketRun = Callable[[int, int], Iterator[Any]]
@@ -28,7 +30,17 @@ PacketRun = Callable[[int, int], Iterator[Any]]
 _MARK_UNREFERENCED_FRAMES = {"h264", "mpeg2video"}
 _CONVERT_QUICKLY = {"yuv420p", "yuvj420p"}
 _FILTERS = {"nearest": "POINT", "bilinear": "BILINEAR", "bicubic": "BICUBIC", "lanczos": "LANCZOS"}
+_TURNS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_COUNTERCLOCKWISE}
 _BYTES_PER_READ = 1 << 22
+
+
+class _Kept(threading.local):
+    """Setting up a reformatter takes as long as a frame does, and the next clip is mostly like this one."""
+
+    reformatters: tuple[Any, Any] | None = None
+
+
+_kept = _Kept()
 
 
 def read_frames(
@@ -39,9 +51,9 @@ def read_frames(
     interpolation: Interpolation,
     threads: int,
 ) -> Pixels:
-    """The distinct frames `numbers`, upright, at `size`. Nothing stays open afterwards."""
+    """The distinct frames `numbers`, upright, at `size`. No file or decoder stays open."""
     height, width = upright_size(size, index.header.orientation)
-    pixels = np.empty((len(numbers), height, width, 3), np.uint8)
+    pixels = np.empty((len(numbers), *size, 3), np.uint8)
     frames = index.frames[np.asarray(numbers)]
     rows = {packet: row for row, packet in enumerate(frames["packet"].tolist())}
     # Where packets outnumber frames, the one after a frame's may hold its second field.
@@ -55,9 +67,9 @@ def read_frames(
             for first, last in _runs(index, frames[list(rows.values())], steps_back):
                 for frame in _decode(decoder, packet_run, first, last + spill, wanted if may_skip else None):
                     if frame.pts in rows and not frame.is_corrupt:
-                        pixels[rows.pop(frame.pts)] = to_rgb(frame)
+                        pixels[rows.pop(frame.pts)] = _upright(to_rgb(frame), index.header.orientation)
             if not rows:
-                return upright_pixels(pixels, index.header.orientation)
+                return pixels
     raise bad_file(video.name, f"frame {numbers[min(rows.values())]} is damaged. Replace or remove the file.")
 
 
@@ -66,8 +78,10 @@ def _rgb_converter(
 ) -> Callable[[Any], Pixels]:
     from av.video.reformatter import VideoReformatter
 
-    scaler: Any = VideoReformatter()
-    converter: Any = VideoReformatter()
+    pair: tuple[Any, Any] = VideoReformatter(), VideoReformatter()
+    if threads == 1:  # with threads of its own, one would hang in a forked process
+        pair = _kept.reformatters = _kept.reformatters or pair
+    scaler, converter = pair
 
     def to_rgb(frame: Any) -> Pixels:
         options = {"src_color_range": frame.color_range, "threads": threads}
@@ -78,6 +92,13 @@ def _rgb_converter(
         return converter.reformat(frame, format="rgb24", **size, **options).to_ndarray()
 
     return to_rgb
+
+
+def _upright(stored: Pixels, orientation: int) -> Any:
+    """NumPy would copy a turned view byte by byte, several times more slowly than OpenCV turns it."""
+    if orientation in _TURNS:
+        return cv2.rotate(stored, _TURNS[orientation])
+    return upright_pixels(stored, orientation)
 
 
 def _runs(index: VideoIndex, frames: Any, steps_back: int | None) -> list[list[int]]:

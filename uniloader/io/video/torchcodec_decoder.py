@@ -10,7 +10,7 @@ from uniloader.io.images.pixels import Interpolation, Pixels, resample
 from uniloader.io.storage.concurrency import RecentValues
 from uniloader.io.storage.errors import bad_file
 from uniloader.io.video.files import VideoFile
-from uniloader.io.video.index import VideoIndex
+from uniloader.io.video.tables import VideoIndex
 from uniloader.utils.errors import ConfigError, ResourceError
 
 MAX_OPEN_DECODERS = 4
