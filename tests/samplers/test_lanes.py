@@ -171,6 +171,7 @@ def test_lanes_are_sorted_by_length_each_by_itself(weights):
     lanes = by_lane(sampler, 16)
     assert sorted(lanes.ravel()) == list(range(3200)) and are_apart(shards_by_lane(lanes, 50))
     assert lengths[lanes].mean() / lengths[lanes].max((0, 2)).mean() > 0.85
+    assert max(len(set(lane[:64].ravel() // 50)) for lane in lanes) <= sampler.shards_per_lane < 12
     assert sampler.fingerprint() != plain.fingerprint()
 
 

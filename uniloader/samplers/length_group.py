@@ -9,7 +9,7 @@ from numpy.random import Generator
 from uniloader.config import SAMPLERS, BuildContext
 from uniloader.samplers.lanes import Lanes
 from uniloader.samplers.mixture import MixtureSampler
-from uniloader.samplers.orders import ComputedOrder, Indices, by_value, is_read_by_shards
+from uniloader.samplers.orders import ComputedOrder, Indices, Shards, by_value, is_read_by_shards
 from uniloader.samplers.shuffle import ShardShuffleSampler, ShuffleSampler
 from uniloader.structures import Dataset
 from uniloader.structures.traits import SamplerTraits
@@ -51,6 +51,8 @@ class LengthGroupSampler:
         else:
             self._base = ShuffleSampler(dataset)
         self.shards_per_lane = SamplerTraits.of(self._base).shards_per_lane
+        if lanes > 1 and self.shards_per_lane:  # one lane would have to keep whole global batches
+            self.shards_per_lane += window * self._lanes.share * len(Shards(dataset)) // len(dataset)
         self.drawn_spans = None if self._mixture is None else self._mixture.drawn_spans
         self._lengths, self._batch_size, self._window = context.lengths, batch_size, window
         self.stream_key = stream_key

@@ -22,7 +22,7 @@ import pytest
 from tests.io.containers import jpeg, write_tar
 from tests.loader.parts import config, stream, take, task
 from uniloader import DATASETS, build_train_loader
-from uniloader.datasets.shards import group_store
+from uniloader.datasets.shards import group_store, groups
 from uniloader.datasets.shards.group_store import GroupStore
 from uniloader.datasets.shards.parquet import ParquetDataset
 from uniloader.utils.errors import ResourceError
@@ -33,13 +33,13 @@ FORK = multiprocessing.get_context("fork")
 
 @DATASETS.register()
 class LoggedParquet(ParquetDataset):
-    """Lists its reads in a file beside the table. A file `kill` or `hang` there affects the next."""
+    """Lists its reads in a file beside the table. A file `kill` or `hang` there strikes at the group 2."""
 
     def read_group(self, file, group):
         folder = Path(self.files[file]).parent
         with open(folder / "reads", "a") as log:
             print(group, file=log)
-        for name, mishap in MISHAPS.items():
+        for name, mishap in MISHAPS.items() if group == 2 else ():
             with contextlib.suppress(FileNotFoundError):
                 (folder / name).unlink()
                 mishap()
@@ -101,10 +101,10 @@ def test_workers_read_each_group_once(tmp_path, method):
 
 @pytest.mark.parametrize("kind", ["ParquetDataset", "WebDataset"])
 def test_a_rank_with_a_lane_reads_little_more_than_it_uses(tmp_path, kind):
-    table(tmp_path, 256, 8, padding=100_000)
+    table(tmp_path, 640, 4, padding=50_000)
     images = pq.read_table(tmp_path / "t.parquet")["jpg"].to_pylist()
     if kind == "WebDataset":
-        for first in range(0, 256, 8):
+        for first in range(0, 640, 8):
             write_tar(tmp_path / f"{first}.tar", {f"{n}.jpg": images[n] for n in range(first, first + 8)})
 
     def read_per_used(lanes):
@@ -114,9 +114,9 @@ def test_a_rank_with_a_lane_reads_little_more_than_it_uses(tmp_path, kind):
         )
         cfg = configured(tmp_path, data, sampler, NUM_WORKERS=4)
         with build_train_loader(cfg, 5, 8) as loader:
-            take(loader, 32)
+            take(loader, 80)
             counters = [Path(f"/proc/{c.pid}/io").read_text() for c in multiprocessing.active_children()]
-        return sum(int(re.search(r"rchar: (\d+)", text)[1]) for text in counters) / (32 * len(images[0]))
+        return sum(int(re.search(r"rchar: (\d+)", text)[1]) for text in counters) / (80 * len(images[0]))
 
     assert 1 <= read_per_used(8) < 2
     assert kind == "WebDataset" or read_per_used(1) > 4
@@ -125,15 +125,29 @@ def test_a_rank_with_a_lane_reads_little_more_than_it_uses(tmp_path, kind):
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_only_a_lost_reader_is_replaced_and_not_those_who_wait(tmp_path, mishap, caplog):
     data = table(tmp_path, 48, 16)
-    cfg = configured(tmp_path, data, "SequentialSampler", 2, NUM_WORKERS=3, SAMPLE_TIMEOUT=1)
+    cfg = configured(tmp_path, data, "SequentialSampler", 2, NUM_WORKERS=3, SAMPLE_TIMEOUT=2)
     expected = stream(configured(tmp_path, data, "SequentialSampler", 2), 24)
     reads(tmp_path)
     with build_train_loader(cfg) as loader:
-        given = take(loader, 5)
         (tmp_path / mishap).touch()
-        assert given + take(loader, 19) == expected
+        assert take(loader, 24) == expected
     assert not (tmp_path / mishap).exists()
     assert sum("A new worker tries again" in message for message in caplog.messages) == 1
+
+
+def test_the_windows_of_all_lanes_are_kept_however_large(tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "_MAX_GROUP_BYTES", 1)
+    data = {"NAME": "Subset", "DATASET": [table(tmp_path, 256, 4)], "FRACTION": 1.0}
+    stream(configured(tmp_path, data, {"LANES": 8}), 32)
+    assert reads(tmp_path) == dict.fromkeys(map(str, range(64)), 1)
+
+
+def test_tasks_on_one_dataset_each_keep_their_window(tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "_MAX_GROUP_BYTES", 1)
+    cfg = configured(tmp_path, table(tmp_path, 512, 16), batch=4)
+    cfg.TASKS.other = cfg.TASKS.t.clone()
+    stream(cfg, 64)
+    assert reads(tmp_path).total() <= 20  # 4 groups for every 16 batches, and one window that is begun
 
 
 def test_the_room_of_groups_that_nobody_holds_is_used_again():

@@ -41,6 +41,7 @@ _ENTRY = np.dtype([("key", "S16"), ("start", "<i8"), ("size", "<i8")])
 _TABLE, _HOLDS, _CLAIMS = 0, 1, 1 << 32
 _ALIGNMENT = 64
 _ENTRIES_SWEPT = 64  # for each new group
+_LARGE_BYTES = 1 << 25
 _POLL_SECONDS = 0.005
 _PATIENCE_SECONDS = 300.0  # a reader that is stuck in the kernel keeps its claim even if it is killed
 
@@ -88,6 +89,8 @@ class GroupStore:
                 memory = self._hold(found[0], *entries[found[0]].item()[1:]) if found else None
             if memory is None:
                 memory = self._add(key, pa.table({"cells": read()}), number)
+                if len(memory) > _LARGE_BYTES:  # or Arrow keeps several times as much, in every worker
+                    pa.default_memory_pool().release_unused()
         return pa.ipc.open_stream(pa.py_buffer(memory)).read_all().column(0)
 
     def hold_nothing(self) -> None:
