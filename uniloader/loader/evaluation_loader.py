@@ -14,7 +14,8 @@ from uniloader.loader.pipeline.fingerprint import FingerprintRequest
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item
 from uniloader.loader.sources.base import BatchRequest, refuse_late_process_group
-from uniloader.loader.workers.pool import PoolOptions, WorkerPool
+from uniloader.loader.sources.feed import Feed
+from uniloader.loader.workers.pool import PoolOptions
 from uniloader.loader.workers.request import Fault, Skip, WorkerError
 from uniloader.structures import Batch
 from uniloader.utils import activity
@@ -93,9 +94,9 @@ class EvaluationLoader(AbstractContextManager["EvaluationLoader"]):
         self.task_name, self.dataset = share.pipeline.read.task_name, share.pipeline.collate.dataset
         self.skipped: list[Fault] = []
         self._end_with_pass: weakref.finalize[[], _Pass] | None = None
-        self._pool = WorkerPool(pool_options, {self.task_name: share})
+        self._feed = Feed(pool_options, {self.task_name: share}, device_stage.device)
         with self, located(share.data_place):
-            self._pool.fetch(FingerprintRequest(self.task_name))
+            self._feed.fingerprint(FingerprintRequest(self.task_name))
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // (self._share.topology.world_size * self._share.batch_size))
@@ -107,13 +108,13 @@ class EvaluationLoader(AbstractContextManager["EvaluationLoader"]):
         # An earlier pass may be collected at any moment, and must not end the workers of this one.
         if self._end_with_pass:
             self._end_with_pass.detach()
-        self._end_with_pass = weakref.finalize(batches := _Pass(self), self._pool.close)
+        self._end_with_pass = weakref.finalize(batches := _Pass(self), self._feed.close)
         self._end_with_pass.atexit = False  # the pool sees to that, and not in a forked child
         return batches
 
     def close(self) -> None:
         """End the workers, as the end of a pass does."""
-        self._pool.close()
+        self._feed.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -122,11 +123,14 @@ class EvaluationLoader(AbstractContextManager["EvaluationLoader"]):
         """The batch `number`, or None if it is padding that no other rank needs."""
         activity.begin_batch(self.task_name)
         requests = (BatchRequest(self.task_name, later) for later in range(number, len(self)))
-        host = self._pool.fetch(next(requests), requests)
+        host = self._feed.pool.fetch(next(requests), requests)
         for fault in host.faults:
             self._skip(fault)
         is_needed = self._share.topology.world_size > 1 or not host.batch["is_padding"].all()
-        return self._device_stage(host) if is_needed else None
+        batch = self._feed.finish(host, self._device_stage) if is_needed else None
+        del host
+        self._feed.prepare_next()
+        return batch
 
     def _skip(self, fault: Fault) -> None:
         where = f"task {self.task_name}, test set {self._share.split}, {fault.error}"

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,27 +34,32 @@ class DeviceStage:
     ) -> None:
         self._normalize: Normalize | None = transforms[0] if transforms else None
         self._after = transforms[1:]
-        self._task, self._device, self._buffers = task, device, buffers
+        self._task, self.device, self._buffers = task, device, buffers
         if any(isinstance(transform, Deferred | Normalize) for transform in self._after):
             raise ConfigError("only pixel transforms may follow Normalize. Move it to the end of the list.")
 
-    def __call__(self, host: HostBatch) -> Batch:
-        batch = host.batch if self._device.type == "cpu" else move_to_device(host.batch, self._device)
+    def __call__(self, host: HostBatch, moved: HostBatch | None = None) -> Batch:
+        """Return the finished batch. `moved` is the same as `host`, with what is on the device already."""
+        moved = moved or host
+        batch = moved.batch if self.device.type == "cpu" else move_to_device(moved.batch, self.device)
         own = batch.get("images")
         if self._normalize and isinstance(own, torch.Tensor) and own.dtype == torch.uint8:
             stack = _stack_of_own(host)
             batch["images"] = images = self._normalize.on_device(own)
             self._finish_images(images if images.ndim > 3 else images[None], stack, host)
-        for name, stack in host.stacks.items():
-            batch[name] = self._copied_out(np.asarray(stack.pixels))
+        for name, stack in moved.stacks.items():
+            batch[name] = self._copied_out(stack.pixels)
             self._finish_images(batch[name], stack, host)
         return self._task.finish(batch) if self._task.finish else batch
 
     @shortages_named("copying the images out")
     def _copied_out(self, pixels: Any) -> torch.Tensor:
-        if self._device.type != "cpu":
-            images = torch.from_numpy(pixels).to(self._device)  # blocking, as the slot is about to be reused
+        if self.device.type != "cpu":
+            images = pixels if isinstance(pixels, torch.Tensor) else torch.from_numpy(np.asarray(pixels))
+            # The slot is about to be used again. Only CUDA is known to have read it when the call returns.
+            images = images.to(self.device, non_blocking=self.device.type == "cuda")
             return self._normalize.on_device(images) if self._normalize else images
+        pixels = np.asarray(pixels)
         out = self._buffers.take(pixels.shape, np.float32 if self._normalize else np.uint8)
         if self._normalize:
             self._normalize.into(pixels, out)
@@ -116,23 +121,32 @@ def move_to_device(data: Any, device: torch.device | str) -> Any:
     Returns:
         A copy of `data` on `device`, whose containers have kept their types.
     """
-    if isinstance(data, torch.Tensor):
-        return to_device(data, torch.device(device))
+
+    def move(value: Any) -> Any:
+        return to_device(value, torch.device(device)) if isinstance(value, torch.Tensor) else value.to(device)
+
+    return with_each_tensor(data, move)
+
+
+def with_each_tensor(data: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested containers, in which `change` has replaced whatever has a method `to`."""
+    if isinstance(data, str):  # the most common, in `keys`
+        return data
     if callable(getattr(data, "to", None)):
-        return data.to(device)
+        return change(data)
     if isinstance(data, dict):
-        moved = copy.copy(data)
+        changed = copy.copy(data)
         for key, value in data.items():
-            moved[key] = move_to_device(value, device)
-        return moved
+            changed[key] = with_each_tensor(value, change)
+        return changed
     if isinstance(data, Mapping):
-        return type(data)({key: move_to_device(value, device) for key, value in data.items()})  # type: ignore[call-arg]
+        return type(data)({key: with_each_tensor(value, change) for key, value in data.items()})  # type: ignore[call-arg]
     if isinstance(data, list | tuple):
-        items = [move_to_device(item, device) for item in data]
+        items = [with_each_tensor(item, change) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         instance = copy.copy(data)  # not built anew, which would run __post_init__ a second time
         for field in dataclasses.fields(data):
-            object.__setattr__(instance, field.name, move_to_device(getattr(data, field.name), device))
+            object.__setattr__(instance, field.name, with_each_tensor(getattr(data, field.name), change))
         return instance
     return data

@@ -20,8 +20,9 @@ from uniloader.loader.schedule.row_plan import RowPlan
 from uniloader.loader.schedule.rows import RowSchedule, Visit
 from uniloader.loader.sources.bad_samples import BadSampleLog
 from uniloader.loader.sources.base import BatchRequest, BatchSource, refuse_late_process_group
+from uniloader.loader.sources.feed import Feed
 from uniloader.loader.sources.overflow import fit_row
-from uniloader.loader.workers.pool import PoolOptions, WorkerPool
+from uniloader.loader.workers.pool import PoolOptions
 from uniloader.loader.workers.request import Fault, Skip
 from uniloader.structures import Batch
 from uniloader.utils.errors import DataError
@@ -121,7 +122,8 @@ class TaskSource(BatchSource):
         self.datasets = {name: stream.pipeline.collate.dataset for name, stream in streams.items()}
         self._bad_samples = bad_samples
         self._accept_changes, self._assumed_alone = accept_changes, assumed_alone
-        self.pool = WorkerPool(pool_options, streams)
+        self._feed = Feed(pool_options, streams, next(iter(device_stages.values())).device)
+        self.pool = self._feed.pool
         self._fingerprints = {}
         plans = {name: stream.schedule.plan for name, stream in streams.items()}
         self._plans = {name: _in_words(plan) for name, plan in plans.items() if plan is not None}
@@ -130,7 +132,8 @@ class TaskSource(BatchSource):
             on_failure.callback(self.pool.close)
             for name, stream in streams.items():
                 with located(stream.data_place):
-                    self._fingerprints[name] = self.pool.fetch(FingerprintRequest(name, self._to_probe(name)))
+                    request = FingerprintRequest(name, self._to_probe(name))
+                    self._fingerprints[name] = self._feed.fingerprint(request)
                 self.pool.skip[name].update(bad_samples.recall(name, self._fingerprints[name]))
             on_failure.pop_all()
 
@@ -142,7 +145,10 @@ class TaskSource(BatchSource):
             request, host.faults, self._fingerprints[request.name], request.name in self._plans
         )
         self._bad_samples.count(request.name, host.indices, host.faults, self.streams[request.name].parts)
-        return self.device_stages[request.name](host)
+        batch = self._feed.finish(host, self.device_stages[request.name])
+        del host
+        self._feed.prepare_next()
+        return batch
 
     def batches_per_pass(self, task: str) -> int:
         return self.streams[task].schedule.batches_per_pass
@@ -203,7 +209,7 @@ class TaskSource(BatchSource):
         }
 
     def close(self) -> None:
-        self.pool.close()
+        self._feed.close()
 
     def _to_probe(self, task: str) -> tuple[DataPart, ...]:
         """The parts of a list that would stop the run later if they had no sound sample."""

@@ -91,14 +91,16 @@ class Budget:
         self._free.remove(chosen)
         idle.remove(chosen)
         sizes[chosen] = max(size, sizes[chosen])
-        self.claims.unlimited.value = chosen if by_force else _NONE
-        # The one that is always allowed may need all, unless its size is known.
+        self.claims.unlimited.value = _NONE
+        # A result of unknown size may need all that there is.
         while idle and (self.claims.total > limit or (by_force and not size)):
             self._empty(largest := max(idle, key=sizes.__getitem__))
             idle.remove(largest)
         if self.claims.total > limit and not by_force:  # a worker has just claimed more
             self.give_back(chosen)
             return None
+        if by_force and not any(sizes[number] for number in idle):
+            self.claims.unlimited.value = chosen
         return chosen
 
     def settle(self, number: int) -> None:
