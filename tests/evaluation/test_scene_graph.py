@@ -13,6 +13,7 @@ from tests.evaluation.batches import ON, RIDING, WEARING, batch_of, random_scene
 from uniloader import DATASETS, EVALUATORS, CfgNode, ConfigError, DataError, Metadata, Record
 from uniloader.config.components import Lazy, build_component
 from uniloader.evaluation import SceneGraphEvaluator, scene_graph_scores
+from uniloader.evaluation.scene_graph_metrics import read_prediction, top_triples
 
 KS = (1, 3, 8)
 
@@ -218,3 +219,28 @@ def test_an_unknown_predicate_is_a_miss_but_no_class_of_the_mean():
     assert evaluator.evaluate() == dict.fromkeys(before, 0)
     with pytest.raises(DataError, match="negative"):
         scene_graph_scores({}, {1: {**target, "relations": [[0, 1, -1]]}})
+
+
+def awkward_graph(rng):
+    """With ties, twin objects, repeated pairs, and scores that are 0 or not finite."""
+    count, rows = rng.integers(2, 9), rng.integers(1, 80)
+    table = rng.choice([0, 0.1, 0.2, *rng.random(rng.integers(30))], (rows, 4))
+    table[rng.random(table.shape) < rng.choice([0, 0.05, 0.5])] = rng.choice([np.nan, np.inf])
+    return {
+        "boxes": rng.integers(0, 2, (count, 4)) + np.array([0, 0, 2, 2]),
+        "labels": rng.integers(1, 3, count),
+        "scores": rng.choice([0, 0.5, 0.7, 1], count),
+        "pairs": rng.integers(0, count, (rows, 2)),
+        "predicate_scores": table.astype(rng.choice([np.float32, np.float64])),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_the_best_few_triples_are_the_start_of_the_whole_ranking():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        prediction, limit = read_prediction(awkward_graph(rng), "", True), rng.integers(1, 12)
+        rankings = zip(top_triples(prediction, limit), top_triples(prediction, 10**6), strict=True)
+        for (few, scores), (every, all_scores) in rankings:
+            assert few.relations.tolist() == every.relations[:limit].tolist()
+            assert scores.tolist() == all_scores[:limit].tolist()

@@ -118,10 +118,15 @@ def concatenated(samples: Sequence[Scored], *names: str) -> dict[str, NDArray[An
 
 def to_numpy(values: Any, dtype: Any = None) -> NDArray[Any]:
     """Copy a tensor on any device, an array or a list. A view would not do, as buffers get reused."""
+    return np.array(as_numpy(values) if isinstance(values, torch.Tensor) else values, dtype=dtype)
+
+
+def as_numpy(values: Any) -> NDArray[Any]:
+    """Like `to_numpy`, for values that are read at once and not kept: it may give a view."""
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    return np.array(values, dtype=dtype)
+    return np.asarray(values)
 
 
 def inference_on_dataset(model: Any, loader: Any, evaluator: Evaluator) -> Mapping[str, float] | None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from uniloader.evaluation.evaluator import box_iou, to_numpy
+from uniloader.evaluation.evaluator import as_numpy, box_iou, to_numpy
 from uniloader.utils.errors import ConfigError, DataError, suggest
 
 Mode = Literal["PredCls", "SGCls", "SGDet"]
@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
     labels: NDArray[np.int64]
     scores: NDArray[np.float64]
     pairs: NDArray[np.int64]
-    predicate_scores: NDArray[np.float64]
+    predicate_scores: NDArray[np.floating]
 
 
 def read_target(target: Mapping[str, Any] | None, where: str) -> Graph:
@@ -64,7 +64,8 @@ def read_prediction(graph: Mapping[str, Any] | None, where: str, scored_objects:
     given = graph.get("scores") if scored_objects else np.ones(len(boxes))
     scores = _rows(given, np.float64, None, f"{where}: the object scores")
     pairs = _rows(graph.get("pairs"), np.int64, 2, f"{where}: the predicted pairs")
-    table = to_numpy(graph.get("predicate_scores", []), np.float64)
+    table = as_numpy(graph.get("predicate_scores", []))
+    table = table if table.dtype == np.float32 else table.astype(np.float64, copy=False)
     table = table.reshape(0, 1) if table.shape == (0,) else table
     if not len(boxes) == len(labels) == len(scores) or table.ndim != 2 or len(table) != len(pairs):
         raise DataError(
@@ -76,7 +77,7 @@ def read_prediction(graph: Mapping[str, Any] | None, where: str, scored_objects:
         raise DataError(f"{where}: a score is negative. Scores get multiplied, so give probabilities.")
     # An object with a NaN in it takes part in no triple.
     finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
-    kept = finite[pairs].all(1)
+    kept = slice(None) if finite.all() else finite[pairs].all(1)
     return Prediction(
         np.where(finite[:, None], boxes, 0), labels, np.where(finite, scores, 0), pairs[kept], table[kept]
     )
@@ -91,13 +92,15 @@ def top_triples(prediction: Prediction, limit: int) -> list[tuple[Graph, NDArray
     boxes, labels, scores, pairs, predicate_scores = prediction
     if not predicate_scores[:, 1:].size:
         return [(Graph(boxes, labels, np.zeros((0, 3), np.int64)), np.zeros(0))] * 2
-    objects = np.column_stack([labels, boxes])
-    _, first, identity = np.unique(objects, axis=0, return_index=True, return_inverse=True)
-    codes = identity.reshape(-1)[pairs] @ np.array([len(first), 1])
+    first, identity = _distinct(np.column_stack([labels, boxes]))
+    subjects, others = pairs.T
+    codes = identity[subjects] * len(first) + identity[others]
+    weights = scores[subjects] * scores[others]
+    rows = _contenders(weights * _best_predicates(predicate_scores), codes, limit)
+    codes, products = codes[rows], weights[rows, None] * predicate_scores[rows, 1:]
     order = np.argsort(codes)
     codes, starts = np.unique(codes[order], return_index=True)
     ends = first[np.column_stack(np.divmod(codes, len(first)))]
-    products = scores[pairs].prod(1)[:, None] * predicate_scores[:, 1:]
     table = np.maximum.reduceat(np.where(np.isfinite(products), products, -1)[order], starts)
 
     def ranked(cells: NDArray[np.int64]) -> tuple[Graph, NDArray[np.float64]]:
@@ -111,12 +114,41 @@ def top_triples(prediction: Prediction, limit: int) -> list[tuple[Graph, NDArray
     return [ranked(np.arange(len(table)) * table.shape[1] + table.argmax(1)), ranked(np.arange(table.size))]
 
 
-def _first_hits(truth: Graph, ranked: Graph, iou_threshold: float) -> NDArray[np.float64]:
-    """For each true triple, the rank from 1 of the first prediction that recalls it, or infinity."""
-    overlaps = box_iou(truth.boxes[:, None], ranked.boxes[None], inclusive=True) >= iou_threshold
-    hits = (truth.class_triples()[:, None] == ranked.class_triples()).all(2)
-    for end in (0, 1):
-        hits &= overlaps[np.ix_(truth.relations[:, end], ranked.relations[:, end])]
+def _best_predicates(table: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Each row's highest score but the background's. `max(1)` takes several times as long on short rows."""
+    starts = np.arange(0, table.size, table.shape[1])
+    return np.maximum.reduceat(table.ravel(), np.column_stack([starts, starts + 1]).ravel())[1::2]
+
+
+def _distinct(rows: NDArray[np.float64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The index and the inverse that `np.unique(rows, axis=0)` gives, in a fraction of its time."""
+    order = np.lexsort(rows.T[::-1])
+    is_new = np.concatenate([[True], (rows[order[1:]] != rows[order[:-1]]).any(1)])
+    return order[is_new], (is_new.cumsum() - 1)[np.argsort(order)]
+
+
+def _contenders(best: NDArray[np.float64], codes: NDArray[np.int64], limit: int) -> NDArray[np.intp]:
+    """The rows that may hold one of the best `limit` triples, given each row's `best` score and pair's code.
+
+    They are few, and only their predicates need be ranked. A row whose best is not finite may hold any score.
+    """
+    is_known = np.isfinite(best)
+    known, count = np.where(is_known, best, -1), limit
+    while count < len(best):
+        is_high = known >= np.partition(known, -count)[-count]
+        if len(np.unique(codes[is_high])) >= limit:  # a pair may have several rows
+            return np.flatnonzero(is_high | ~is_known)
+        count *= 2
+    return np.arange(len(best))
+
+
+def _first_hits(truth: Graph, ranked: Graph, is_same: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """For each true triple, the rank from 1 of the first prediction that recalls it, or infinity.
+
+    `is_same` tells which predicted objects match each true one.
+    """
+    true, offered = truth.relations.T[..., None], ranked.relations.T
+    hits = is_same[true[0], offered[0]] & is_same[true[1], offered[1]] & (true[2] == offered[2])
     return np.where(hits, np.arange(1, hits.shape[1] + 1), np.inf).min(1, initial=np.inf)
 
 
@@ -144,8 +176,11 @@ class Matches(NamedTuple):
     @classmethod
     def of(cls, truth: Graph, rankings: Sequence[tuple[Graph, Any]], iou_threshold: float) -> "Matches":
         """Find the true triples in the rankings that `top_triples` returned."""
-        ranks = [_first_hits(truth, ranked, iou_threshold) for ranked, _ in rankings]
-        return cls(truth.class_triples(), np.stack(ranks))
+        triples, objects = truth.class_triples(), rankings[0][0]  # all rankings have the same
+        is_same = box_iou(truth.boxes[:, None], objects.boxes[None], inclusive=True) >= iou_threshold
+        count = min(len(truth.boxes), len(truth.labels))
+        is_same = is_same[:count] & (truth.labels[:count, None] == objects.labels)
+        return cls(triples, np.stack([_first_hits(truth, ranked, is_same) for ranked, _ in rankings]))
 
     def only(self, chosen: Any) -> "Matches":
         """Return the matches of the `chosen` triples, given as a mask."""
@@ -225,10 +260,14 @@ def recall_metrics(
 
 def recalls(matches: Iterable[Matches], ks: Sequence[int]) -> dict[str, float]:
     """Return R@K and ngR@K, in percent, averaged over the images that have a true triple."""
-    shares = [(m.ranks[..., None] <= np.array(ks)).mean(1) for m in matches if len(m.triples)]
+    if not (ranks := [m.ranks for m in matches if len(m.triples)]):
+        return {}
+    counts = np.array([own.shape[1] for own in ranks])
+    is_recalled = np.hstack(ranks)[:, None] <= np.array(ks)[:, None]
+    shares = np.add.reduceat(is_recalled, counts.cumsum() - counts, axis=2, dtype=np.int64) / counts
     return {
-        f"{prefix}R@{k}": 100 * fmean(share[row, column] for share in shares)
-        for row, prefix in enumerate(CONSTRAINTS if shares else ())
+        f"{prefix}R@{k}": 100 * fmean(shares[row, column].tolist())
+        for row, prefix in enumerate(CONSTRAINTS)
         for column, k in enumerate(ks)
     }
 
