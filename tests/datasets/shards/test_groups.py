@@ -119,7 +119,7 @@ def test_a_rank_with_a_lane_reads_little_more_than_it_uses(tmp_path, kind):
         return sum(int(re.search(r"rchar: (\d+)", text)[1]) for text in counters) / (80 * len(images[0]))
 
     assert 1 <= read_per_used(8) < 2
-    assert kind == "WebDataset" or read_per_used(1) > 4
+    assert kind == "WebDataset" or read_per_used(1) > 3  # it meets 1 - (7/8)^4 of all groups
 
 
 @pytest.mark.parametrize("mishap", MISHAPS)
