@@ -83,6 +83,7 @@ class MetaLoader(SteadyIterator[tuple[int, int], tuple[str, Any]]):
         """Make the next batch the first of `step`. With the broadcast, all ranks must seek alike."""
         if operator.index(step) < 0:
             raise ConfigError(f"Cannot seek to step {step}. Steps count from 0.")
+        self._schedule.holding(step)  # on every rank: it refuses a step that a loaded state no longer has
         self._move_to((operator.index(step), 0))
         self._blocks.clear()
 
