@@ -15,6 +15,7 @@ import torch
 from tests.loader.parts import AUGMENT, Echo, Numbers, config, ledger, stream, take, task
 from tests.loader.sources.test_bad_samples import differences, mishap
 from tests.loader.test_interrupts import interrupted_everywhere, plain
+from tests.packing import rows as packing
 from uniloader import DATASETS, TASKS, Record, build_test_loader, build_train_loader
 from uniloader.loader.workers import prefetch
 
@@ -203,3 +204,16 @@ def test_workers_read_only_the_records_of_their_batches(tmp_path):
     (tmp_path / "reads").unlink()
     assert len(list(tests)) == 4
     assert sorted(map(int, (tmp_path / "reads").read_text().split())) == list(range(24))
+
+
+def test_workers_share_a_packed_row(tmp_path, tiny):
+    cfg = packing.config(
+        tmp_path, tiny("qwen_vl"), packing.conversations(30), images=3, task={"BATCH_SIZE": 1}
+    )
+    with build_train_loader(cfg) as loader:
+        alone = [batch["inputs"] for _, batch in itertools.islice(loader, 6)]
+    cfg.DATALOADER.update(SHARED)
+    with build_train_loader(cfg) as loader:
+        for inputs in alone:
+            torch.testing.assert_close(next(loader)[1]["inputs"], inputs, rtol=0, atol=0)
+        assert loader._source.pool._queue.jobs[0].parts > 1
