@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup bench demo docs test test-slow test-floors lint
+.PHONY: setup bench demo docs test test-slow test-gpu test-floors lint
 
 setup: .venv/installed
 
@@ -18,14 +18,20 @@ docs: setup
 	$(BIN)/python tools/api_reference.py > docs/api.md
 
 # An empty cache and no hub, so that a quick test cannot come to rely on a download.
-test test-floors: export HF_HUB_OFFLINE := 1
-test test-floors: export HF_HOME := $(CURDIR)/.tools/no-hub
+test test-gpu test-floors: export HF_HUB_OFFLINE := 1
+test test-gpu test-floors: export HF_HOME := $(CURDIR)/.tools/no-hub
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# With DEVICE=cpu the same tests run on the CPU, over gloo.
+DEVICE ?= cuda
+test-gpu: setup
+	$(BIN)/pytest -m gpu --device $(DEVICE) tests/gpu
+	$(BIN)/python benchmarks/transfer.py
 
 # The lowest declared versions. TorchCodec needs a later torch than the rest, and so an environment of its own.
 .tools/floors/installed: EXTRAS := datasets heic peft s3 tensorboard test trainer wandb

@@ -7,11 +7,26 @@ import pytest
 
 # Set before torch loads, and inherited by every process that a test starts.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tests start more ranks than there may be GPUs, and compare bits
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.update(GCSFS_NO_TELEMETRY="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")  # no calls to Google
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="for the tests of `-m gpu`")
+
+
+def pytest_configure(config):
+    if config.option.device == "cpu":  # tests start more ranks than there may be GPUs, and compare bits
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).with_name("gpu"):
+            item.add_marker("gpu")
 
 
 @pytest.fixture(autouse=True)
