@@ -71,36 +71,28 @@ class Budget:
         return [*(slot.descriptor for slot in self.slots), self._lock]
 
     def take(self, size: int, beside: int = 0, by_force: bool = False) -> int | None:
-        """Reserve a slot of `size` bytes, if that leaves room for `beside` more or no other is in use."""
-        if self._lock == _NONE:
-            self._lock = nameless_file()
-        while len(self.slots) < self._count:
-            self._free.append(len(self.slots))
-            self.slots.append(self._make_slot())
-        sizes, limit = self.claims.sizes, self.claims.limit
+        """Reserve a slot of `size` bytes, if that leaves room for `beside` more or no other is in use.
+
+        Returns None if it does not, unless the slot is taken `by_force`.
+        """
+        self._open()
+        claims, sizes = self.claims, self.claims.sizes
         idle = [number for number in self._free if not self.slots[number].is_held]
-        in_use = self.claims.total - sum(sizes[number] for number in idle)
+        room = claims.limit - beside - claims.total + sum(sizes[number] for number in idle)
         by_force = by_force or len(idle) == self._count
-        if not idle or (in_use + size + beside > limit and not by_force):
+        if not idle or (size > room and not by_force):
             return None
-        # Fresh memory is slow to get, and to pin. So a slot may stay too large, as long as it starves nobody.
-        ample = max(size, min(max(2 * size, limit // self._count), limit - in_use - beside))
-        chosen = min(idle, key=lambda n: (sizes[n] > ample, sizes[n] < size, abs(sizes[n] - size)))
-        if sizes[chosen] > ample:
-            self._empty(chosen)
+        idle.remove(chosen := self._best_fit(idle, size, room))
         self._free.remove(chosen)
-        idle.remove(chosen)
-        sizes[chosen] = max(size, sizes[chosen])
-        self.claims.unlimited.value = _NONE
-        # A result of unknown size may need all that there is.
-        while idle and (self.claims.total > limit or (by_force and not size)):
+        sizes[chosen], claims.unlimited.value = max(size, sizes[chosen]), _NONE
+        while idle and (claims.total > claims.limit or (by_force and not size)):  # 0 is an unknown size
             self._empty(largest := max(idle, key=sizes.__getitem__))
             idle.remove(largest)
-        if self.claims.total > limit and not by_force:  # a worker has just claimed more
+        if claims.total > claims.limit and not by_force:  # a worker has just claimed more
             self.give_back(chosen)
             return None
         if by_force and not any(sizes[number] for number in idle):
-            self.claims.unlimited.value = chosen
+            claims.unlimited.value = chosen
         return chosen
 
     def settle(self, number: int) -> None:
@@ -133,6 +125,22 @@ class Budget:
         if (lock := self._lock) != _NONE:
             self._lock = _NONE
             os.close(lock)
+
+    def _open(self) -> None:
+        if self._lock == _NONE:
+            self._lock = nameless_file()
+        while len(self.slots) < self._count:
+            self.slots.append(self._make_slot())
+            self._free.append(len(self.slots) - 1)
+
+    def _best_fit(self, idle: list[int], size: int, room: int) -> int:
+        """Fresh memory is slow to get, and to pin. So a slot stays too large while that starves nobody."""
+        sizes, limit = self.claims.sizes, self.claims.limit
+        ample = max(size, min(room, max(2 * size, limit // self._count)))
+        best = min(idle, key=lambda n: (sizes[n] > ample, sizes[n] < size, abs(sizes[n] - size)))
+        if sizes[best] > max(ample, room - limit // 2):
+            self._empty(best)
+        return best
 
     def _empty(self, number: int) -> None:
         if self.claims.sizes[number]:

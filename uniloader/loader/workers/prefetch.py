@@ -17,6 +17,7 @@ from uniloader.utils.logs import get_logger
 logger = get_logger(__name__)
 
 _LOOK_AHEAD = 16  # requests per worker
+_LOOK_EVERY = 8  # fetches
 _NEAR = 2  # requests per worker that start in their order, before a slow one may pass the others
 _LEAST_PART_SECONDS = 0.02
 _JOINED_BYTES_PER_SECOND = 1e9  # roughly, by the one worker that takes the parts out and writes the result
@@ -45,7 +46,7 @@ class Prefetcher:
         self.jobs = deque[Job]()
         self.is_starved = False
         self._started: list[Job] = []
-        self._look_again_at = 0
+        self._look_again_at, self._is_mixed = 0, False
 
     def extend(self, request: Request[Any], upcoming: Iterable[Request[Any]]) -> None:
         """Queue those of the requests that are new. The queue must be empty, or begin with `request`."""
@@ -54,7 +55,8 @@ class Prefetcher:
         requests = itertools.chain([request], upcoming)
         for new in itertools.islice(requests, len(self.jobs), _LOOK_AHEAD * self._crew.size):
             self.jobs.append(Job(new, self._cost_of(new)))
-        self._look_again_at = len(self.jobs) * 7 // 8
+        self._look_again_at = len(self.jobs) - _LOOK_EVERY
+        self._is_mixed = any(job.request.name != request.name for job in self.jobs)
 
     def advance(self, is_wanted: bool) -> None:
         """Take in what the workers have done, and start more. The first job `is_wanted` now, or only soon."""
@@ -107,7 +109,7 @@ class Prefetcher:
         place, job = next(((n, job) for n, job in enumerate(self.jobs) if job.slot is None), (0, None))
         if job is None:
             return None
-        if place >= _NEAR * self._crew.size and (early := self._start_early(place)):
+        if self._is_mixed and place >= _NEAR * self._crew.size and (early := self._start_early(place)):
             return early
         if not job.cost.size and self._is_measuring():
             return None

@@ -21,6 +21,7 @@ from uniloader.utils.errors import ResourceError
 
 _SHARED_FOLDER = "/dev/shm"
 _ALIGNMENT = 64
+_NUMPY_NAMES = {torch.int64: "int64", torch.float32: "float32", torch.bool: "bool"}
 
 USES_MEMFD = hasattr(os, "memfd_create")
 """Whether slots are plain memory, to which the size of /dev/shm (64 MB in Docker) does not matter."""
@@ -195,6 +196,8 @@ class Packer(pickle.Pickler):
         if not size:
             return functools.partial(torch.empty, dtype=obj.dtype), (shape,)
         # torch's own pickling runs torch.save on every tensor, which is slow for many small ones.
+        if isinstance(obj, torch.Tensor) and (name := _NUMPY_NAMES.get(obj.dtype)):
+            return _small_tensor, (bytearray(obj.numpy(force=True).tobytes()), shape, name)
         own = bytearray(size)
         _copy(obj, _view(own, 0, size, shape, obj.dtype))
         return _view, (own, 0, size, shape, obj.dtype)
@@ -229,6 +232,12 @@ def _large_array(
 ) -> Any:
     part = memory[offset : offset + size]
     return _view(part.copy() if kind in copied else part, 0, size, *form)
+
+
+def _small_tensor(memory: bytearray, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+    return torch.from_numpy(
+        np.ndarray(shape, dtype, memory)
+    )  # as `_view`, with a third of the calls of torch
 
 
 def _view(memory: Any, offset: int, size: int, shape: tuple[int, ...], dtype: Any) -> Any:

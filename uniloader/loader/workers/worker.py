@@ -122,7 +122,7 @@ class Worker:
     def send(self, message: Message) -> None:
         """Add a message to the worker's queue."""
         try:
-            self.pipe.send(message)
+            self.pipe.send_bytes(pickle.dumps(message))  # `send` takes twice as long
         except ConnectionError:  # it has died, which the wait for its answer will find and deal with
             self.process.kill()
 
@@ -170,7 +170,7 @@ def _serve(
                     outcome, size = _answer(
                         message, handlers[message.request.name], slots[message.slot], lock
                     )
-                pipe.send(Answer(outcome, time.monotonic() - started, size))
+                pipe.send_bytes(pickle.dumps(Answer(outcome, time.monotonic() - started, size)))
             except (EOFError, ConnectionError):  # the parent has gone
                 return
 
