@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from yacs.config import CfgNode as YacsCfgNode
 
@@ -18,6 +18,8 @@ from uniloader.config.registry import BUILT_IN, Registry
 from uniloader.utils import paths
 from uniloader.utils.errors import ConfigError, UserError, WrongPathError, nearest, suggest
 from uniloader.utils.topology import Topology
+
+T = TypeVar("T")
 
 _OF_A_TASK = {
     *("root_cfg", "stage", "topology", "stream_key", "batch_size", "tokenizer", "metadata"),
@@ -230,7 +232,7 @@ def plain_arguments(factory: Callable[..., Any], cfg: CfgNode, skip: Collection[
     """
     context = CONTEXT_NAMES.intersection(context_of(cfg))
     annotations, skip = annotations_of(factory), {*skip, *context_parameters(factory)}
-    parameters = inspect.signature(factory).parameters.values()
+    parameters = _parameters(factory).values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in skip]
     given = [p.name for p in named if p.name not in context and p.name.upper() in cfg]
     given += [p.name for p in named if p.name in context and dict.__contains__(cfg, p.name.upper())]
@@ -262,12 +264,30 @@ def context_of(cfg: CfgNode) -> Mapping[str, Any]:
     return cfg.context if isinstance(cfg, Options) else {}
 
 
+def _kept_for_built_ins(examine: Callable[[Any], T]) -> Callable[[Any], T]:
+    """A run may build thousands of one kind. A user's may change, or hold data that must be freed."""
+    kept = functools.cache(examine)
+
+    @functools.wraps(examine)
+    def call(function: Any) -> T:
+        owner = function.__self__ if inspect.ismethod(function) else function
+        return (kept if inspect.isclass(owner) and owner in BUILT_IN else examine)(function)
+
+    return call
+
+
+@_kept_for_built_ins
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+@_kept_for_built_ins
 def context_parameters(function: Callable[..., Any]) -> list[str]:
     """The names of the parameters that are annotated `BuildContext`."""
     annotations = annotations_of(function)
     return [
         name
-        for name in inspect.signature(function).parameters
+        for name in _parameters(function)
         if BuildContext in (annotations.get(name), *typing.get_args(annotations.get(name)))
     ]
 
@@ -299,10 +319,11 @@ def _named_context(
 ) -> dict[str, Any]:
     whole, wanted = BuildContext(context), context_parameters(function)
     named = CONTEXT_NAMES.intersection(context).union(wanted).difference(given)
-    names = [name for name in inspect.signature(function).parameters if name in named]
+    names = [name for name in _parameters(function) if name in named]
     return {name: whole if name in wanted else getattr(whole, name) for name in names}
 
 
+@_kept_for_built_ins
 def annotations_of(factory: Callable[..., Any]) -> dict[str, Any]:
     """Return the type of each annotated parameter of a class's constructor, or of a function."""
     function = factory.__init__ if inspect.isclass(factory) else factory

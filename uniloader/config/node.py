@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from fvcore.common.config import CfgNode as FvcoreCfgNode
@@ -191,19 +191,22 @@ class CfgNode(FvcoreCfgNode):
         """Merge in one mapping. Nulls in open nodes stay behind as marks, which `without_nulls` drops."""
         for key, new in other.items():
             self._refuse_if_frozen(key)
-            origins = getattr(other, "_origins", {})
-            place = origins.get(key) or self._dotted(key)
+            place = getattr(other, "_origins", {}).get(key) or self._dotted(key)
             if self.is_new_allowed():
                 self[key] = self._merged(self.get(key), new, key, place)
             else:
                 self[key] = self._merged_declared(key, new, place)
-            self._origins.update({k: v for k, v in origins.items() if k.partition(".")[0] == key})
+            self._origins.update(_origins_of(other, key))
 
     def without_nulls(self) -> "CfgNode":
         """An open, unfrozen copy with no null in any mapping."""
         clone = CfgNode(self, [self._prefix], new_allowed=True)
         clone._drop_nulls()
         return clone
+
+    def only(self, key: str) -> "CfgNode":
+        """An open, unfrozen copy that has just this key."""
+        return CfgNode(Located({key: self[key]}, _origins_of(self, key)), [self._prefix], new_allowed=True)
 
     def to_dict(self) -> dict[str, Any]:
         """The tree as plain dicts and lists."""
@@ -376,6 +379,18 @@ def _closed(tree: Mapping[str, Any], keys: list[str]) -> CfgNode:
         is_section = isinstance(value, Mapping) and value and "NAME" not in value
         node[key] = _closed(value, [*keys, key]) if is_section else _copied(value)
     return node
+
+
+def _origins_of(tree: Mapping[str, Any], key: str) -> dict[str, str]:
+    """Where `key` was written, and the items of its lists."""
+
+    def places(value: Any, dotted: str) -> Iterator[str]:
+        yield dotted
+        for number, item in enumerate(value) if type(value) in (list, tuple) else ():
+            yield from places(item, f"{dotted}.{number}")
+
+    origins = getattr(tree, "_origins", {})
+    return {place: origins[place] for place in places(tree[key], key) if place in origins} if origins else {}
 
 
 def _is_name(value: Any) -> bool:

@@ -72,8 +72,7 @@ def task_config(cfg: CfgNode, name: str) -> CfgNode:
             task[key] = convert(task[key], type(default), task.place(key))
     if is_live(task.TRAIN):  # so that asking whether there is any runs none of its code
         task.TRAIN = Live(task.TRAIN)
-    near = nearest(name, sorted(set(cfg.TASKS) - {name}))  # a typo in an override makes a new, empty task
-    _check_values(task, cfg.TASKS.place(name), f" Did you mean {near}?" if near else "")
+    _check_values(task, cfg.TASKS, name)
     return task
 
 
@@ -98,10 +97,14 @@ def require_choice(node: CfgNode, key: str, choices: Any) -> Any:
     return node[key]
 
 
-def _check_values(task: CfgNode, place: str, hint: str) -> None:
+def _check_values(task: CfgNode, tasks: CfgNode, name: str) -> None:
+    def incomplete(problem: str) -> ConfigError:
+        near = nearest(name, sorted(set(tasks) - {name}))  # a typo in an override makes a new, empty task
+        return ConfigError.at(tasks.place(name), f"{problem} Did you mean {near}?" if near else problem)
+
     if task.TYPE is None:
-        raise ConfigError.at(place, f"the task has no TYPE. Add one, such as `TYPE: Caption`.{hint}")
+        raise incomplete("the task has no TYPE. Add one, such as `TYPE: Caption`.")
     if not task.TRAIN and not task.TEST:
-        raise ConfigError.at(place, f"the task has no data. Add TRAIN, or TEST.{hint}")
+        raise incomplete("the task has no data. Add TRAIN, or TEST.")
     for key in ("BATCH_FRAMES", "MAX_BATCH_SIZE", "WEIGHT", "LOSS_WEIGHT", "BATCH_SIZE", "TEST_BATCH_SIZE"):
         require_at_least(task, key, 1 if key == "BATCH_SIZE" else 0)

@@ -33,7 +33,7 @@ def _build_part(spec: CfgNode, context: Mapping[str, Any]) -> Dataset:
     name, inside = spec.NAME, context.get("inside_datasets", ())
     named = context["root_cfg"].DATASETS if "root_cfg" in context else {}
     if name in named and name not in inside:
-        entry = CfgNode(named, ["DATASETS"], new_allowed=True)
+        entry = named.only(name)
         del spec["NAME"]
         if spec:
             entry.merge({name: spec})

@@ -184,9 +184,9 @@ class ImageFolder(IndexedDataset):
             has_boxes = "boxes" in index.schema.names and index.column("boxes").null_count < len(index)
             if len(classes) > 1 or has_boxes:  # a lone folder, such as `images`, is no class
                 shared |= dict.fromkeys(classes)
-        if not shared.keys() >= set(own):
+        if not shared.keys() >= (present := set(own)):
             return []
-        if absent := [name for name in shared if name not in own]:
+        if absent := [name for name in shared if name not in present]:
             note(f"The classes {listed(absent)} are only in other splits, and keep their ids.")
         if list(shared) != own:
             note_correction(f"labels now come from one list over all splits: {listed(shared)}.")

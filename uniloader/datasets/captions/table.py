@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,6 +14,7 @@ from uniloader.datasets.base import is_media
 from uniloader.datasets.captions.base import CaptionDataset, caption_batch, caption_columns, part_key
 from uniloader.datasets.fields import Choice, FieldMap, Fields, are_cut_already, read_row
 from uniloader.datasets.fields.columns import template_pieces
+from uniloader.datasets.fields.rows import is_plain
 from uniloader.io.parsing.bad_rows import Allowance, BadRows
 from uniloader.io.parsing.tables import Layout, TextTable, check_encoding, column_name
 from uniloader.io.storage.index_cache import table_of
@@ -101,17 +103,17 @@ class TableCaptions(CaptionDataset):
     def parse(self) -> Iterator[pa.RecordBatch]:
         advice = ", or set ENCODING, such as to gbk, cp1250, cp1251 or cp1252"
         table = TextTable(self.annotations, self._encoding, advice, self._bad_rows)
-        # Grouped in Arrow, as the rows of one image may lie anywhere among millions.
         rows = table_of(self._rows(table), _ROW_SCHEMA)
         self._bad_rows.report(pc.count_distinct(rows["line"]).as_py())
         self._fields.report(self.annotations)
-        groups = rows.group_by(["name", "fields"], use_threads=False)
-        records = groups.aggregate([("line", "min"), ("caption", "list")]).sort_by("line_min")
-        shared = _repeated(records["name"]) if records["fields"].null_count < len(records) else None
-        for start in range(0, len(records), _ROWS_PER_BATCH):
-            batch = records.take(list(range(start, min(start + _ROWS_PER_BATCH, len(records)))))
-            columns = ("name", "line_min", "caption_list", "fields")
-            names, lines, captions, fields = (batch[column].combine_chunks() for column in columns)
+        rows, starts = _grouped(rows)
+        has_fields = rows["fields"].null_count < len(rows)
+        shared = _repeated(rows["name"].take(starts[:-1])) if has_fields else None
+        for first in range(0, len(starts) - 1, _ROWS_PER_BATCH):
+            bounds = starts[first : first + _ROWS_PER_BATCH + 1]
+            (batch,), offsets = rows[bounds[0] : bounds[-1]].combine_chunks().to_batches(), bounds - bounds[0]
+            names, lines, fields = (batch[column].take(offsets[:-1]) for column in ("name", "line", "fields"))
+            captions = pa.ListArray.from_arrays(offsets.astype(np.int32), batch["caption"])
             keys = names
             if shared is not None:
                 parts = zip(names.to_pylist(), fields.to_pylist(), lines.to_pylist(), strict=True)
@@ -148,10 +150,14 @@ class TableCaptions(CaptionDataset):
         return self._fields.offers(dict.fromkeys(columns))  # with no values, no other name is plausible
 
     def _column_rows(self, table: TextTable, layout: Layout) -> Iterator[Row]:
-        choice, blanks = None, 0
+        choice, plain, blanks = None, None, 0
         for line, cells in table.rows(layout):
+            if choice is None:
+                plain = _plain_columns(choice := self._choose(table, layout, cells))
+            if plain and is_plain(name := cells.get(plain[0])) and is_plain(text := cells.get(plain[1])):
+                yield line, name.replace("\\", "/").removeprefix("./"), text, None
+                continue
             where = f"{table.location}, line {line}"
-            choice = choice or self._choose(table, layout, cells)
             try:
                 if (values := read_row(choice, cells, where)).get("image") == "":
                     raise choice.missing("media", where)
@@ -186,6 +192,34 @@ class TableCaptions(CaptionDataset):
                 self._bad_rows.add(
                     table.location, line, DataError(f"{table.location}, line {line}: {problem}")
                 )
+
+
+def _plain_columns(choice: Choice) -> tuple[str, str] | None:
+    """The columns of the name and the caption, if a row gives nothing but these cells as they stand."""
+    if choice.columns.keys() == choice.plain == {"image", "captions"} and not (
+        choice.conversation or choice.may_be_clips or choice.as_captions
+    ):
+        return choice.columns["image"][0], choice.columns["captions"][0]
+    return None
+
+
+def _grouped(rows: pa.Table) -> tuple[pa.Table, np.ndarray]:
+    """The `rows` with each record's together, in the order of their first; where each starts, and the end.
+
+    Those of one image may lie anywhere among millions, but are mostly together already.
+    """
+    records = _numbered(rows["name"])
+    if rows["fields"].null_count < len(rows):
+        records = _numbered(pa.chunked_array([records.astype(np.int64) << 32 | _numbered(rows["fields"])]))
+    if (records[1:] < records[:-1]).any():
+        rows = rows.take(np.argsort(records, kind="stable"))
+    return rows, np.concatenate([[0], np.cumsum(np.bincount(records))])
+
+
+def _numbered(values: pa.ChunkedArray) -> np.ndarray:
+    """For each value, how many different ones came before its first."""
+    chunks = pc.dictionary_encode(values, null_encoding="encode").chunks
+    return pa.chunked_array([chunk.indices for chunk in chunks], pa.int32()).to_numpy()
 
 
 def _repeated(names: pa.ChunkedArray) -> set[Any]:

@@ -1,7 +1,7 @@
 """Reading a record's fields from the chosen columns of one row."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from uniloader.datasets.fields import names
 from uniloader.datasets.fields.choice import Choice
@@ -33,7 +33,7 @@ def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, An
     for name, columns in choice.columns.items():
         # The usual cases are made quick.
         cell = row.get(columns[0]) if name in choice.plain else None
-        if isinstance(cell, str) and cell[:1] not in "[" and (cell.isascii() or cell.isprintable()):
+        if is_plain(cell):
             values[name] = [cell] if name == "captions" else cell
             continue
         if isinstance(cell, Embedded) and name != "key":
@@ -65,6 +65,11 @@ def read_row(choice: Choice, row: Mapping[str, Any], where: str) -> dict[str, An
     ):
         _add_bounds(choice, values, row, where)
     return values
+
+
+def is_plain(cell: Any) -> TypeGuard[str]:
+    """Whether a cell is a text that needs no converting."""
+    return isinstance(cell, str) and cell[:1] not in "[" and (cell.isascii() or cell.isprintable())
 
 
 def _value(choice: Choice, name: str, row: Mapping[str, Any], where: str) -> Any:

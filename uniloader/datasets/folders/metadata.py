@@ -41,10 +41,10 @@ def listings_among(names: list[str]) -> list[str]:
     """The preferred metadata file of each folder, among these `names`."""
     found = list(filter(is_listing, names))
     found.sort(key=lambda name: -_FILES.index(_file_of(name)))  # so that the preferred one comes last
-    chosen = sorted({posixpath.dirname(name): name for name in found}.values())
+    chosen = set({posixpath.dirname(name): name for name in found}.values())
     if others := [name for name in found if name not in chosen]:
         note(f"Passes over {listed(others)}, as the order of preference is {', '.join(_FILES)}.", warn=True)
-    return chosen
+    return sorted(chosen)
 
 
 def is_listing(name: str) -> bool:

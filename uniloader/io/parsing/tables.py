@@ -164,6 +164,9 @@ class TextTable:
 
     def _quotes_pair_up(self, layout: Layout) -> bool:
         """Whether a tab-separated file follows CSV's quoting, as pandas' do and most scripts' do not."""
+        longest = csv.field_size_limit()
+        if not any('"' in line or len(line) > longest for line in self.lines()):
+            return True
         for _, cells in self._cells(layout, quoted=True):
             if isinstance(cells, csv.Error) or any("\n" in cell and "\t" in cell for cell in cells):
                 note(f"{self.location}: its quotes do not follow CSV rules, so they stay in the text.", True)
@@ -172,8 +175,9 @@ class TextTable:
 
 
 def _repeats_header(cells: list[str], layout: Layout) -> bool:
-    # This runs for every row, which its first letter mostly settles.
-    if cells[0][:1].lower() not in (layout.columns[0][:1], "-"):
+    # This runs for every row, which the ends of its first cell mostly settle.
+    first, name = cells[0], layout.columns[0]
+    if first[:1].lower() not in (name[:1], "-") or first.lower()[-1:] not in (name[-1:], "-"):
         return False
     return all(column_name(cell) == column for cell, column in zip(cells, layout.columns, strict=False))
 

@@ -144,7 +144,7 @@ class Index:
         with _writing(self._path):
             if (file := _open_if_whole(self._path, self.schema, warn=False)) is not None:
                 return file
-            with atomic_path(self._path) as temporary:
+            with atomic_path(self._path, durable=False) as temporary:
                 self._write(temporary, digest)
             return BlockFile(self._path, self.schema)
 
@@ -233,12 +233,14 @@ def _writing(path: Path) -> Iterator[None]:
     """Wait for others who write `path`. That only saves work: where locks fail, each writes the same file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        was_begun = path.with_suffix(".lock").exists()
         lock = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
         try:
             with waiting():
                 with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                remove_abandoned(path)
+                if was_begun:  # it lists the folder, which may hold thousands
+                    remove_abandoned(path)
                 yield
         finally:
             with suppress(OSError):

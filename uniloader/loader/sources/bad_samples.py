@@ -1,5 +1,6 @@
 """The log of bad samples, and the limit on their rate."""
 
+import functools
 import json
 import math
 from collections import Counter, defaultdict, deque
@@ -109,10 +110,18 @@ class BadSampleLog:
 
     def recall(self, task: str, fingerprint: Mapping[str, Any]) -> dict[int, Fault]:
         """Read what earlier runs listed for this task and data. Returns what crashed or hung a worker."""
-        wanted = task, _data_id(fingerprint)
-        entries = [entry for entry in read_log(self.path) if (entry.get("task"), entry.get("data")) == wanted]
-        self._listed.update((task, entry["index"], entry["blamed"]) for entry in entries)
-        return {e["index"]: Fault(e["index"], e["key"], e["error"], True) for e in entries if e["blamed"]}
+        entries = self._earlier.get((task, _data_id(fingerprint)), [])
+        self._listed.update((task, index, fault is not None) for index, fault in entries)
+        return {index: fault for index, fault in entries if fault is not None}
+
+    @functools.cached_property
+    def _earlier(self) -> dict[tuple[str, str], list[tuple[int, Fault | None]]]:
+        """By task and data, the index of each listed record, with its fault if it was blamed."""
+        found = defaultdict(list)
+        for entry in (entry for entry in read_log(self.path) if "task" in entry and "data" in entry):
+            fault = Fault(entry["index"], entry["key"], entry["error"], True) if entry["blamed"] else None
+            found[entry["task"], entry["data"]].append((entry["index"], fault))
+        return found
 
     def _append(self, request: BatchRequest, fault: Fault, fingerprint: Mapping[str, Any]) -> None:
         entry = {
