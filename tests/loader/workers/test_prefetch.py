@@ -96,6 +96,16 @@ def test_workers_share_the_first_request_and_those_of_which_few_fit(tmp_path, bu
     assert parts[0] == 6 and all((parts[number] > 1) == are_shared for number in range(1, 24))
 
 
+def test_each_part_has_a_worker_of_its_own_however_busy_the_others_are(tmp_path):
+    requests = [Bytes("a", n, 8) for n in range(3)] + [Bytes("b", 3, 8, pieces=4)]
+    with pool(dict.fromkeys("ab", tmp_path / "made"), workers=4) as one:
+        one.fetch(requests[0])
+        one._queue._costs[Bytes, "a"].seconds = 100.0
+        one._queue.extend(requests[1], requests[2:])
+        one._queue.advance(is_wanted=True)
+        assert [[order.job.request.name for order in owed].count("b") for owed in one._crew._owed] == [1] * 4
+
+
 def test_quick_requests_are_not_worth_sharing(tmp_path, monkeypatch):
     monkeypatch.setattr(prefetch, "_LEAST_PART_SECONDS", 1.0)  # whatever the machine's load
     parts = dict(run(tmp_path, [Bytes("a", n, MB, pieces=8) for n in range(9)], workers=4, max_bytes=0)[1])

@@ -60,11 +60,10 @@ class Crew:
         return any(self._owed)
 
     def send(self, job: Job, slot: int, parts: int) -> None:
-        """Give each of a job's parts to the worker with the least time's work ahead of it."""
+        """Give a job to the workers with the least time's work ahead of them, a part each."""
         job.parts, job.answers = parts, {}
-        for part in range(parts):
-            order = _Order(job, slot, part, job.cost.seconds / parts, self._generation.value)
-            self._send(self._backlog.index(min(self._backlog)), order)
+        for part, number in enumerate(sorted(range(self.size), key=self._backlog.__getitem__)[:parts]):
+            self._send(number, _Order(job, slot, part, job.cost.seconds / parts, self._generation.value))
 
     def cancel(self) -> None:
         """Have the workers answer at once to all that they have not begun."""
