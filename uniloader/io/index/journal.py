@@ -9,8 +9,9 @@ import os
 import struct
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -35,11 +36,13 @@ class Entry(NamedTuple):
     value: bytes
 
 
-class Journal(AbstractContextManager["Journal"]):
-    """The values in those folders that have been `read`. It keeps a file open until its block ends."""
+class Journal:
+    """The values on these `subjects` in the folders that have been `read`."""
 
-    def __init__(self) -> None:
+    def __init__(self, subjects: Collection[int]) -> None:
+        self._subjects = subjects
         self._records: dict[str, list[_Record]] = {}  # by a writer's files, without their suffix
+        self._counts = Counter[str]()  # of each writer's records that have been read, on any subject
         self._places: dict[bytes, list[tuple[str, _Record]]] = {}
         self._open: tuple[str, BinaryIO, int] | None = None
         self._damaged: set[str] = set()
@@ -47,7 +50,8 @@ class Journal(AbstractContextManager["Journal"]):
     def __contains__(self, key: bytes) -> bool:
         return bool(self._places.get(key))
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
+        """Close the file that `get` has left open."""
         if self._open:
             self._open[1].close()
         self._open = None
@@ -77,10 +81,10 @@ class Journal(AbstractContextManager["Journal"]):
                 if torn := file.tell() % _RECORD.size:  # the disk was full
                     file.truncate(file.tell() - torn)
                 file.write(b"".join(_RECORD.pack(*record) for record in records))
+            self._read_keys(writer)
         except OSError as error:
             raise unwritable_index(folder, error) from error
-        self._learn(writer, records)
-        self.__exit__()  # the file may have grown, or be another
+        self.close()  # the file may have grown, or be another
 
     def get(self, key: bytes) -> bytes | None:
         """The value under `key`, or None if there is no sound one."""
@@ -100,29 +104,34 @@ class Journal(AbstractContextManager["Journal"]):
                 logger.warning("%s.data is damaged or gone (%s). What it lacks is rebuilt.", writer, problem)
         return None
 
-    def remove_outdated(self, keys: Collection[bytes], subjects: Callable[[], Collection[int]]) -> None:
-        """Delete the files that hold only other versions of the `subjects()`, which now have these `keys`."""
-        unused = {w: own for w, own in self._records.items() if not any(record[0] in keys for record in own)}
-        known = subjects() if unused else ()
-        for writer, records in unused.items():
-            if records and all(record[1] in known for record in records):
+    def remove_outdated(self, keys: Collection[bytes]) -> None:
+        """Delete the files that hold only values on its subjects, under none of their present `keys`."""
+        for writer, records in self._records.items():
+            if 0 < len(records) == self._counts[writer] and not any(record[0] in keys for record in records):
                 for suffix in ("keys", "data"):
                     Path(f"{writer}.{suffix}").unlink(missing_ok=True)
 
     def _read_keys(self, writer: str) -> None:
         with suppress(FileNotFoundError), open(f"{writer}.keys", "rb") as file:
-            file.seek(len(self._records.get(writer, ())) * _RECORD.size)
-            new = file.read()
-            self._learn(writer, list(_RECORD.iter_unpack(new[: len(new) - len(new) % _RECORD.size])))
-
-    def _learn(self, writer: str, records: list[_Record]) -> None:
-        self._records.setdefault(writer, []).extend(records)
-        for record in records:
-            self._places.setdefault(record[0], []).append((writer, record))
+            if (
+                os.fstat(file.fileno()).st_size < self._counts[writer] * _RECORD.size
+            ):  # deleted, and begun anew
+                del self._counts[writer], self._records[writer]
+            file.seek(self._counts[writer] * _RECORD.size)
+            count = len(new := file.read()) // _RECORD.size
+            ours = [
+                record
+                for record in _RECORD.iter_unpack(new[: count * _RECORD.size])
+                if record[1] in self._subjects
+            ]
+            self._counts[writer] += count
+            self._records.setdefault(writer, []).extend(ours)
+            for record in ours:
+                self._places.setdefault(record[0], []).append((writer, record))
 
     def _bytes(self, writer: str, offset: int, length: int) -> bytes:
         if not self._open or self._open[0] != writer or self._open[2] < offset + length:
-            self.__exit__()
+            self.close()
             file = open(f"{writer}.data", "rb", buffering=0)  # noqa: SIM115
             self._open = writer, file, os.fstat(file.fileno()).st_size
         _, file, size = self._open

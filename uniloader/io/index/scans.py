@@ -12,7 +12,6 @@ import xxhash
 
 from uniloader.io import storage
 from uniloader.io.index.builders import builders
-from uniloader.io.index.journal import Journal
 from uniloader.io.index.sharing import Job, share
 from uniloader.io.index.stock import Places, Result, Scanned, Stock
 from uniloader.io.storage.concurrency import waiting
@@ -84,13 +83,12 @@ class ShardScans:
         if self._check:
             self._check()
         if len(self._files) > 1:
-            with Journal() as journal:
-                self._fill(Stock(self._places, journal))
+            with Stock(self._places) as stock:
+                self._fill(stock)
 
     def parts(self, fits: Callable[[dict[str, Any]], bool] = lambda about: True) -> Iterator[Part]:
         """Yield each shard's part, in order. One of which `fits(about)` is false is scanned again, here."""
-        with Journal() as journal:
-            stock = Stock(self._places, journal)
+        with Stock(self._places) as stock:
             for shard in range(len(self._files)):
                 part, made = self._unpacked(shard, stock.part(shard) or self._made_good(stock, shard))
                 if not fits(part.about):
@@ -102,8 +100,7 @@ class ShardScans:
 
     def heads(self) -> Iterator[bytes]:
         """Yield `head_of` each shard, as it was kept with its part."""
-        with Journal() as journal:
-            stock = Stock(self._places, journal)
+        with Stock(self._places) as stock:
             for shard, file in enumerate(self._files):
                 yield stock.head(shard) or head_of(file, self.stamps[file])
 

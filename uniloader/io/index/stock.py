@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,12 +47,8 @@ class Places:
     """
 
     def __init__(self, start: Path, identity: str, stamps: Sequence[Mapping[str, Stamp]]) -> None:
-        self.files, self.folders, self.keys, self.sizes = (
-            list[str](),
-            list[Path](),
-            list[bytes](),
-            list[int](),
-        )
+        self.folders, self.keys = list[Path](), list[bytes]()
+        self.subjects, self.sizes = list[int](), list[int]()
         # Another user's folder or file would not be writable.
         identity, journals = f"{os.getuid()} {identity}", dict[str, Path]()
         self.claims = start.with_name(f"shards-{os.getuid()}.lock")
@@ -60,7 +57,8 @@ class Places:
             if (folder := names[0].partition("?")[0].rpartition("/")[0]) not in journals:
                 name = hashlib.sha256(repr((identity, folder)).encode()).hexdigest()[:32]
                 journals[folder] = start.with_name(f"{start.name}-{name}.shards")
-            self.files.append(names[0])
+            # It stays when a shard changes, or its URL is signed anew.
+            self.subjects.append(xxhash.xxh3_64_intdigest(repr(redact(names[0])).encode()))
             self.folders.append(journals[folder])
             self.keys.append(
                 xxhash.xxh3_128_digest(repr((identity, names, [*map(str, own.values())])).encode())
@@ -75,18 +73,18 @@ class Places:
                 yield Job(self.keys[first], range(first, end))
                 first, size = end, 0
 
-    def subject(self, shard: int) -> int:
-        """What stays when a shard changes, or its URL is signed anew."""
-        return xxhash.xxh3_64_intdigest(repr(redact(self.files[shard])).encode())
 
-
-class Stock:
+class Stock(AbstractContextManager["Stock"]):
     """The parts at these `places`. As a `Ledger`, it asks for the `wanted` shards, up to one that fails."""
 
-    def __init__(self, places: Places, journal: Journal) -> None:
-        self._places, self._journal, self.wanted = places, journal, range(len(places.keys))
+    def __init__(self, places: Places) -> None:
+        self._places, self.wanted = places, range(len(places.keys))
+        self._journal = Journal(set(places.subjects))
         for folder in dict.fromkeys(places.folders):
-            journal.read(folder)
+            self._journal.read(folder)
+
+    def __exit__(self, *exception: object) -> None:
+        self._journal.close()
 
     def part(self, shard: int) -> bytes | None:
         """A shard's part, if there is a sound one."""
@@ -101,7 +99,7 @@ class Stock:
         for folder, run in itertools.groupby(done, lambda scanned: self._places.folders[scanned.shard]):
             entries = []
             for shard, part, head in run:
-                key, subject = self._places.keys[shard], self._places.subject(shard)
+                key, subject = self._places.keys[shard], self._places.subjects[shard]
                 entries += [Entry(key[::-1], subject, head), Entry(key, subject, part)]
             self._journal.add(folder, entries)
 
@@ -126,5 +124,4 @@ class Stock:
 
     def remove_outdated(self) -> None:
         """Delete the files that hold nothing but parts of former versions of these shards."""
-        shards = range(len(self._places.keys))
-        self._journal.remove_outdated(set(self._places.keys), lambda: set(map(self._places.subject, shards)))
+        self._journal.remove_outdated(set(self._places.keys))
