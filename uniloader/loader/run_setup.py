@@ -23,11 +23,13 @@ from uniloader.io.video.decoding import Decoding
 from uniloader.loader.pipeline.read import Probe, Read
 from uniloader.loader.workers.pool import PoolOptions, WorkerPool
 from uniloader.loader.workers.request import Call, Skip
+from uniloader.processing.fast.choice import fast_path_of
+from uniloader.processing.fast.path import FastPath
 from uniloader.processing.packed_rows import WITHOUT_PACKING
 from uniloader.processing.spec import processor_spec
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
-from uniloader.tasks.processed import form_with_processor
+from uniloader.tasks.processed import form_with_processor, may_take_fast_path
 from uniloader.transforms.canvas import evaluation_forms, flattened
 from uniloader.transforms.live import build_transforms
 from uniloader.transforms.needed_size import sizing_for
@@ -198,6 +200,13 @@ class TaskSetup:
         return self.run.once(("processor", spec.identity()), build)
 
     @cached_property
+    def fast_path(self) -> FastPath | None:
+        """That of its `processor`, if it takes one."""
+        if self.run.decodes_exactly or not self._processed_form or not may_take_fast_path(self.task):
+            return None
+        return self.run.once(("fast path", id(self.processor)), lambda: fast_path_of(self.processor))
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         """The processor's, or else the task's own, or else the config's."""
         if self.processor is not None:
@@ -325,7 +334,8 @@ class TaskSetup:
         """What `CACHE` names, if anything."""
         if self.cfg.CACHE is None:
             return None
-        sizing = sizing_for(self.transforms, self.run.decodes_exactly)
+        then = self.fast_path.sizing() if self.fast_path else None
+        sizing = sizing_for(self.transforms, self.run.decodes_exactly, then)
         return self._build(CACHES, self.cfg.component("CACHE"), sizing=sizing)
 
     def build_from_key(self, registry: Registry, key: str, **context: Any) -> Any:
