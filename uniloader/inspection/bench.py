@@ -29,7 +29,7 @@ from uniloader.loader.pipeline.fingerprint import FingerprintRequest
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.loader.sources.base import BatchRequest
 from uniloader.loader.workers.pool import WorkerPool
-from uniloader.loader.workers.request import Fault, Request, Skip
+from uniloader.loader.workers.request import Fault, Part, Request, Skip
 from uniloader.structures import Batch
 from uniloader.utils import activity
 from uniloader.utils.errors import ConfigError, printable
@@ -109,8 +109,23 @@ class _TimedRequest(Request[tuple[HostBatch, dict[str, float]]]):
     """The number of batches after which a test set starts again."""
 
     def run(self, handler: Any, skip: Skip) -> tuple[HostBatch, dict[str, float]]:
-        number = self.number % self.period if self.period else self.number
-        return BatchRequest(self.name, number, self.seed).run(handler, skip), activity.take_laps()
+        return self._plain().run(handler, skip), activity.take_laps()
+
+    def most_parts(self, handler: Any) -> int:
+        return self._plain().most_parts(handler)
+
+    def run_part(self, handler: Any, skip: Skip, part: Part) -> tuple[Any, dict[str, float]]:
+        return self._plain().run_part(handler, skip, part), activity.take_laps()
+
+    def join(self, handler: Any, skip: Skip, parts: list[Any]) -> tuple[HostBatch, dict[str, float]]:
+        host = self._plain().join(handler, skip, [items for items, _ in parts])
+        total = activity.take_laps()
+        for _, laps in parts:
+            total |= {stage: total.get(stage, 0.0) + lap for stage, lap in laps.items()}
+        return host, total
+
+    def _plain(self) -> BatchRequest:
+        return BatchRequest(self.name, self.number % self.period if self.period else self.number, self.seed)
 
 
 def _time_loader(
