@@ -186,7 +186,8 @@ class _InputsCard(_Card):
 
     def _find_values(self) -> None:
         alone = self._setup.task.collate([self._rebuilt.items[self._row].encoded])
-        alone["inputs"] = finished(alone["inputs"])
+        if isinstance(alone.get("inputs"), dict):
+            alone["inputs"] = finished(alone["inputs"])
         self._values = {path[-1]: value for path, value in _entries(alone) if path != ["text_to_image"]}
         labels = self._values.get("labels")
         self._text: Batch = {}
