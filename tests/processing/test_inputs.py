@@ -136,7 +136,9 @@ def assert_follows_its_template(folder, path, end, **options):
         own.tokenizer.padding_side = side
         return dict(own(images=images, text=texts, padding=True, return_tensors="pt"))
 
-    (batch,), (test,) = train_batches(cfg), evaluation_batches(cfg)
+    (test,) = evaluation_batches(cfg)
+    cfg.DATALOADER.DECODE = "exact"  # or training merges the resizes
+    (batch,) = train_batches(cfg)
     assert [text.strip() for text in learnt(batch["inputs"], own)] == [c + end for c in captions_of(batch)]
     labels = batch["inputs"].pop("labels")
     assert torch.equal(labels[labels != -100], batch["inputs"]["input_ids"][labels != -100])

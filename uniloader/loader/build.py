@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,19 +17,23 @@ from uniloader.loader.evaluation_loader import EvaluationLoader, EvaluationShare
 from uniloader.loader.lengths.cache import task_lengths
 from uniloader.loader.meta_loader import MetaLoader
 from uniloader.loader.pipeline.collate import Collate, Encode
-from uniloader.loader.pipeline.device import Buffers, DeviceStage
+from uniloader.loader.pipeline.device import DeviceStage
 from uniloader.loader.pipeline.drawing import task_may_draw, transform_may_draw
 from uniloader.loader.pipeline.parts import data_parts
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.plan import DefaultFrames, Plan
 from uniloader.loader.pipeline.render import Render
+from uniloader.loader.pipeline.shrink import RenderShrunk
+from uniloader.loader.pipeline.stage import Item
 from uniloader.loader.run_setup import RunSetup, TaskSetup
 from uniloader.loader.schedule.packing import Lengths, planned_rows, refuse_records
 from uniloader.loader.schedule.rows import RowSchedule
 from uniloader.loader.sources.bad_samples import BAD_SAMPLES_NAME, BadSampleLog
 from uniloader.loader.sources.tasks import TaskSource, TaskStream
-from uniloader.structures import Transform
-from uniloader.structures.traits import MixerTraits
+from uniloader.processing.fast.unfinished import finished
+from uniloader.structures import Batch, Transform
+from uniloader.structures.arrays import Buffers
+from uniloader.structures.traits import MixerTraits, TaskTraits
 from uniloader.transforms.canvas import split_at_pixels
 from uniloader.transforms.normalize import Normalize
 from uniloader.transforms.temporal import SampleFrames
@@ -171,10 +177,13 @@ def build_pipeline(setup: TaskSetup) -> Pipeline:
     choice = frames or DefaultFrames(task.keeps_frames, training)
     # A task that reads the dataset itself also puts what it reads through the text transforms.
     others_run = setup.read.may_draw or any(map(transform_may_draw, chain))
+    render: Callable[[list[Item]], list[Item]] = Render(name, task, rest)
+    if setup.fast_path:
+        render = RenderShrunk(render, setup.fast_path, exact=not training, adds_view=training and not rest)
     return Pipeline(
         setup.read,
         Plan(name, setup.read, choice, planned, bool(rest), training, exact, setup.run.decoding, cache),
-        Render(name, task, rest),
+        render,
         Encode(name, task, task_may_draw(task) or (task.dataset is not None and others_run)),
         Collate(name, setup.dataset, task, setup.pack is not None),
     )
@@ -182,9 +191,16 @@ def build_pipeline(setup: TaskSetup) -> Pipeline:
 
 def build_device_stage(setup: TaskSetup, device: torch.device | str, buffers: Buffers) -> DeviceStage:
     """Build the stage that runs in the consuming process."""
-    transforms = _split_chain(setup)[2]
+    task, transforms = setup.traits, _split_chain(setup)[2]
+    if setup.fast_path:
+        task = replace(task, finish=functools.partial(_finish_with_pixels, task, buffers))
     with located(setup.cfg.place("TRANSFORMS")):
-        return DeviceStage(setup.traits, transforms, torch.device(device), buffers)
+        return DeviceStage(task, transforms, torch.device(device), buffers)
+
+
+def _finish_with_pixels(task: TaskTraits, buffers: Buffers, batch: Batch) -> Batch:
+    batch = batch | {"inputs": finished(batch["inputs"], buffers)}
+    return task.finish(batch) if task.finish else batch
 
 
 def build_stream(setup: TaskSetup, measure_anew: bool = False) -> TaskStream:
