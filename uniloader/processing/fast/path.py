@@ -13,7 +13,7 @@ from uniloader.io.images.pixels import Pixels, Size
 from uniloader.processing.fast.family import Family, resized
 from uniloader.processing.fast.qwen import QwenClips, without_pixels
 from uniloader.processing.fast.tokens import Tokens
-from uniloader.processing.fast.unfinished import Pictures, Shrunk
+from uniloader.processing.fast.unfinished import Pictures, Shrunk, Tiles
 from uniloader.processing.huggingface import HuggingFaceProcessor
 
 
@@ -61,12 +61,13 @@ class FastPath:
             options = {**options, "videos": [without_pixels(len(clip), clip.full_size) for clip in clips]}
         inputs = {} if text is None else self._tokens(text, sizes, options)
         if images:
-            pictures = [own for pair in zip(images, steps, strict=True) for own in self._pictures(*pair)]
-            inputs |= {"pixel_values": Pictures(family.layout, pictures), **family.beside_pixels(sizes)}
+            for image, own_steps in zip(images, steps, strict=True):
+                image.made = image.made or self._pictures(image, own_steps)
+            inputs |= {"pixel_values": _gathered(family.layout, images), **family.beside_pixels(sizes)}
         if clips and (own := self._clips):
-            pairs = zip(map(np.asarray, clips), map(own.size_of, inputs["video_grid_thw"]), strict=True)
-            frames = [resized(clip, size, own.interpolation) for clip, size in pairs]
-            inputs["pixel_values_videos"] = Pictures(own.layout, frames)
+            for clip, grid in zip(clips, inputs["video_grid_thw"], strict=True):
+                clip.made = clip.made or [resized(np.asarray(clip), own.size_of(grid), own.interpolation)]
+            inputs["pixel_values_videos"] = _gathered(own.layout, clips)
         return inputs
 
     def _pictures(self, image: Shrunk, sizes: list[Size]) -> list[Pixels]:
@@ -78,3 +79,7 @@ class FastPath:
     @functools.cached_property
     def _tokens(self) -> Tokens:
         return Tokens(self._processor, self._family)
+
+
+def _gathered(layout: Tiles, media: Sequence[Shrunk]) -> Pictures:
+    return Pictures(layout, [picture for own in media for picture in own.made or ()])

@@ -72,6 +72,8 @@ class Shrunk(np.ndarray):
     path: Callable[..., dict[str, Any]]
     exact: bool
     full_size: Size
+    made: list[Pixels] | None = None
+    """What the path has made of it. A conversation that must be cut comes a second time."""
 
     @classmethod
     def of(cls, pixels: Pixels, path: Any, exact: bool, full_size: Size | None = None) -> "Shrunk":
@@ -81,7 +83,7 @@ class Shrunk(np.ndarray):
         return view
 
     def __array_finalize__(self, source: Any) -> None:
-        vars(self).update(getattr(source, "__dict__", {}))  # a clip's frames are like the clip
+        vars(self).update(getattr(source, "__dict__", {}), made=None)  # a clip's frames are like the clip
 
 
 class Pictures(NamedTuple):
