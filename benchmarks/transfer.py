@@ -4,7 +4,8 @@
     python benchmarks/transfer.py --device cpu --batch-size 8 --steps 5    # only to try this script
 
 The images are in memory, so that the workers stay ahead. Each step normalises its `uint8` batch, multiplies
-matrices for a fixed time, and then waits for the result, as a trainer does for its loss.
+matrices for a fixed time, and then waits for the result, as a trainer does for its loss. The `DataLoader`s
+need about 1 GB of /dev/shm.
 """
 
 import argparse
@@ -16,11 +17,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from many_workers import OnlyImages
 from rich.console import Console
 from rich.table import Table
 from torch.utils.data import DataLoader
 
-from uniloader import TASKS, Record, Sample, build_train_loader, get_cfg
+from uniloader import Record, build_train_loader, get_cfg
 from uniloader.transforms import Normalize
 
 Batches = Iterator[torch.Tensor]
@@ -38,19 +40,6 @@ class Images:
 
     def __getitem__(self, index: int) -> Record | torch.Tensor:
         return Record(key=str(index), image=self.image) if self.as_records else self.tensor
-
-
-@TASKS.register()
-class OnlyImages:
-    """Adds nothing to the batch."""
-
-    requires = ("image",)
-
-    def encode(self, sample: Sample, rng: np.random.Generator) -> dict:
-        return {}
-
-    def collate(self, items: list[dict]) -> dict:
-        return {}
 
 
 def already_there(args: argparse.Namespace) -> Batches:
@@ -73,7 +62,7 @@ def from_our_loader(args: argparse.Namespace) -> Batches:
         cfg, data = get_cfg(), Images(args.side, True)
         cfg.OUTPUT_DIR, cfg.DATALOADER.NUM_WORKERS = folder, args.workers
         task = {
-            "TYPE": "OnlyImages",
+            "TYPE": OnlyImages.__name__,
             "TRAIN": data,
             "BATCH_SIZE": args.batch_size,
             "TRANSFORMS": ["Normalize"],

@@ -113,6 +113,13 @@ def test_a_shared_batch_is_the_same_in_training_and_evaluation(tmp_path, lists):
     assert len(shared) - len(calls) in (0, 1) and all(processes > 1 for _, processes in shared)
 
 
+class Pair(tuple):
+    """It can be pickled, but not unpickled."""
+
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
 @TASKS.register()
 class Peculiar(Echo):
     """Its `collate` would fail, or go wrong in silence, on what another process has encoded."""
@@ -124,7 +131,10 @@ class Peculiar(Echo):
         if self.trait == "puts aside":
             self.aside.append(sample.record.key)
         own = {"lock": threading.Lock(), "lambda": lambda: 1, "gradient": torch.ones(1).requires_grad_() * 2}
-        return {**super().encode(sample, rng), "own": {**own, "identity": ABSENT}.get(self.trait)}
+        return {
+            **super().encode(sample, rng),
+            "own": {**own, "identity": ABSENT, "pair": Pair(1, 2)}.get(self.trait),
+        }
 
     def collate(self, items):
         owns, aside, self.aside = [item.pop("own") for item in items], self.aside, []
@@ -132,7 +142,7 @@ class Peculiar(Echo):
         return {**super().collate(items), "draws": found}
 
 
-@pytest.mark.parametrize("trait", ["lock", "lambda", "gradient", "identity", "puts aside"])
+@pytest.mark.parametrize("trait", ["lock", "lambda", "gradient", "identity", "pair", "puts aside"])
 def test_what_might_not_survive_the_way_is_left_to_one_worker(tmp_path, caplog, trait):
     caplog.set_level(logging.INFO, "uniloader")
     tasks = {"a": task(TYPE={"NAME": "Peculiar", "TRAIT": trait})}

@@ -11,7 +11,7 @@ import torch
 
 from uniloader import get_cfg
 from uniloader.loader.run_setup import RunSetup
-from uniloader.loader.workers.pool import WorkerPool
+from uniloader.loader.workers.pool import WorkerPool, _release
 from uniloader.loader.workers.request import Call, Request, WorkerError
 from uniloader.structures.arrays import LazyArray
 from uniloader.utils import activity
@@ -164,6 +164,14 @@ def test_lazy_arrays_are_written_into_place_and_can_all_be_kept():
         kept = list(one.map([Call("a")] * 20))
     assert [is_in_shared_memory(array.ctypes.data) for array in kept] == [True] * 5 + [False] * 15
     assert all((array == 7).all() for array in kept)
+
+
+def test_a_pool_can_be_closed_after_the_exit_handlers_have_released_it():
+    one = pool({"a": 8}, workers=1)
+    one.fetch(Filled("a", 0), [Filled("a", 1)])
+    _release(one._crew.workers, one._budget)
+    one.close()
+    assert not one._queue.jobs
 
 
 def test_a_bug_names_its_request():

@@ -104,6 +104,11 @@ class Budget:
         self.settle(number)
         self._free.append(number)
 
+    def give_back_all(self) -> None:
+        """Likewise, for all that are taken."""
+        for number in set(range(len(self.slots))) - set(self._free):
+            self.give_back(number)
+
     def held(self) -> list[int]:
         """The slots that were given back, and whose results are still in use."""
         return [number for number in self._free if self.slots[number].is_held]

@@ -110,7 +110,8 @@ class Crew:
         self._owed[number].append(order)
         self._backlog[number] += order.seconds
         job = order.job
-        trial, part = job.losses and job.losses.trial, Part(order.part, job.parts) if job.parts > 1 else None
+        trial = job.losses.trial if job.losses else None
+        part = Part(order.part, job.parts) if job.parts > 1 else None
         self.workers[number].send(
             Message(job.request, order.slot, self._skip[job.request.name], order.generation, trial, part)
         )

@@ -9,7 +9,6 @@ import enum
 import fcntl
 import functools
 import os
-import pickle
 import types
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -30,6 +29,7 @@ from uniloader.loader.workers.shared_memory import (
     unpack,
     with_headroom,
 )
+from uniloader.utils.errors import UserError
 
 _ROW_BYTES = 3 * 8  # a part's start and its `Contents`; the first row has the count
 _PLAIN = (
@@ -46,10 +46,8 @@ def expect_parts(slot: Slot, parts: int) -> None:
 def hand_in(result: Any, part: Part, slot: Slot, lock: int) -> tuple[list[Any] | None, int]:
     """Store a part's result. If it was the last, return those of all parts, and the bytes that they took."""
     packer = _FaithfulPacker()
-    try:
+    with unshareable_if_it_fails("pickling a sample"):
         contents = packer.pack(result)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:  # as for a lambda or a local class
-        raise Unshareable(f"a sample cannot be pickled ({error})") from error
     with _table(slot, part.parts, lock) as table:
         start = aligned(max(table.nbytes, _end(table)))
         try:
@@ -63,7 +61,19 @@ def hand_in(result: Any, part: Part, slot: Slot, lock: int) -> tuple[list[Any] |
     if table[0, 0] < part.parts:
         return None, 0
     memory = slot.mapped(_end(table)).copy()  # the result will be written over them
-    return [unpack(memory[start:], Contents(*sizes)) for start, *sizes in table[1:].tolist()], len(memory)
+    with unshareable_if_it_fails("unpickling a sample"):
+        return [unpack(memory[start:], Contents(*sizes)) for start, *sizes in table[1:].tolist()], len(memory)
+
+
+@contextmanager
+def unshareable_if_it_fails(step: str) -> Iterator[None]:
+    """Have one worker do the whole request if the block fails. A real bug will then be raised again."""
+    try:
+        yield
+    except (Unshareable, UserError):
+        raise
+    except Exception as error:
+        raise Unshareable(f"{step} raised {error!r}") from error
 
 
 @contextmanager

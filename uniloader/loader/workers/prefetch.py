@@ -64,8 +64,8 @@ class Prefetcher:
             self._settle(job)
         chosen = [self.jobs[0]] if is_wanted and self._make_room_for(self.jobs[0]) else []
         self.is_starved = False
-        while len(self._started) < self._depth and (job := self._start_next()):
-            chosen.append(job)
+        while len(self._started) < self._depth and (started := self._start_next()):
+            chosen.append(started)
         for job in chosen:  # only now is it known how much work there is for each worker
             self._send(job, self._parts_for(job))
 
@@ -75,8 +75,8 @@ class Prefetcher:
 
     def clear(self) -> None:
         """Forget the jobs. No worker may be at one any more."""
-        while self._started:
-            self._stop(self._started[-1])
+        self._budget.give_back_all()
+        self._started.clear()
         self.jobs.clear()
 
     def _cost_of(self, request: Request[Any]) -> Cost:

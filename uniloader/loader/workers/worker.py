@@ -25,7 +25,7 @@ from uniloader.io.storage.settings import StorageSettings
 from uniloader.loader.workers.budget import Claims, NoRoom
 from uniloader.loader.workers.limits import shortages_named
 from uniloader.loader.workers.losses import FORKING
-from uniloader.loader.workers.parts import hand_in
+from uniloader.loader.workers.parts import hand_in, unshareable_if_it_fails
 from uniloader.loader.workers.request import Part, Request, Skip, Unshareable, WorkerError
 from uniloader.loader.workers.shared_memory import Contents, Slot, all_slots, with_headroom
 from uniloader.utils import activity
@@ -207,12 +207,7 @@ def _do_part(
     parts, size = hand_in(request.run_part(handler, message.skip, part), part, slot, lock)
     if parts is None:
         return None, 0
-    try:
-        with shortages_named(request):
-            result = request.join(handler, message.skip, parts)
-    except UserError:
-        raise
-    except Exception as error:  # if it is a bug, it will be raised when one worker does the whole
-        raise Unshareable(f"joining the parts raised {error!r}") from error
+    with unshareable_if_it_fails("joining the parts"), shortages_named(request):
+        result = request.join(handler, message.skip, parts)
     contents = slot.write(result)
     return contents, with_headroom(max(size, contents.total_bytes))
