@@ -31,7 +31,7 @@ def build_dataset(node: CfgNode, key: str, context: Mapping[str, Any]) -> Datase
 
 def _build_part(spec: CfgNode, context: Mapping[str, Any]) -> Dataset:
     name, inside = spec.NAME, context.get("inside_datasets", ())
-    named = context["root_cfg"].DATASETS if "root_cfg" in context else {}
+    named = context["root_cfg"].DATASETS if "root_cfg" in context else CfgNode()
     if name in named and name not in inside:
         entry = named.only(name)
         del spec["NAME"]

@@ -91,6 +91,29 @@ def test_a_line_index_that_has_gone_stale_is_found(tmp_path):
         TsvDataset(str(tmp_path / "t.yaml"))
 
 
+def test_a_table_finds_a_tar_that_arrives_after_it(tmp_path, scanned):
+    for number in range(2):
+        pq.write_table(pa.table({"key": ["a"], "caption": ["a dog"]}), tmp_path / f"{number}.parquet")
+    write_tar(tmp_path / "0.tar", sample("a"))
+    assert ParquetDataset(str(tmp_path))[1].image is None
+    scanned()
+    write_tar(tmp_path / "1.tar", sample("a"))
+    assert ParquetDataset(str(tmp_path))[1].image == f"{tmp_path}/1.tar@/a.jpg"
+    assert list(scanned()) == ["1.parquet"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_spawned_processes_can_scan_each_format(tmp_path, monkeypatch, scanned, name):
+    monkeypatch.setattr(builders, "_BYTES_TO_SPAWN", 0)
+    kind, build = FORMATS[name]
+    for number in range(3):
+        write_shard(tmp_path, kind, number)
+    with builders.BuilderOptions(2, "spawn").in_use():
+        assert len(build(tmp_path)) == 3
+    assert not scanned()  # it sees only this process
+
+
 def test_a_wrong_split_is_refused_before_any_shard_is_scanned(tmp_path, scanned):
     for number in range(2):
         write_shard(tmp_path, "tsv", number)

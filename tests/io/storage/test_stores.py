@@ -6,11 +6,14 @@ import re
 import threading
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.io.containers import b64, write_tar, write_tsv
 from tests.io.storage.mock_stores import Stores, blob_id
 from uniloader import ConfigError, DataError, get_cfg
+from uniloader.datasets.shards.parquet import ParquetDataset
 from uniloader.datasets.shards.webdataset import WebDataset
 from uniloader.datasets.tsv.lavender import TsvDataset
 from uniloader.io import storage
@@ -194,6 +197,16 @@ def test_a_warm_start_of_listed_tsvs_asks_for_none_of_them(store):
     for _ in range(2):
         store.requests.clear()
         assert len(TsvDataset(f"{store.top}/t.yaml")) == 6
+    assert not re.search(r"/\d\.", " ".join(store.requests))
+
+
+@only("s3")
+def test_a_warm_start_of_tables_asks_neither_for_them_nor_for_their_tars(store):
+    for number in range(4):
+        pq.write_table(pa.table({"key": ["a"], "caption": ["a dog"]}), store.folder / f"{number}.parquet")
+    for _ in range(2):
+        store.requests.clear()
+        assert len(ParquetDataset(f"{store.top}/{{0..3}}.parquet")) == 4
     assert not re.search(r"/\d\.", " ".join(store.requests))
 
 

@@ -120,7 +120,7 @@ class ParquetDataset(GroupedDataset):
         self._fields = mapping(classes=self._classes)
         if self._classes:
             self.metadata = self._classes.metadata(self._fields.given)
-        options = {"fields": self._fields.options, "skip": skip_bad_rows}
+        options: dict[str, Any] = {"fields": self._fields.options, "skip": skip_bad_rows}
         form = [
             self._usual.form(),
             self._classes,
@@ -128,7 +128,9 @@ class ParquetDataset(GroupedDataset):
             sorted(fields or ()),
             bool(skip_bad_rows),
         ]
-        self._scans = ShardScans(_KIND, _PART, self._scan, self.files, form)
+        tars = self._tar_stamps() if self._looks_in_tar(self._usual) else None
+        options |= {"tars": [[*map(str, own.values())] for own in tars]} if tars and any(tars) else {}
+        self._scans = ShardScans(_KIND, _PART, self._scan, self.files, form, tars)
         self.index = open_index(
             _KIND, _SCHEMA, self._parse, containers=self.files, options=options, scans=self._scans
         )
@@ -273,16 +275,30 @@ class ParquetDataset(GroupedDataset):
     def _other_classes(self) -> str:
         return f"its classes are not those of {redact(self.files[0])}"
 
-    def _tar_images(self, table: str, cells: Cells) -> dict[Any, str]:
-        """By key, the images in the shard that a `table` with none accompanies, relative to their folder."""
+    def _looks_in_tar(self, cells: Cells) -> bool:
+        """Whether a table has keys and no images, which the tar of its name may then hold."""
         names, given = {name.lower() for name in cells.example}, self._fields.given
         has_key = given["key"] if "key" in given else names.intersection(KEY_COLUMNS)
-        if not has_key or names & {*MEDIA_COLUMNS, "file_name"} or given.keys() & MEDIA:
+        return bool(has_key) and not names & {*MEDIA_COLUMNS, "file_name"} and not given.keys() & MEDIA
+
+    def _tar_stamps(self) -> list[dict[str, storage.Stamp]]:
+        """For each file, that of its tar if it has one yet."""
+        tars = list(map(_tar_of, self.files))
+        found = storage.existing_stamps(tars, beside=self.files)
+        return [{tar: found[tar]} if tar in found else {} for tar in tars]
+
+    def _tar_images(self, table: str, cells: Cells) -> dict[Any, str]:
+        """By key, the images in the shard that a `table` with none accompanies, relative to their folder."""
+        if not self._looks_in_tar(cells):
             return {}
-        tar = f"{table.removesuffix('.parquet')}.tar"
+        tar = _tar_of(table)
         members = storage.list_files(f"{tar}@") if storage.exists(tar) else []
         images = (name for name in members if is_media(name))
         return {name.rpartition(".")[0]: f"{posixpath.basename(tar)}@/{name}" for name in images}
+
+
+def _tar_of(table: str) -> str:
+    return f"{table.removesuffix('.parquet')}.tar"
 
 
 def _content(values: dict[str, Any]) -> tuple[Any, ...]:

@@ -75,11 +75,7 @@ class TsvLayout:
         texts = [file for kind in _TEXT_KINDS for file in self.files.get(kind, ())]
         visual, tsvs = self.files["img"], [*self.files["img"], *texts]
         possible = [index for tsv in tsvs for index in line_index_names(tsv)]
-        known, absent = storage.listed_stamps([*tsvs, *possible])
-        unknown = [index for index in possible if index not in known and index not in absent]
-        known_too = itertools.compress(unknown, for_each_file(storage.exists, unknown))
-        indexes = [index for index in possible if index in known] + list(known_too)
-        stamps = storage.stamps(storage.Files([*tsvs, *indexes], known))
+        stamps = storage.existing_stamps([*tsvs, *possible])
         companions = [
             {
                 file: stamps[file]

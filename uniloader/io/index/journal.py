@@ -5,6 +5,7 @@ Each writer appends to a pair of files of its own: the values to `NAME.data`, an
 damage or deletion costs no more than the values that it touches.
 """
 
+import io
 import os
 import struct
 import threading
@@ -13,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
@@ -44,7 +45,7 @@ class Journal:
         self._records: dict[str, list[_Record]] = {}  # by a writer's files, without their suffix
         self._counts = Counter[str]()  # of each writer's records that have been read, on any subject
         self._places: dict[bytes, list[tuple[str, _Record]]] = {}
-        self._open: tuple[str, BinaryIO, int] | None = None
+        self._open: tuple[str, io.FileIO, int] | None = None
         self._damaged: set[str] = set()
 
     def __contains__(self, key: bytes) -> bool:
@@ -132,7 +133,7 @@ class Journal:
     def _bytes(self, writer: str, offset: int, length: int) -> bytes:
         if not self._open or self._open[0] != writer or self._open[2] < offset + length:
             self.close()
-            file = open(f"{writer}.data", "rb", buffering=0)  # noqa: SIM115
+            file = io.FileIO(f"{writer}.data")
             self._open = writer, file, os.fstat(file.fileno()).st_size
         _, file, size = self._open
         if offset + length > size:  # a damaged record may hold any numbers

@@ -156,9 +156,8 @@ class ShardScans:
         for shard in job.shards:
             try:
                 done.append(self._scanned(shard))
-            except (
-                Exception
-            ) as error:  # `parts` meets it again, unless that would be a second wait for a store
+            except Exception as error:
+                # `parts` meets it again, unless that would be a second wait for a store.
                 return Result(job, done, shard, error if isinstance(error, ResourceError) else None)
         return Result(job, done)
 

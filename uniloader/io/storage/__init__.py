@@ -86,6 +86,20 @@ def stamps(locations: Sequence[str]) -> dict[str, Stamp]:
     return {location: known[location] for location in locations}
 
 
+def existing_stamps(locations: Sequence[str], beside: Sequence[str] = ()) -> dict[str, Stamp]:
+    """As `stamps`, for those that exist. Files `beside` them, which do, show that a listing is of use."""
+    known, absent = listed_stamps([*locations, *beside])
+    rest = [location for location in locations if location not in known and location not in absent]
+    asked = for_each_file(_stamp_if_any, rest)
+    return known | {location: found for location, found in zip(rest, asked, strict=True) if found}
+
+
+def _stamp_if_any(location: str) -> Stamp | None:
+    with suppress(MissingFileError):
+        return stamp(location)
+    return None
+
+
 def listed_stamps(locations: Iterable[str]) -> tuple[dict[str, Stamp], set[str]]:
     """What listings tell of remote files that share a folder: some stamps, and which files are absent."""
     folders: dict[str, set[str]] = {}
@@ -171,10 +185,9 @@ def expand(files: str | Sequence[str]) -> Files:
 def _matches(pattern: str) -> Files:
     is_url = paths.is_url(pattern)
     wildcard = None if is_url and clients.is_web(pattern) else _WILDCARD.search(pattern)
-    if is_url and not wildcard:
-        with suppress(MissingFileError):
-            return Files([pattern], {pattern: stamp(pattern)})
-    elif not is_url and exists(pattern):
+    if is_url and not wildcard and (own := _stamp_if_any(pattern)):
+        return Files([pattern], {pattern: own})
+    if not is_url and exists(pattern):
         return Files([pattern])
     found = Files()
     if wildcard and not is_url and not _ARCHIVE_MARK.search(pattern):

@@ -130,7 +130,7 @@ def list_among(url: str, names: Collection[str]) -> tuple[dict[str, Stamp | None
             return {}, False
         named = ((entry["name"].rstrip("/").rpartition("/")[2], entry) for entry in entries)
         found = {name: _listed_stamp(entry, url) for name, entry in named if name in names}
-        return found, is_whole and bool(found)
+        return found, is_whole and bool(found)  # an empty one may be of a store that cannot list
 
     return request(url, files)
 
