@@ -99,7 +99,7 @@ class CaptionObjective(Objective):
             scored[:, 0] = False
             columns = scored[:, 1:].any(0).nonzero().flatten()
             kept, chosen = to_device(columns, labels.device), scored[:, columns + 1]
-            logits = network(**{**inputs, "labels": None}, logits_to_keep=kept).logits
+            logits = network(**{**inputs, "labels": None, "use_cache": False}, logits_to_keep=kept).logits
         else:
             scored[:, 0], chosen = False, scored[:, 1:]
             logits = network(**inputs).logits[:, -labels.shape[1] : -1]  # GIT's start with those of the image
