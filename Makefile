@@ -64,3 +64,4 @@ $(PEERS)/installed: benchmarks/throughput/requirements.txt .venv/installed
 
 bench: $(PEERS)/installed
 	$(PEERS)/bin/python benchmarks/throughput/run.py $(ARGS)
+	$(BIN)/python benchmarks/processors/throughput.py $(filter --data=%,$(subst --data ,--data=,$(ARGS)))

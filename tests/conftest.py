@@ -9,6 +9,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, transformers would download them
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.update(GCSFS_NO_TELEMETRY="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")  # no calls to Google
 

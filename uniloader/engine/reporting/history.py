@@ -119,7 +119,7 @@ class HistoryWriter(HookBase):
         self._run, self._config_text, self._readback = run, config_text, readback
         self._file: IO[bytes] | None = None
         self._folder: Path | None = None
-        self._rows: list[tuple[int, int, int, Callable[[], Checksums]]] = []
+        self._rows: list[tuple[int | None, int, int, Callable[[], Checksums]]] = []
 
     def before_train(self) -> None:
         loader = self.trainer.data_loader
