@@ -347,7 +347,7 @@ def test_index_measures_ahead_of_the_run(on_disk, tmp_path, capsys, caplog, monk
     monkeypatch.setattr(ChatEncoder, "count", lambda *given: counted.append(1) or count(*given))
     calls = []
     for more in ([], [], ["--rebuild"]):
-        assert main(["index", "--config-file", str(file), *more]) == 0
+        assert main(["index", "--config-file", str(file), *more, "DATALOADER.NUM_WORKERS=0"]) == 0
         calls.append(len(counted) - sum(calls))
     assert calls == [16 + 39, 16, 16 + 39]
     assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("t/")][:2] == [

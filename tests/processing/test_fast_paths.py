@@ -21,8 +21,8 @@ from uniloader.loader.build import build_pipeline
 from uniloader.loader.pipeline.device import move_to_device
 from uniloader.loader.run_setup import RunSetup
 from uniloader.processing import HuggingFaceProcessor
+from uniloader.processing.fast.backends import Backend
 from uniloader.processing.fast.choice import fast_path_of
-from uniloader.processing.fast.family import resized
 from uniloader.processing.fast.unfinished import Shrunk, finished
 from uniloader.tasks.processed.chat import Chat
 
@@ -110,10 +110,23 @@ def test_any_size_gives_the_processors_own_inputs(tmp_path, tiny, name, images):
         (33, 99),
         *rng.integers(2, 300, (14, 2)).tolist(),
     ]
+    if not hasattr(hf, "PilBackend"):  # transformers 5.0 takes a height of 1 or 3 for the channels
+        sizes = [size for size in sizes if size[0] > 3]
     for number, size in enumerate(sizes):
         image, text = picture(number, size), f"a {marker}\n cat"
         found = finished(processor(Shrunk.of(image, path, exact=True), text))
-        assert_agree(found, processor(image, text), decibels=45)
+        assert_agree(found, processor(image, text))
+
+
+@pytest.mark.parametrize("name", CHAT_MODELS)
+def test_the_pillow_backend_is_followed_too(tiny, name):
+    processor = HuggingFaceProcessor(tiny(name))
+    processor.image_processor = processor.processor.image_processor = hf.AutoImageProcessor.from_pretrained(
+        tiny(name), **({"backend": "pil"} if hasattr(hf, "PilBackend") else {"use_fast": False})
+    )
+    image, text = picture(0, (131, 77)), processor.processor.image_token
+    found = finished(processor(Shrunk.of(image, fast_path_of(processor), exact=True), text))
+    assert_agree(found, processor(image, text))
 
 
 def tiles(longest, side):
@@ -165,7 +178,8 @@ def test_a_conversation_that_is_cut_has_its_images_resized_once(tmp_path, tiny, 
     assert len(fast["pixel_values"]) == 1
     cfg.DATALOADER.DECODE, calls = "fast", []
     pipeline = build_pipeline(RunSetup(cfg).task("t", "val"))
-    monkeypatch.setattr("uniloader.processing.fast.path.resized", lambda *a: calls.append(a) or resized(*a))
+    resized = Backend.resized
+    monkeypatch.setattr(Backend, "resized", lambda *a: calls.append(a) or resized(*a))
     pipeline.load([(0, 0)], {})
     assert len(calls) == 2
 

@@ -26,7 +26,7 @@ class Clip(Family):
         self._least = size.get("height") or size["shortest_edge"], size.get("width") or size["shortest_edge"]
         if self._crop[0] > self._least[0] or self._crop[1] > self._least[1]:  # it would pad
             raise unknown(own, "crop_size")
-        self.layout = Tiles(self._crop, own)
+        self.layout = Tiles(self._crop, self.backend)
 
     def sizes(self, size: Size) -> list[Size]:
         if self._short_side is None:

@@ -3,13 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-import torch
-
 from uniloader.io.images.pixels import Pixels, Size
+from uniloader.processing.fast.backends import FILTERS, Backend
 from uniloader.processing.fast.unfinished import Tiles
 
-_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _NEEDED = ("do_resize", "do_rescale", "do_normalize")
 _KNOWN_TO_ALL = (
     *_NEEDED,
@@ -40,7 +37,7 @@ class Family:
         for name in own.valid_kwargs.__annotations__.keys() - {*_KNOWN_TO_ALL, *self.options}:
             if getattr(own, name, None):
                 raise unknown(own, name)
-        self.interpolation = filter_of(own)
+        self.backend = backend_of(own)
 
     def sizes(self, size: Size) -> list[Size]:
         """Return the sizes to which the processor resizes an image of `size`, one after another.
@@ -75,26 +72,11 @@ def sides_of(size: Any) -> dict[str, int]:
     return {name: side for name, side in dict(size or {}).items() if side is not None}
 
 
-def filter_of(own: Any) -> str:
-    """Return the filter with which an image or video processor resizes. It must also normalise."""
-    from transformers.utils import is_torchvision_greater_or_equal
-
+def backend_of(own: Any) -> Backend:
+    """Return the backend of an image or video processor, which must resize and normalise."""
     for option in _NEEDED:
         if not getattr(own, option):
             raise unknown(own, option)
-    if (name := _FILTERS.get(own.resample)) is None:
+    if own.resample not in FILTERS:
         raise unknown(own, "resample")
-    # transformers makes the same replacement.
-    return "bicubic" if name == "lanczos" and not is_torchvision_greater_or_equal("0.27") else name
-
-
-def resized(pixels: Pixels, size: Size, interpolation: str) -> Pixels:
-    """Resize an image or clip with the kernel that transformers uses."""
-    from torchvision.transforms.v2 import InterpolationMode, functional
-
-    if pixels.shape[-3:-1] == size:
-        return pixels
-    # Flat, because a mirrored axis of length 1 counts as contiguous, yet torch refuses its negative stride.
-    frames = torch.from_numpy(np.require(pixels, requirements="CW").ravel()).view(-1, *pixels.shape[-3:])
-    result = functional.resize(frames.permute(0, 3, 1, 2), [*size], InterpolationMode(interpolation))
-    return result.permute(0, 2, 3, 1).numpy().reshape(*pixels.shape[:-3], *size, 3)
+    return Backend(own)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from uniloader.io.images.pixels import Pixels, Size
-from uniloader.processing.fast import family
 from uniloader.processing.fast.family import Family, sides_of, unknown
 from uniloader.processing.fast.unfinished import Tiles, floats
 from uniloader.structures.arrays import Buffers
@@ -46,7 +45,7 @@ class Idefics(Family):
             raise unknown(own, "do_pad")
         self._side = own.max_image_size["longest_edge"]
         self._tile = self._side, self._side
-        self.layout = PaddedTiles(self._tile, own)
+        self.layout = PaddedTiles(self._tile, self.backend)
 
     def sizes(self, size: Size) -> list[Size]:
         short = _short_side(size, self._long_side)
@@ -59,7 +58,7 @@ class Idefics(Family):
     def pictures(self, resized: Pixels, source: Pixels) -> list[Pixels]:
         if resized.shape[:2] == self._tile:
             return [resized]
-        return [resized, family.resized(source, self._tile, self.interpolation)]
+        return [resized, self.backend.resized(source, self._tile)]
 
     def for_text(self, sizes: list[Size]) -> dict[str, Any]:
         grids = [(0, 0) if size == self._tile else [side // self._side for side in size] for size in sizes]

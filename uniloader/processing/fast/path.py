@@ -10,7 +10,7 @@ import xxhash
 
 from uniloader.io.caches.shrinking import Sizing
 from uniloader.io.images.pixels import Pixels, Size
-from uniloader.processing.fast.family import Family, resized
+from uniloader.processing.fast.family import Family
 from uniloader.processing.fast.qwen import QwenClips, without_pixels
 from uniloader.processing.fast.tokens import Tokens
 from uniloader.processing.fast.unfinished import Pictures, Shrunk, Tiles
@@ -66,14 +66,14 @@ class FastPath:
             inputs |= {"pixel_values": _gathered(family.layout, images), **family.beside_pixels(sizes)}
         if clips and (own := self._clips):
             for clip, grid in zip(clips, inputs["video_grid_thw"], strict=True):
-                clip.made = clip.made or [resized(np.asarray(clip), own.size_of(grid), own.interpolation)]
+                clip.made = clip.made or [own.layout.backend.resized(np.asarray(clip), own.size_of(grid))]
             inputs["pixel_values_videos"] = _gathered(own.layout, clips)
         return inputs
 
     def _pictures(self, image: Shrunk, sizes: list[Size]) -> list[Pixels]:
         pixels = source = np.asarray(image)
         for size in sizes if image.exact else sizes[-1:]:
-            pixels = resized(pixels, size, self._family.interpolation)
+            pixels = self._family.backend.resized(pixels, size)
         return self._family.pictures(pixels, pixels if image.exact else source)
 
     @functools.cached_property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from uniloader.io.images.pixels import Pixels, Size, copy_channel_first
-from uniloader.processing.fast.family import Family, filter_of, sides_of
+from uniloader.processing.fast.family import Family, backend_of, sides_of
 from uniloader.processing.fast.unfinished import Tiles, floats
 from uniloader.structures.arrays import Buffers
 
@@ -23,7 +23,7 @@ class Patches(Tiles):
     """
 
     def __init__(self, own: Any, of_clips: bool) -> None:
-        super().__init__((own.patch_size, own.patch_size), own)
+        super().__init__((own.patch_size, own.patch_size), backend_of(own))
         self.side, self._merged, self._depth = own.patch_size, own.merge_size, own.temporal_patch_size
         self.row_shape = 3, self._depth if of_clips else 1, self.side, self.side
 
@@ -86,7 +86,7 @@ class QwenClips:
     video_processors = ("Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor")
 
     def __init__(self, own: Any, image_processor: Any) -> None:
-        self._own, self.interpolation, self.layout = own, filter_of(own), Patches(own, of_clips=True)
+        self._own, self.layout = own, Patches(own, of_clips=True)
         of_clips, of_images = (sides_of(part.size)["longest_edge"] for part in (own, image_processor))
         self._most_pixels = of_clips if of_clips > of_images else 0
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from uniloader.io.images.pixels import Pixels, Size, copy_channel_first
+from uniloader.processing.fast.backends import Backend
 from uniloader.structures.arrays import Buffers, LazyArray
 
 _VALUES_AT_ONCE = 1 << 16  # so that what is written twice is still in the CPU's cache
@@ -18,16 +19,12 @@ _VALUES_AT_ONCE = 1 << 16  # so that what is written twice is still in the CPU's
 class Tiles:
     """A layout of `pixel_values`: how pictures are cut into its rows, and how those become floats.
 
-    In this one, a row is a (3, H, W) tile of the given `size`. It is normalised as the image or video
-    processor `own` does it, to the bit.
+    In this one, a row is a (3, H, W) tile of the given `size`.
     """
 
-    def __init__(self, size: Size, own: Any) -> None:
+    def __init__(self, size: Size, backend: Backend) -> None:
         self.row_shape: tuple[int, ...] = (3, *size)
-        in_levels = (
-            torch.tensor(v).expand(3) * (1 / own.rescale_factor) for v in (own.image_mean, own.image_std)
-        )
-        self.mean, self.std = (values.tolist() for values in in_levels)
+        self.backend = backend
 
     def cut(self, picture: Pixels, out: Pixels) -> None:
         """Write the rows of `picture` into `out`."""
@@ -46,11 +43,10 @@ class Tiles:
         sources = rows.flatten(2)
         targets = out.view(len(rows), 3, -1, sources.shape[2])
         if not rows.is_cpu:
-            for channel, (mean, std) in enumerate(zip(self.mean, self.std, strict=True)):
+            for channel, (mean, std) in enumerate(zip(self.backend.mean, self.backend.std, strict=True)):
                 targets[:, channel].copy_(sources[:, channel, None]).sub_(mean).div_(std)
             return
-        tables = (np.arange(256, dtype="f")[:, None] - np.array(self.mean, "f")) / np.array(self.std, "f")
-        step, tables = max(1, _VALUES_AT_ONCE // sources.shape[2]), tables.T.copy()
+        step, tables = max(1, _VALUES_AT_ONCE // sources.shape[2]), self.backend.tables()
         for source, target in zip(sources.split(step), targets.split(step), strict=True):
             planes, results = source.numpy().swapaxes(0, 1), target.numpy().transpose(1, 2, 0, 3)
             for plane, copies, table in zip(planes, results, tables, strict=True):
