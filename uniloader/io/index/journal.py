@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 _RECORD = struct.Struct("<16sQQQQ")  # the key, the subject, the value's offset, length and checksum
 _PROCESS = uuid.uuid4().hex[:16]  # a fork shares it, but has other threads
 
-_Record = tuple[bytes, int, int, int, int]
+_Place = tuple[str, int, int, int]  # a writer's files without their suffix, and the end of a `_RECORD`
 
 
 class Entry(NamedTuple):
@@ -42,14 +42,15 @@ class Journal:
 
     def __init__(self, subjects: Collection[int]) -> None:
         self._subjects = subjects
-        self._records: dict[str, list[_Record]] = {}  # by a writer's files, without their suffix
         self._counts = Counter[str]()  # of each writer's records that have been read, on any subject
-        self._places: dict[bytes, list[tuple[str, _Record]]] = {}
+        self._keys = defaultdict[str, list[bytes]](list)  # of those among them that are on these subjects
+        self._places: dict[bytes, _Place] = {}
+        self._spares = defaultdict[bytes, list[_Place]](list)  # where else a value was written
         self._open: tuple[str, io.FileIO, int] | None = None
         self._damaged: set[str] = set()
 
     def __contains__(self, key: bytes) -> bool:
-        return bool(self._places.get(key))
+        return key in self._places
 
     def close(self) -> None:
         """Close the file that `get` has left open."""
@@ -61,11 +62,9 @@ class Journal:
         """Learn which values have been added to `folder` since the last call."""
         try:
             with suppress(FileNotFoundError):
-                writers = [
-                    name.removesuffix(".keys") for name in os.listdir(folder) if name.endswith(".keys")
-                ]
-                for writer in sorted(writers):
-                    self._read_keys(f"{folder}/{writer}")
+                for name in sorted(os.listdir(folder)):
+                    if name.endswith(".keys"):
+                        self._read_keys(f"{folder}/{name.removesuffix('.keys')}")
         except OSError as error:
             raise unwritable_index(folder, error) from error
 
@@ -89,9 +88,8 @@ class Journal:
 
     def get(self, key: bytes) -> bytes | None:
         """The value under `key`, or None if there is no sound one."""
-        places = self._places.get(key, [])
-        while places:
-            writer, (_, _, offset, length, checksum) = places[-1]
+        while key in self._places:
+            writer, offset, length, checksum = self._places[key]
             try:
                 value = self._bytes(writer, offset, length)
                 if _checksum(key, value) == checksum:
@@ -99,36 +97,35 @@ class Journal:
                 problem = "a wrong checksum"
             except OSError as error:
                 problem = str(error.strerror)
-            places.pop()
-            if not places and writer not in self._damaged:
+            del self._places[key]
+            if spares := self._spares.get(key):
+                self._places[key] = spares.pop()
+            elif writer not in self._damaged:
                 self._damaged.add(writer)
                 logger.warning("%s.data is damaged or gone (%s). What it lacks is rebuilt.", writer, problem)
         return None
 
-    def remove_outdated(self, keys: Collection[bytes]) -> None:
+    def remove_outdated(self, keys: set[bytes]) -> None:
         """Delete the files that hold only values on its subjects, under none of their present `keys`."""
-        for writer, records in self._records.items():
-            if 0 < len(records) == self._counts[writer] and not any(record[0] in keys for record in records):
+        for writer, own in self._keys.items():
+            if len(own) == self._counts[writer] and keys.isdisjoint(own):
                 for suffix in ("keys", "data"):
                     Path(f"{writer}.{suffix}").unlink(missing_ok=True)
 
     def _read_keys(self, writer: str) -> None:
         with suppress(FileNotFoundError), open(f"{writer}.keys", "rb") as file:
-            if (
-                os.fstat(file.fileno()).st_size < self._counts[writer] * _RECORD.size
-            ):  # deleted, and begun anew
-                del self._counts[writer], self._records[writer]
+            if os.fstat(file.fileno()).st_size < self._counts[writer] * _RECORD.size:
+                del self._counts[writer]  # it was deleted, and has been begun anew
+                self._keys.pop(writer, None)
             file.seek(self._counts[writer] * _RECORD.size)
             count = len(new := file.read()) // _RECORD.size
-            ours = [
-                record
-                for record in _RECORD.iter_unpack(new[: count * _RECORD.size])
-                if record[1] in self._subjects
-            ]
             self._counts[writer] += count
-            self._records.setdefault(writer, []).extend(ours)
-            for record in ours:
-                self._places.setdefault(record[0], []).append((writer, record))
+            for key, subject, offset, length, checksum in _RECORD.iter_unpack(new[: count * _RECORD.size]):
+                if subject in self._subjects:
+                    if key in self._places:
+                        self._spares[key].append(self._places[key])
+                    self._places[key] = writer, offset, length, checksum
+                    self._keys[writer].append(key)
 
     def _bytes(self, writer: str, offset: int, length: int) -> bytes:
         if not self._open or self._open[0] != writer or self._open[2] < offset + length:
@@ -138,11 +135,10 @@ class Journal:
         _, file, size = self._open
         if offset + length > size:  # a damaged record may hold any numbers
             return b""
-        value = os.pread(file.fileno(), length, offset)
-        while len(value) < length and (
-            more := os.pread(file.fileno(), length - len(value), offset + len(value))
-        ):
-            value += more
+        value = b""
+        while more := os.pread(file.fileno(), length - len(value), offset + len(value)):  # 2 GiB at most
+            if len(value := value + more) == length:
+                break
         return value
 
 

@@ -24,7 +24,7 @@ from uniloader.utils.errors import ResourceError
 _VERSION = 1
 _HEAD_BYTES = 4096
 _LENGTH = struct.Struct("<Q")
-_ROWS_PER_BATCH = 16384
+_ROWS_PER_BATCH, _PIECES_PER_BATCH = 16384, 128
 
 Scan = Callable[[int], tuple[Rows, dict[str, Any]]]
 
@@ -107,9 +107,9 @@ class ShardScans:
     @functools.cached_property
     def _places(self) -> Places:
         identity = json.dumps([_VERSION, self._kind, str(self._schema), self._options], sort_keys=True)
-        stamps = [
+        stamps = (
             {file: self.stamps[file], **own} for file, own in zip(self._files, self._companions, strict=True)
-        ]
+        )
         return Places(self._cache / self._kind, xxhash.xxh3_128_hexdigest(identity.encode()), stamps)
 
     def _fill(self, stock: Stock) -> None:
@@ -179,7 +179,7 @@ def joined(parts: Iterable[Part], field: pa.Field) -> Iterator[pa.RecordBatch]:
     for part in parts:
         for batch in part.batches:
             pieces.append((part.shard, batch))
-            if (rows := rows + len(batch)) >= _ROWS_PER_BATCH:
+            if (rows := rows + len(batch)) >= _ROWS_PER_BATCH or len(pieces) == _PIECES_PER_BATCH:
                 yield as_one(pieces)
                 pieces, rows = [], 0
     if pieces:

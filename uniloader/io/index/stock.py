@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class Places:
         stamps: For each shard, of its file and then of any others that its scan reads.
     """
 
-    def __init__(self, start: Path, identity: str, stamps: Sequence[Mapping[str, Stamp]]) -> None:
+    def __init__(self, start: Path, identity: str, stamps: Iterable[Mapping[str, Stamp]]) -> None:
         self.folders, self.keys = list[Path](), list[bytes]()
         self.subjects, self.sizes = list[int](), list[int]()
         # Another user's folder or file would not be writable.
