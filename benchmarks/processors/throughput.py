@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -132,6 +133,7 @@ class Contender:
 def measure(name: str, path: str, args: argparse.Namespace) -> dict[str, tuple[str, float, list[float]]]:
     """Each row's settings, its cost in CPU time, and its rate in every round."""
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     common = {"path": path, "data": args.data, "batch_size": BATCH_SIZES[name]}
 
     def peer_with(backend: str, workers: int) -> Contender:
