@@ -60,9 +60,9 @@ class _RangedFile(io.RawIOBase):
     def _fetch(self, wanted: int) -> tuple[int, memoryview]:
         start, latest = self._blocks[-1]
         runs_on = bool(latest) and start <= self._position < self._furthest + self._small_gap
-        first, ahead = (
-            (start + len(latest), min(2 * len(latest), _LARGEST_BLOCK)) if runs_on else (self._position, 0)
-        )
+        end, ahead = start + len(latest), min(2 * len(latest), _LARGEST_BLOCK) if runs_on else 0
+        # A gap is fetched only within the next block: a clip's few frames must not cost all between them.
+        first = end if runs_on and self._position < end + ahead else self._position
         # The buffered reader asks for the end of a large read apart, which must not pass for reading on.
         length = min(max(self._position - first + wanted + _BUFFER, ahead, _FIRST_BLOCK), self._size - first)
         started = time.monotonic()
