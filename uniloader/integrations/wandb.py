@@ -9,8 +9,7 @@ import yaml
 from uniloader.config import HOOKS, CfgNode
 from uniloader.engine import HookBase, startup
 from uniloader.utils import comm
-from uniloader.utils.errors import ConfigError
-from uniloader.utils.extras import import_extra
+from uniloader.utils.errors import ConfigError, import_extra
 
 __all__ = ["WandbWriter"]
 

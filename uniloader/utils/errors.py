@@ -1,7 +1,9 @@
 """The failures that a user can fix, as opposed to bugs."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(Exception):
@@ -55,3 +57,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """Return `text` with control characters spelt out, so that users' data cannot drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    """Return `module`, or raise a `ConfigError` with the line that installs the `extra`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{needed_by} needs {module} ({error}). Run: pip install 'uniloader[{extra}]'"
+        ) from error

@@ -12,8 +12,7 @@ from uniloader.datasets.shards.base import is_saved_dataset
 from uniloader.datasets.splits import listed, role_of, spelt_among, split_of_stage, use_of
 from uniloader.utils import paths
 from uniloader.utils.credentials import redact
-from uniloader.utils.errors import ConfigError, DataError, WrongPathError
-from uniloader.utils.extras import import_extra
+from uniloader.utils.errors import ConfigError, DataError, WrongPathError, import_extra
 from uniloader.utils.notes import note
 
 _SETTLED = {

@@ -32,8 +32,7 @@ from uniloader.structures.modes import evaluating
 from uniloader.tasks.processed import ProcessedClassification, ProcessedRetrieval
 from uniloader.tasks.processed.base import GeneratingTask
 from uniloader.utils import comm
-from uniloader.utils.errors import ConfigError
-from uniloader.utils.extras import import_extra
+from uniloader.utils.errors import ConfigError, import_extra
 from uniloader.utils.global_rng import preserved_globals
 from uniloader.utils.logs import get_logger
 

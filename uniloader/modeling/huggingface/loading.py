@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from uniloader.modeling.huggingface.objective import Objective
 from uniloader.processing.loading import file_options, hub_options
-from uniloader.utils.errors import ConfigError, UserError
-from uniloader.utils.extras import import_extra
+from uniloader.utils.errors import ConfigError, UserError, import_extra
 
 
 class Loaded(NamedTuple):

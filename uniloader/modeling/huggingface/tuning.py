@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from uniloader.utils.errors import ConfigError, nearest, suggest
-from uniloader.utils.extras import import_extra
+from uniloader.utils.errors import ConfigError, import_extra, nearest, suggest
 from uniloader.utils.logs import get_logger
 
 logger = get_logger(__name__)
