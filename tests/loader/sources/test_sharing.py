@@ -1,12 +1,15 @@
 """Batches that several workers load, against those that the consuming process makes alone."""
 
 import dataclasses
+import io
 import itertools
 import logging
 import os
 import re
 import threading
+from collections import deque
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -125,11 +128,9 @@ class Peculiar(Echo):
     """Its `collate` would fail, or go wrong in silence, on what another process has encoded."""
 
     def __init__(self, trait: str):
-        self.trait, self.aside = trait, []
+        self.trait = trait
 
     def encode(self, sample, rng):
-        if self.trait == "puts aside":
-            self.aside.append(sample.record.key)
         own = {"lock": threading.Lock(), "lambda": lambda: 1, "gradient": torch.ones(1).requires_grad_() * 2}
         return {
             **super().encode(sample, rng),
@@ -137,17 +138,79 @@ class Peculiar(Echo):
         }
 
     def collate(self, items):
-        owns, aside, self.aside = [item.pop("own") for item in items], self.aside, []
-        found = [(own is ABSENT, getattr(own, "grad_fn", None) is None, *aside) for own in owns]
+        owns = [item.pop("own") for item in items]
+        found = [(own is ABSENT, getattr(own, "grad_fn", None) is None) for own in owns]
         return {**super().collate(items), "draws": found}
 
 
-@pytest.mark.parametrize("trait", ["lock", "lambda", "gradient", "identity", "pair", "puts aside"])
+@pytest.mark.parametrize("trait", ["lock", "lambda", "gradient", "identity", "pair"])
 def test_what_might_not_survive_the_way_is_left_to_one_worker(tmp_path, caplog, trait):
     caplog.set_level(logging.INFO, "uniloader")
     tasks = {"a": task(TYPE={"NAME": "Peculiar", "TRAIT": trait})}
     assert stream(config(tmp_path, tasks, **SHARED), 6) == stream(config(tmp_path, tasks), 6)
     assert caplog.text.count("From task a, step 2 on, each batch of its kind has one worker") == 1
+
+
+class Tally:
+    __slots__ = ("keys",)
+
+
+@TASKS.register()
+class PutsAside(Echo):
+    """Its `encode` leaves something at a `place` for `collate`, which takes only whole batches."""
+
+    of_the_class: ClassVar = []
+
+    def __init__(self, place: str):
+        self.place, self.tally, self.total, self.counts = place, Tally(), 0.5, np.zeros(24, int)
+        self.plain, self.queue, self.nested, self.tally.keys = [], deque(), {"keys": []}, []
+
+    def lists(self):
+        own = {"list": self.plain, "deque": self.queue, "nested": self.nested["keys"]}
+        return {**own, "object": self.tally.keys, "class": self.of_the_class}
+
+    def encode(self, sample, rng):
+        if self.place == "number":  # a new float may get the address of the one before the last
+            self.total += 1
+        elif self.place == "array":
+            self.counts[sample.index] += 1
+        else:
+            self.lists()[self.place].append(sample.record.key)
+        return super().encode(sample, rng)
+
+    def collate(self, items):
+        assert len(items) == 6
+        found = self.total, self.counts.tolist(), *map(list, self.lists().values())
+        self.total, self.counts[:] = self.total % 1, 0
+        for keys in self.lists().values():
+            keys.clear()
+        return {**super().collate(items), "draws": [found] * 6}
+
+
+@pytest.mark.parametrize("place", ["list", "deque", "nested", "object", "class", "number", "array"])
+def test_a_task_that_puts_things_aside_sees_only_whole_batches(tmp_path, caplog, place):
+    caplog.set_level(logging.INFO, "uniloader")
+    tasks = {"a": task(TYPE={"NAME": "PutsAside", "PLACE": place})}
+    expected = stream(config(tmp_path, tasks), 9)
+    assert stream(config(tmp_path, tasks, NUM_WORKERS=3), 9) == expected
+    assert caplog.text.count("From task a, step 0 on, each batch of its kind has one worker") == 1
+    assert "new worker" not in caplog.text
+
+
+@TASKS.register()
+class OpensLate(Witness):
+    table = None
+
+    def encode(self, sample, rng):
+        self.table = self.table or {"file": io.StringIO()}
+        return super().encode(sample, rng)
+
+
+def test_what_a_task_opens_on_its_first_use_is_no_state(tmp_path):
+    entry = task(TYPE={"NAME": "OpensLate", "FOLDER": str(tmp_path)})
+    with build_train_loader(config(tmp_path, {"a": entry}, **SHARED)) as loader:
+        next(loader)
+    assert collated(tmp_path)[0] == (6, 3)
 
 
 @TASKS.register()
@@ -216,10 +279,9 @@ def test_workers_read_only_the_records_of_their_batches(tmp_path):
     assert sorted(map(int, (tmp_path / "reads").read_text().split())) == list(range(24))
 
 
-def test_workers_share_a_packed_row(tmp_path, tiny):
-    cfg = packing.config(
-        tmp_path, tiny("qwen_vl"), packing.conversations(30), images=3, task={"BATCH_SIZE": 1}
-    )
+@pytest.mark.parametrize("family", ["qwen_vl", "smolvlm", "llava"])
+def test_workers_share_a_packed_row(tmp_path, tiny, family):
+    cfg = packing.config(tmp_path, tiny(family), packing.conversations(30), images=3, task={"BATCH_SIZE": 1})
     with build_train_loader(cfg) as loader:
         alone = [batch["inputs"] for _, batch in itertools.islice(loader, 6)]
     cfg.DATALOADER.update(SHARED)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import signal
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from tests.loader.workers.test_pool import pool
 from uniloader.loader.workers import prefetch
 from uniloader.loader.workers.request import Request
+from uniloader.utils import activity
 
 MB = 2**20
 
@@ -118,3 +120,47 @@ def test_the_next_request_starts_once_the_only_slot_is_free(tmp_path):
         one.fetch(requests[0], requests[1:])
         one.prefetch()
         assert [job.slot is not None for job in one._queue.jobs] == [True, False]
+
+
+@pytest.mark.parametrize(("count", "seconds", "started"), [(1, 0.1, 1), (3, 0.1, 3), (1, 60.0, 6)])
+def test_a_few_requests_start_a_worker_each_unless_they_are_known_to_be_slow(
+    tmp_path, count, seconds, started
+):
+    with pool({"a": tmp_path / "made"}, workers=6) as one:
+        if seconds > 1:
+            one._queue._costs[Bytes, "a"].note(64, seconds)
+        assert len(list(one.map([Bytes("a", n, 8, 0.1, pieces=8) for n in range(count)]))) == count
+        assert len(one._crew.workers) == started
+
+
+@dataclasses.dataclass(frozen=True)
+class Stuck(Request):
+    """It hangs once, until a signal arrives."""
+
+    def run(self, handler, skip):
+        if not (flag := handler.with_name("flag")).exists():
+            flag.touch()
+            activity.enter("read")
+            signal.pause()
+
+
+class InTurn(Bytes):
+    """Its first part ends just after the second."""
+
+    def run_part(self, handler, skip, part):
+        flag = handler.with_name("second")
+        if part.number:
+            flag.touch()
+        else:
+            while not flag.exists():
+                time.sleep(0.005)
+            time.sleep(0.02)
+        return super().run_part(handler, skip, part)
+
+
+def test_a_hung_worker_that_wakes_up_as_it_is_ended_hands_in_no_part_twice(tmp_path):
+    requests = [Stuck("a"), InTurn("b", 0, MB, pieces=2)]
+    with pool(dict.fromkeys("ab", tmp_path / "made"), workers=2, timeout=0.5) as one:
+        one._queue._costs[Stuck, "a"].note(64, 0.001)
+        _, result = one.map(requests)
+        assert len(result) == MB and not result.any()

@@ -6,7 +6,8 @@ from typing import Any
 from uniloader.io.images.media import media_identity
 from uniloader.loader.pipeline.pipeline import Pipeline
 from uniloader.loader.pipeline.stage import Item, Media
-from uniloader.loader.workers.request import Skip, Unshareable
+from uniloader.loader.sources.task_state import TaskState
+from uniloader.loader.workers.request import Skip, Spoiled
 from uniloader.structures import Record, Sample
 from uniloader.structures.traits import TaskTraits
 
@@ -16,21 +17,11 @@ _NO_CANVAS: Any = None
 def load_for_another_worker(pipeline: Pipeline, visits: Sequence[tuple[int, int]], skip: Skip) -> list[Item]:
     """Like `Pipeline.load`, but the items keep only what is read of them after `Encode`."""
     task = pipeline.collate.task
-    before = _state_of(task)
+    state = TaskState(task)
     items = pipeline.load(visits, skip)
-    if changed := [name for name, mark in _state_of(task).items() if before.get(name) != mark]:
-        if sound := [[item] for item in items if item.fault is None]:
-            pipeline.collate(sound)  # it may have put things aside for this, which no later batch must get
-        raise Unshareable(f"the task's encode changes its attribute `{changed[0]}`, which collate may need")
+    if name := state.changed():
+        raise Spoiled(f"the task's encode changes its attribute `{name}`, which collate may need")
     return [_reduced(item, task) for item in items]
-
-
-def _state_of(task: TaskTraits) -> dict[str, Any]:
-    """Enough to tell that a user's task has set one of its attributes, or added to one."""
-    if task.is_built_in:
-        return {} if task.task is None else _state_of(TaskTraits.of(task.task))
-    attributes = getattr(task.component, "__dict__", {})
-    return {name: (id(v), isinstance(v, list | dict | set) and len(v)) for name, v in attributes.items()}
 
 
 def _reduced(item: Item, task: TaskTraits) -> Item:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from uniloader.loader.workers.jobs import Job
 from uniloader.loader.workers.losses import Losses
-from uniloader.loader.workers.request import Fault, Part
+from uniloader.loader.workers.request import Fault, Part, Spoiled
 from uniloader.loader.workers.worker import Answer, Message, Worker
 from uniloader.utils.activity import Board
 from uniloader.utils.interrupts import SECONDS_TO_FINISH
@@ -59,10 +59,10 @@ class Crew:
         """Whether any answer is outstanding."""
         return any(self._owed)
 
-    def send(self, job: Job, slot: int, parts: int) -> None:
-        """Give a job to the workers with the least time's work ahead of them, a part each."""
+    def send(self, job: Job, slot: int, parts: int, among: int) -> None:
+        """Give a part each to those of the first `among` workers that have the least time's work ahead."""
         job.parts, job.answers = parts, {}
-        for part, number in enumerate(sorted(range(self.size), key=self._backlog.__getitem__)[:parts]):
+        for part, number in enumerate(sorted(range(among), key=self._backlog.__getitem__)[:parts]):
             self._send(number, _Order(job, slot, part, job.cost.seconds / parts, self._generation.value))
 
     def cancel(self) -> None:
@@ -82,7 +82,7 @@ class Crew:
             # Asked first, so that their last answers are still read.
             dead = {number for number, worker in self.workers.items() if not worker.process.is_alive()}
             hung = {number for number, worker in self.workers.items() if worker.is_hung(self._timeout)}
-        ended = set[int]()
+        ended, spoiled = set[int](), set[int]()
         while ready := [key.data for key, _ in self._pipes.select(0) if key.data not in ended]:
             for number in ready:
                 try:
@@ -92,8 +92,13 @@ class Crew:
                 else:
                     self._note(number, answer, answered)
                     hung.discard(number)
-        for number in (dead := dead | ended) | {number for number in hung if self._owed[number]}:
+                    if isinstance(answer.outcome, Spoiled):
+                        spoiled.add(number)
+        for number in ((dead := dead | ended) | {number for number in hung if self._owed[number]}) - spoiled:
             self._replace(number, number not in dead, answered)
+        for number in spoiled:
+            self._remove(number).kill()
+            self._send_again(number, answered)
         return answered
 
     def close(self) -> None:
@@ -117,30 +122,36 @@ class Crew:
         )
 
     def _note(self, number: int, answer: Answer, answered: list[Job]) -> None:
-        job, _, part, *_ = self._owed[number].popleft()
+        _answer(self._owed[number].popleft(), answer, answered)
         self._backlog[number] = sum(order.seconds for order in self._owed[number])
-        job.answers[part] = answer
-        if len(job.answers) == job.parts:
-            answered.append(job)
 
     def _take_back(self, number: int) -> deque[_Order]:
         owed, self._owed[number], self._backlog[number] = self._owed[number], deque(), 0.0
         return owed
 
+    def _remove(self, number: int) -> Worker:
+        self._pipes.unregister(self.workers[number].pipe)
+        return self.workers.pop(number)
+
     def _replace(self, number: int, hung: bool, answered: list[Job]) -> None:
-        worker = self.workers.pop(number)
-        self._pipes.unregister(worker.pipe)
+        worker = self._remove(number)
         board = Board.from_buffer_copy(worker.board)  # now, as the signal for the stack may wake the worker
         if hung:
             worker.print_stack()
         worker.kill()
         if self._owed[number]:
             job = self._owed[number][0].job
-            error = self._account_for(job, board, hung, worker.process.exitcode)
-            if error or job.parts > 1:  # the parts are not tried again: one worker will do the whole
+            if error := self._account_for(job, board, hung, worker.process.exitcode):
                 self._note(number, Answer(error), answered)
+        self._send_again(number, answered)
+
+    def _send_again(self, number: int, answered: list[Job]) -> None:
+        """All but parts, which may have been handed in already. One worker will do the whole of those."""
         for order in self._take_back(number):
-            self._send(number, order)
+            if order.job.parts > 1:
+                _answer(order, Answer(None), answered)
+            else:
+                self._send(number, order)
 
     def _account_for(self, job: Job, board: Board, hung: bool, status: int | None) -> Exception | None:
         if job.losses and job.parts > 1:  # a sample's second chance must not be spent by another part
@@ -150,6 +161,12 @@ class Crew:
             return None
         job.losses = job.losses or Losses(job.request, self._skip[job.request.name], self._rank)
         return job.losses.hung(board, self._timeout) if hung else job.losses.died(board, status)
+
+
+def _answer(order: _Order, answer: Answer, answered: list[Job]) -> None:
+    order.job.answers[order.part] = answer
+    if len(order.job.answers) == order.job.parts:
+        answered.append(order.job)
 
 
 def end_workers(workers: dict[int, Worker]) -> None:

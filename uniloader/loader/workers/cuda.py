@@ -3,12 +3,18 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import torch
 
 _PORTABLE = 1  # cudaHostRegisterPortable: for every device, and not only the current one
+
+
+@cache
+def _stream_of(index: int) -> Any:
+    """One for all loaders, as torch keeps the device memory that a stream has freed for that stream alone."""
+    return torch.cuda.Stream(index)
 
 
 class Cuda:
@@ -24,7 +30,8 @@ class Cuda:
 
     @cached_property
     def _stream(self) -> Any:
-        return torch.cuda.Stream(self._device)
+        index: int | None = self._device.index
+        return _stream_of(torch.cuda.current_device() if index is None else index)
 
     def register(self, address: int, size: int) -> str | None:
         """Pin a range of memory. Returns why not, if it fails."""

@@ -10,7 +10,7 @@ from uniloader.loader.workers.budget import Budget, NoRoom
 from uniloader.loader.workers.crew import Crew
 from uniloader.loader.workers.jobs import Cost, Job
 from uniloader.loader.workers.parts import expect_parts
-from uniloader.loader.workers.request import Request, Unshareable
+from uniloader.loader.workers.request import Request, Spoiled, Unshareable
 from uniloader.loader.workers.shared_memory import Contents
 from uniloader.utils.logs import get_logger
 
@@ -22,6 +22,7 @@ _NEAR = 2  # requests per worker that start in their order, before a slow one ma
 _LEAST_PART_SECONDS = 0.02
 _JOINED_BYTES_PER_SECOND = 1e9  # roughly, by the one worker that takes the parts out and writes the result
 _MAX_REFUSALS = 3
+_SECONDS_PER_NEW_WORKER = 1.0  # of work, for one that is started only to share it
 
 
 class Prefetcher:
@@ -133,8 +134,15 @@ class Prefetcher:
             ahead += cost.seconds
         return None
 
+    def _workers_to_use(self) -> int:
+        """A few quick jobs, as of a small test set, are not worth the start of all workers."""
+        workers = max(len(self._crew.workers), len(self.jobs))
+        if workers < self._crew.size:
+            workers = max(workers, int(sum(job.cost.seconds for job in self.jobs) / _SECONDS_PER_NEW_WORKER))
+        return min(workers, self._crew.size)
+
     def _parts_for(self, job: Job) -> int:
-        cost, workers = job.cost, self._crew.size
+        cost, workers = job.cost, self._workers_to_use()
         if workers == 1 or job.losses or self._cost_of(job.request).refusals >= _MAX_REFUSALS:
             return 1
         parts = workers
@@ -154,7 +162,7 @@ class Prefetcher:
         assert job.slot is not None
         if parts > 1:
             expect_parts(self._budget.slots[job.slot], parts)
-        self._crew.send(job, job.slot, parts)
+        self._crew.send(job, job.slot, parts, among=self._workers_to_use())
 
     def _settle(self, job: Job) -> None:
         """Act on a job's answers."""
@@ -169,9 +177,12 @@ class Prefetcher:
         if isinstance(outcome, NoRoom):
             self._stop(job)
         elif isinstance(outcome, Unshareable) or outcome is None:
-            kind.refusals += outcome is not None
-            if outcome is not None and kind.refusals == _MAX_REFUSALS:
-                logger.info("From %s on, each batch of its kind has one worker: %s.", job.request, outcome)
+            if outcome is not None and kind.refusals < _MAX_REFUSALS:
+                kind.refusals = _MAX_REFUSALS if isinstance(outcome, Spoiled) else kind.refusals + 1
+                if kind.refusals == _MAX_REFUSALS:
+                    logger.info(
+                        "From %s on, each batch of its kind has one worker: %s.", job.request, outcome
+                    )
             self._send(job, 1)
         else:
             job.outcome = outcome

@@ -28,6 +28,10 @@ class Unshareable(Exception):
     """A request's parts might not give the same result as one worker does. The message says why."""
 
 
+class Spoiled(Unshareable):
+    """A part has left traces in its handler, which no later request must meet. Its worker is replaced."""
+
+
 class Part(NamedTuple):
     """One worker's share of a request."""
 

@@ -26,7 +26,7 @@ from uniloader.loader.workers.budget import Claims, NoRoom
 from uniloader.loader.workers.limits import shortages_named
 from uniloader.loader.workers.losses import FORKING
 from uniloader.loader.workers.parts import hand_in, unshareable_if_it_fails
-from uniloader.loader.workers.request import Part, Request, Skip, Unshareable, WorkerError
+from uniloader.loader.workers.request import Part, Request, Skip, Spoiled, Unshareable, WorkerError
 from uniloader.loader.workers.shared_memory import Contents, Slot, all_slots, with_headroom
 from uniloader.utils import activity
 from uniloader.utils.errors import UserError
@@ -159,12 +159,15 @@ def _serve(
     activity.enter("")
     parent: Any = multiprocessing.parent_process()
     handlers, slots, lock = inheritance.unpack()
+    outcome = None
     with selectors.PollSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
         selector.register(parent.sentinel, selectors.EVENT_READ)
         while all(key.fileobj is pipe for key, _ in selector.select()):
             try:
                 message, started = pipe.recv(), time.monotonic()
+                if isinstance(outcome, Spoiled):  # the parent is about to end this worker
+                    continue
                 outcome, size = None, 0
                 if message.generation == generation.value:
                     outcome, size = _answer(
