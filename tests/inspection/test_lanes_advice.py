@@ -1,5 +1,6 @@
 """`check` and `bench` advise `LANES` only where ranks read the same row groups."""
 
+import itertools
 import re
 
 import pyarrow as pa
@@ -8,9 +9,17 @@ import pytest
 
 from tests.inspection.check.project import check, load, write_config
 from tests.io.containers import jpeg, write_tar
+from uniloader import SAMPLERS, build_train_loader
 from uniloader.inspection.bench import measure, report
+from uniloader.samplers import ShardShuffleSampler
 
 ADVICE = re.compile(r"about ([\d.]+) times.* (TASKS\.t\.SAMPLER\.LANES) (\d+) would bring that to ([\d.]+),")
+
+
+@SAMPLERS.register()
+class WideShardSampler(ShardShuffleSampler):
+    def __init__(self, dataset):
+        super().__init__(dataset, window=8)
 
 
 def project(folder, kind="bytes", group=8, **task):
@@ -32,6 +41,12 @@ def project(folder, kind="bytes", group=8, **task):
     return write_config(folder, TASKS={"t": {"TYPE": "Caption", "TRAIN": data, "BATCH_SIZE": 8, **task}})
 
 
+def groups_read(config, rank):
+    with build_train_loader(load(config, "DATALOADER.NUM_WORKERS", 0), rank, 8) as loader:
+        keys = [key for _, batch in itertools.islice(loader, 32) for key in batch["keys"]]
+    return len({int(key.removesuffix(".jpg")) // 8 for key in keys})
+
+
 def benched(config, ranks, *overrides):
     return ADVICE.search(report(measure(load(config, *overrides), seconds=0, model=False, ranks=ranks)))
 
@@ -44,7 +59,8 @@ def benched(config, ranks, *overrides):
 def test_the_advice_can_be_followed(tmp_path, sampler):
     config = project(tmp_path, SAMPLER=sampler)
     now, key, value, then = benched(config, 8).groups()
-    assert (float(now), value, float(then)) == (4.1 if sampler == {"LANES": 2} else 8, "8", 1.2)
+    assert (value, float(then)) == ("8", 1.2)
+    assert float(now) == pytest.approx(sum(groups_read(config, rank) for rank in range(8)) / 32, rel=0.15)
     assert not benched(config, 8, key, value)
 
 
@@ -65,7 +81,9 @@ def test_check_gives_it_as_no_finding(tmp_path, capsys):
         (8, {"kind": "tar", "SAMPLER": "ShardShuffleSampler"}),
         (8, {"kind": "paths"}),
         (8, {"group": 256}),
-        (2, {"group": 1, "BATCH_SIZE": 32}),
+        (8, {"group": 1}),
+        (2, {"group": 2, "BATCH_SIZE": 32}),
+        (8, {"SAMPLER": "WideShardSampler"}),
         (8, {"TYPE": {"NAME": "MaskedLM", "USE_IMAGE": False}}),
     ],
     ids=str,

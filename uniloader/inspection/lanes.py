@@ -23,6 +23,7 @@ def advice_on_lanes(stream: TaskStream, pool: WorkerPool) -> str | None:
     name, ranks, lanes = schedule.task_name, schedule.topology.world_size, schedule.sampler.lane_count
     if (
         lanes is None
+        or not schedule.sampler.is_built_in  # a subclass may have another order, or no such option
         or lanes % ranks == 0
         or not (schedule.sampler.shards_per_lane and read.task.uses_pixels)
     ):
@@ -41,7 +42,8 @@ def _read_per_used(schedule: RowSchedule, dataset: Dataset, lanes: int) -> float
     ranks, shards = schedule.topology.world_size, len(Shards(dataset))
     in_a_lane = (lanes + ranks - math.gcd(lanes, ranks)) / lanes
     slices_in_a_window = schedule.sampler.shards_per_lane / shards * schedule.batches_per_pass * ranks
-    return min(ranks, min(in_a_lane, 1 + slices_in_a_window) * (1 + (lanes - 1) / shards))
+    in_reach = min(ranks, min(in_a_lane, 1 + slices_in_a_window) * (1 + (lanes - 1) / shards))
+    return in_reach * (1 - (1 - 1 / in_reach) ** (len(dataset) / shards))  # few rows reach only some of them
 
 
 @dataclass(frozen=True)
