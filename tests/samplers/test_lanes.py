@@ -126,6 +126,11 @@ def test_impossible_lanes_are_refused(tmp_path, sampler, message):
         stream(in_tens(tmp_path, sampler), 1)
 
 
+def test_a_built_sampler_whose_lanes_do_not_fit_the_batch_is_refused():
+    with pytest.raises(ConfigError, match="batch of 8 cannot be cut into 16 equal LANES"):
+        RowSchedule("t", ShardShuffleSampler(Runs(20, 20), lanes=16, batch_size=16), 8, Topology(0, 1))
+
+
 def test_substitutes_stay_in_their_lane(tmp_path):
     def lanes(unreadable):
         cfg = in_tens(tmp_path, {"LANES": 4}, unreadable=unreadable, MAX_FAILURE_RATE=1)

@@ -55,7 +55,7 @@ class DatasetTraits(Traits):
     """Gives each record's shard, where shards are not such runs."""
     shards_per_run: float = 1
     """For packed rows, of which a shard is a run of stored shards: how many of those, on average."""
-    keep_shards: Callable[[str, int], None] | None = None
+    make_room_for_shards: Callable[[str, int], None] | None = None
     """For a format that reads its shards whole: takes a task, and how many a rank reads at a time for it."""
     former_key: Callable[[int], str] | None = None
     """Gives the key that the first release gave the record at an index, where that was another."""

@@ -1,6 +1,7 @@
 """Row groups are read once for all workers of a rank and, with lanes, by one rank."""
 
 import contextlib
+import copy
 import gc
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from torch.utils.data import ConcatDataset, DataLoader
 
 from tests.io.containers import jpeg, write_tar
 from tests.loader.parts import config, stream, take, task
@@ -148,6 +150,49 @@ def test_tasks_on_one_dataset_each_keep_their_window(tmp_path, monkeypatch):
     cfg.TASKS.other = cfg.TASKS.t.clone()
     stream(cfg, 64)
     assert reads(tmp_path).total() <= 20  # 4 groups for every 16 batches, and one window that is begun
+
+
+class Painted(groups.GroupedDataset):
+    """A user's format, with attributes of its own."""
+
+    def __init__(self, file, paint):
+        super().__init__(file, ".py")
+        self.paint, self._store, self._windows, self._group = paint, "s3", [], 0
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.cell(0, 0, index)
+
+    def read_group(self, file, group):
+        return pa.chunked_array([[self.paint] * 2])
+
+
+def torch_loader(dataset, method="fork"):
+    return DataLoader(dataset, batch_size=2, num_workers=1, multiprocessing_context=method)
+
+
+@pytest.mark.parametrize(
+    ("copied", "method"),
+    [
+        (copy.deepcopy, "fork"),
+        (lambda dataset: pickle.loads(pickle.dumps(dataset)), "fork"),
+        pytest.param(copy.deepcopy, "spawn", marks=pytest.mark.slow),
+    ],
+)
+def test_a_changed_copy_does_not_get_the_groups_of_its_original(copied, method):
+    red = Painted(__file__, "red")
+    blue = copied(red)
+    blue.paint = "blue"
+    assert list(torch_loader(ConcatDataset([red, blue]), method)) == [["red"] * 2, ["blue"] * 2]
+
+
+def test_new_workers_read_a_changed_dataset_anew():
+    dataset = Painted(__file__, "red")
+    dataset.make_room_for_shards("t", 8)
+    for dataset.paint in ("red", "blue"):
+        assert list(torch_loader(dataset)) == [[dataset.paint] * 2]
 
 
 def test_the_room_of_groups_that_nobody_holds_is_used_again():

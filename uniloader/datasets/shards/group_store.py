@@ -77,7 +77,8 @@ class GroupStore:
     def get(self, name: bytes, read: Callable[[], pa.ChunkedArray]) -> pa.ChunkedArray:
         """Return the group of that `name`, which stays in the store for as long as any part of it is in use.
 
-        It is `read` only if no other process has it or is reading it.
+        It is `read` unless a process is using or reading it. What workers that have ended left behind does
+        not count, as their dataset may have changed since.
 
         Raises:
             ResourceError: The system has no room for it.
@@ -85,7 +86,7 @@ class GroupStore:
         key, number = xxhash.xxh3_128_digest(name), xxhash.xxh3_64_intdigest(name) >> 2
         with self._claim(_CLAIMS + number):
             with _lack_of_room_named(), self._entries() as entries:
-                found = np.flatnonzero(entries["key"] == key).tolist()
+                found = list(filter(self._is_held, np.flatnonzero(entries["key"] == key).tolist()))
                 memory = self._hold(found[0], *entries[found[0]].item()[1:]) if found else None
             if memory is None:
                 memory = self._add(key, pa.table({"cells": read()}), number)
@@ -116,10 +117,15 @@ class GroupStore:
         """Drop the groups that nobody holds, among some of the entries."""
         for turn in range(min(len(entries), _ENTRIES_SWEPT)):
             number = (first + turn) % len(entries)
-            if entries["size"][number] and not self._holds[number] and self._try_lock(_HOLDS + number):
-                self._unlock(_HOLDS + number)
+            if entries["size"][number] and not self._is_held(number):
                 self._enter(number, b"", 0, 0)
                 entries[number] = (b"", 0, 0)
+
+    def _is_held(self, number: int) -> bool:
+        if self._holds[number] or not self._try_lock(_HOLDS + number):
+            return True
+        self._unlock(_HOLDS + number)
+        return False
 
     def _make_room(self, entries: NDArray[np.void], size: int) -> tuple[int, int]:
         """A free entry, and the first gap that has `size` bytes. What lies behind all groups is freed."""

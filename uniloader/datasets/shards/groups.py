@@ -1,10 +1,10 @@
 """The formats whose images can only be read a group of rows at a time."""
 
-import functools
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import pyarrow as pa
@@ -34,38 +34,43 @@ class GroupedDataset(ShardedDataset):
 
     def __init__(self, files: str | Sequence[str], suffix: str) -> None:
         self.files = shard_files(files, suffix)
-        self._store, self._name_in_store = group_store(), os.urandom(16)
-        self._windows: dict[str, int] = {}
-        self._groups = _room_for(_USUAL_WINDOW)
+        self._groups = _KeptGroups({})
         self._common_folder = posixpath.commonprefix(self.files).rpartition("/")[0]
 
     def read_group(self, file: int, group: int) -> pa.ChunkedArray:
         """Read the images of a `group` of `files[file]`: bytes, or structs of `bytes` and `path`."""
         raise NotImplementedError
 
-    def keep_shards(self, task: str, count: int) -> None:
+    def make_room_for_shards(self, task: str, count: int) -> None:
         """Keep `count` groups for a `task` that reads so many at a time, however large they are."""
-        self._windows[task] = count
-        self._groups = _room_for(max(_USUAL_WINDOW, sum(self._windows.values())))
+        self._groups = _KeptGroups(self._groups.windows | {task: count})
 
     def cell(self, file: int, group: int, position: int) -> Any:
         """One image of a group, as `read_group` gives it. The group is read if no worker has it."""
-        return self._groups.get((file, group), lambda: self._group(file, group))[position].as_py()
+        return self._groups.get((file, group), lambda: self.read_group(file, group))[position].as_py()
 
     def row_key(self, file: int, row: int) -> str:
         """A key for rows that have none, which stays when the files move."""
         return f"{self.files[file][len(self._common_folder) + 1 :].partition('?')[0]}#{row}"
 
-    def _group(self, file: int, group: int) -> pa.ChunkedArray:
-        read = functools.partial(self.read_group, file, group)
+
+class _KeptGroups:
+    """The groups of one dataset that this process used last, with room for the `windows` of its tasks."""
+
+    def __init__(self, windows: dict[str, int]) -> None:
+        least = max(_USUAL_WINDOW, sum(windows.values())) * 3 // 2  # a batch may run into the next window
+        self._recent = RecentValues[pa.ChunkedArray](max(least, _MAX_GROUPS), least, _MAX_GROUP_BYTES)
+        self.windows, self._store, self._name = windows, group_store(), os.urandom(16).hex()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only a worker's copy shares the groups. Any other may be changed to read something else.
+        return _KeptGroups, (self.windows,), vars(self) if get_spawning_popen() else None
+
+    def get(self, key: tuple[int, int], read: Callable[[], pa.ChunkedArray]) -> pa.ChunkedArray:
+        """Return a group, which is `read` unless this process or a fellow worker has it."""
         if os.getpid() == self._store.owner:  # it is no worker, and so has nobody to share with
-            return read()
-        return self._store.get(b"%b %d %d" % (self._name_in_store, file, group), read)
-
-
-def _room_for(window: int) -> RecentValues[pa.ChunkedArray]:
-    least = window * 3 // 2  # a batch may run into the next window
-    return RecentValues(max(least, _MAX_GROUPS), least, _MAX_GROUP_BYTES)
+            return self._recent.get(key, read)
+        return self._recent.get(key, lambda: self._store.get(f"{self._name} {key}".encode(), read))
 
 
 @dataclass(frozen=True, slots=True)

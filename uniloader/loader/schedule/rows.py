@@ -7,6 +7,7 @@ import numpy as np
 
 from uniloader.loader.schedule.packing import refuse_records
 from uniloader.loader.schedule.row_plan import RowPlan, Slot
+from uniloader.samplers.lanes import Lanes
 from uniloader.structures import Dataset, Sampler
 from uniloader.structures.contracts import Joined, Wrapper
 from uniloader.structures.traits import DatasetTraits, SamplerTraits
@@ -48,7 +49,7 @@ class RowSchedule:
     ) -> None:
         self.task_name, self.batch_size, self.topology, self.plan = task_name, batch_size, topology, plan
         self.sampler = SamplerTraits.of(sampler)
-        self._lanes = self.sampler.lane_count or 1
+        self._lanes = Lanes(self.sampler.lane_count or 1, batch_size)
         self.batches_per_pass = len(sampler) // batch_size
         self._pass_length = self.batches_per_pass * batch_size
         self._order: tuple[tuple[int, int], Sequence[int]] | None = None
@@ -68,7 +69,7 @@ class RowSchedule:
         """
         pass_index, offset = divmod(position, self._pass_length)
         key = hash_key(hash_key(seed, self.task_name, position), attempt)
-        if self._lanes > 1 and attempt < _ATTEMPTS_IN_LANE:
+        if self._lanes.count > 1 and attempt < _ATTEMPTS_IN_LANE:
             other = self._in_same_lane(offset, key, attempt < _NEAR_ATTEMPTS)
         elif attempt >= min(reach := min(self.batches_per_pass - 1, _SUBSTITUTE_REACH), _NEAR_ATTEMPTS):
             other = key % len(self._order_of(seed, pass_index))
@@ -83,17 +84,17 @@ class RowSchedule:
 
     def announce_to(self, dataset: Dataset) -> None:
         """Tell the formats within `dataset` how many of their shards this rank reads at a time."""
-        if keep := DatasetTraits.of(dataset).keep_shards:
-            rank, ranks = self.topology.rank, self.topology.world_size
-            own_lanes = -(-(rank + 1) * self._lanes // ranks) - rank * self._lanes // ranks
-            keep(self.task_name, own_lanes * self.sampler.shards_per_lane)
+        if make_room := DatasetTraits.of(dataset).make_room_for_shards:
+            rank, ranks, lanes = self.topology.rank, self.topology.world_size, self._lanes.count
+            own_lanes = -(-(rank + 1) * lanes // ranks) - rank * lanes // ranks
+            make_room(self.task_name, own_lanes * self.sampler.shards_per_lane)
         elif isinstance(dataset, Wrapper) and len(dataset):
             for part in dataset.parts if isinstance(dataset, Joined) else [dataset.locate(0)[0]]:
                 self.announce_to(part)
 
     def _in_same_lane(self, offset: int, key: int, is_near: bool) -> int:
         """An offset in a later batch. A lane has few rows in a window, so near is counted in its rows."""
-        share, later = self.batch_size // self._lanes, max(1, self.batches_per_pass - 1)
+        share, later = self._lanes.share, max(1, self.batches_per_pass - 1)
         reach = min(later, -(-_SUBSTITUTE_REACH // share)) if is_near else later
         batches, seat = divmod(key % (reach * share), share)
         return (offset - offset % share + seat + (1 + batches) * self.batch_size) % self._pass_length
