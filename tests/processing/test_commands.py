@@ -70,6 +70,7 @@ def chats(tmp_path, tiny):
 def test_a_cache_is_filled_with_every_picture_and_video_of_a_conversation(chats, capsys, cache, entries):
     assert main(["cache", "--config-file", chats, "TASKS.t.CACHE", cache]) == 0
     lines = capsys.readouterr().out.splitlines()
+    lines = [line for line in lines if "takes the fast path" not in line]  # the log, if it is set up
     assert (lines[0], int(lines[-1].split()[0])) == ("t/train: went through 3 of 3 records.", entries)
     assert keys_trained_on(chats, 1, "TASKS.t.CACHE", cache) == {"t": {"#0", "#1", "#2"}}
 

@@ -29,7 +29,7 @@ class RenderShrunk:
     adds_view: bool
 
     def __call__(self, items: list[Item]) -> list[Item]:
-        planned = [item for item in items if item.fault is None and self._is_taken(item) and self.adds_view]
+        planned = [item for item in items if item.fault is None and self._gets_view(item)]
         sizes = {
             id(m): self._shrink(m) for item in planned for m in item.media if m.canvas.source is not None
         }
@@ -38,8 +38,9 @@ class RenderShrunk:
                 self._mark(item, {id(media.sample.image): sizes.get(id(media)) for media in item.media})
         return items
 
-    def _is_taken(self, item: Item) -> bool:
-        return self.path.takes_clips or not any(isinstance(m.canvas.source, Clip) for m in item.media)
+    def _gets_view(self, item: Item) -> bool:
+        has_clip = any(isinstance(media.canvas.source, Clip) for media in item.media)
+        return self.adds_view and (self.path.takes_clips or not has_clip)
 
     def _shrink(self, media: Media) -> Size:
         """Add the view, and return the size before it."""

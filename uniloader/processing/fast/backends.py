@@ -43,7 +43,8 @@ class Backend:
                 Image.fromarray(pixels).resize(size[::-1], Image.Resampling[self._filter.upper()])
             )
         # Flat, as a mirrored axis of length 1 counts as contiguous, yet torch refuses its negative stride.
-        frames = torch.from_numpy(np.require(pixels, requirements="CW").ravel()).view(-1, *pixels.shape[-3:])
+        flat = np.require(pixels, requirements=["C", "W"]).ravel()
+        frames = torch.from_numpy(flat).view(-1, *pixels.shape[-3:])
         result = functional.resize(frames.permute(0, 3, 1, 2), [*size], InterpolationMode(self._filter))
         return result.permute(0, 2, 3, 1).numpy().reshape(*pixels.shape[:-3], *size, 3)
 

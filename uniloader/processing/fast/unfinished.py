@@ -121,7 +121,7 @@ class _Rows(LazyArray):
 
     def to(self, device: torch.device | str) -> Tensor:
         """Return the rows as a tensor, for a batch that has come through no worker."""
-        return torch.from_numpy(np.asarray(self)).to(device, non_blocking=True)
+        return torch.from_numpy(np.asarray(self)).to(device, non_blocking=torch.device(device).type == "cuda")
 
 
 def floats(shape: Sequence[int], device: torch.device, buffers: Buffers) -> Tensor:
