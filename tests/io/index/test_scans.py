@@ -8,6 +8,8 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -129,6 +131,48 @@ def test_a_daemon_scans_by_itself(folder):
     (process := start(folder, daemon=True, processes=3)).join()
     assert process.exitcode == 0
     assert {by for _, by in scans(folder)} == {process.pid}
+
+
+@pytest.mark.parametrize("fault", ["pickling", "no fork", "a death", "a hang"])
+def test_processes_that_cannot_start_are_done_without(folder, monkeypatch, caplog, fault):
+    def refuse(*arguments):
+        raise {"pickling": KeyError("handle")}.get(fault, OSError(errno.ENOMEM, "no memory"))
+
+    patch = {
+        "pickling": (Words, "__getstate__", refuse),
+        "no fork": (os, "fork", refuse),
+        "a death": (builders, "import_all", lambda imports: os._exit(1)),
+        "a hang": (builders, "import_all", lambda imports: time.sleep(600)),
+    }
+    monkeypatch.setattr(*patch[fault])
+    monkeypatch.setattr(builders, "_SECONDS_TO_FORK", 0.2 if fault == "a hang" else 60)
+    monkeypatch.setattr(logging.getLogger("uniloader"), "propagate", True)
+    check(folder, processes=2, method="spawn" if fault == "pickling" else "fork")
+    assert scans(folder) == [(number, os.getpid()) for number in range(COUNT)]
+    cause = {"pickling": "handle", "no fork": "no memory", "a death": "has ended", "a hang": "hangs"}[fault]
+    assert "Indexing in one process" in caplog.text and cause in caplog.text
+    assert not multiprocessing.active_children()
+
+
+UNGUARDED = """
+import pathlib, sys
+from tests.io.index.test_scans import Words, builders
+
+builders._BYTES_TO_SPAWN = 0
+Words.__getstate__ = lambda self: {**vars(self), "more than a pipe holds": bytes(1 << 20)}
+print(len(Words(pathlib.Path(sys.argv[1]), processes=2, method="spawn").index))
+"""
+
+
+@pytest.mark.slow
+def test_a_script_with_no_main_guard_indexes_by_itself(folder):
+    (script := folder / "script.py").write_text(UNGUARDED)
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[3])}
+    ran = subprocess.run(
+        [sys.executable, script, folder], env=environment, capture_output=True, text=True, timeout=240
+    )
+    assert ran.stdout == f"{2 * COUNT}\n" and "no main guard" in ran.stderr
+    assert scanned(folder) == list(range(COUNT))
 
 
 def test_a_new_changed_or_removed_shard_costs_only_itself(folder, private_cache):

@@ -8,6 +8,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,12 +19,15 @@ from typing import Any, Protocol
 
 from uniloader.config.imports import import_all
 from uniloader.io.storage.concurrency import thread_pool
-from uniloader.io.storage.settings import StorageSettings, storage_settings
+from uniloader.io.storage.settings import storage_settings
 from uniloader.utils.errors import ResourceError
+from uniloader.utils.logs import get_logger
+
+logger = get_logger(__name__)
 
 # Below this much to scan, starting processes costs more than it saves. A spawned one must import torch.
 _BYTES_TO_FORK, _BYTES_TO_SPAWN = 1 << 23, 1 << 28
-_FIX = "Lower DATALOADER.NUM_WORKERS, or set it to 0 to see the cause. What has been indexed is kept."
+_SECONDS_TO_FORK, _SECONDS_TO_SPAWN = 30, 300
 
 Work = Callable[[Any], Any]
 
@@ -79,10 +83,17 @@ def builders(work: Work, jobs: int, size: int, threads: int) -> Iterator[Builder
     method = options.start_method or ("fork" if sys.platform == "linux" else "spawn")
     count = 0 if multiprocessing.current_process().daemon else min(options.processes, jobs)
     with ExitStack() as stack:
+        started: Builders | None = None
         if count > 1 and size >= (_BYTES_TO_FORK if method == "fork" else _BYTES_TO_SPAWN):
-            yield _Processes(work, count, threads, method, stack)
-        else:
-            yield _ThisProcess(work, threads, stack)
+            try:
+                started = _Processes(work, count, threads, method, stack)
+            # A child that finds itself in a script with no main guard gets another error, and must end by it.
+            except (OSError, pickle.PicklingError) as error:
+                stack.close()
+                logger.warning(
+                    "Indexing in one process, as others cannot be started by %s: %s", method, error
+                )
+        yield started or _ThisProcess(work, threads, stack)
 
 
 class _ThisProcess:
@@ -108,19 +119,32 @@ class _Processes:
     """Each has its own pipe, so that the death of one is seen, and cannot hang the others."""
 
     def __init__(self, work: Work, count: int, threads: int, method: str, stack: ExitStack) -> None:
-        self.capacity, self._context, self._stack = (
-            count * threads,
-            multiprocessing.get_context(method),
-            stack,
+        self.capacity, self._processes = count * threads, dict[Connection, Any]()
+        context: Any = multiprocessing.get_context(method)
+        # The work stays bytes until the imports have defined its classes.
+        setup = (
+            builder_options().imports,
+            storage_settings(),
+            work if method == "fork" else _pickled(work),
         )
-        self._count, self._jobs, self._processes = count, dict[Connection, int](), dict[Connection, Any]()
-        # It stays bytes until the imports have defined its classes.
-        inherited = work if method == "fork" else pickle.dumps(work)
-        self._arguments = inherited, builder_options().imports, storage_settings()
+        # Spawning with large arguments would wait for ever for a child that dies before it has read them.
+        inherited = setup if method == "fork" else None
+        for _ in range(count):
+            pipe, far_end = context.Pipe()
+            stack.enter_context(pipe)
+            with far_end:
+                self._processes[pipe] = context.Process(target=_serve, args=(far_end, inherited), daemon=True)
+                stack.callback(_end, self._processes[pipe])
+                self._processes[pipe].start()
+        self._jobs = dict.fromkeys(self._processes, 0)
+        deadline = time.monotonic() + (_SECONDS_TO_FORK if inherited else _SECONDS_TO_SPAWN)
+        for pipe in () if inherited else self._processes:
+            _await_word(pipe, deadline)
+            pipe.send(setup)
+        for pipe in self._processes:
+            _await_word(pipe, deadline)
 
     def start(self, job: Any) -> None:
-        if len(self._jobs) < self._count and all(self._jobs.values()):
-            self._add_process()
         pipe = min(self._jobs, key=self._jobs.__getitem__)
         self._jobs[pipe] += 1
         with suppress(ConnectionError):  # `results` will tell of its death
@@ -130,18 +154,6 @@ class _Processes:
         ready: list[Any] = wait(list(self._jobs), seconds)
         return [self._result(pipe) for pipe in ready]
 
-    def _add_process(self) -> None:
-        try:
-            pipe, far_end = self._context.Pipe()
-            self._stack.enter_context(pipe)
-            with far_end:
-                process = self._context.Process(target=_serve, args=(far_end, *self._arguments), daemon=True)  # type: ignore[attr-defined]
-                self._stack.callback(_end, process)
-                process.start()
-        except OSError as error:
-            raise ResourceError(f"cannot start a process to index with: {error}. {_FIX}") from error
-        self._jobs[pipe], self._processes[pipe] = 0, process
-
     def _result(self, pipe: Connection) -> Any:
         self._jobs[pipe] -= 1
         try:
@@ -149,8 +161,26 @@ class _Processes:
         except (EOFError, OSError):
             (process := self._processes[pipe]).join(5)
         raise ResourceError(
-            f"an indexing process has died with code {process.exitcode}, as for want of memory. {_FIX}"
+            f"an indexing process has died with code {process.exitcode}, as for want of memory. Lower "
+            "DATALOADER.NUM_WORKERS, or set it to 0 to see the cause. What has been indexed is kept."
         )
+
+
+def _pickled(work: Work) -> bytes:
+    try:
+        return pickle.dumps(work)
+    except Exception as error:  # a user's subclass may refuse in any way
+        raise pickle.PicklingError(f"the dataset cannot be pickled: {error!r}") from error
+
+
+def _await_word(pipe: Connection, deadline: float) -> None:
+    """Wait until a process that is starting says that it has come a step further."""
+    if not pipe.poll(max(0, deadline - time.monotonic())):
+        raise TimeoutError("one hangs as it starts")
+    try:
+        pipe.recv()
+    except EOFError:
+        raise ChildProcessError("one has ended as it started, as in a script with no main guard") from None
 
 
 def _end(process: Any) -> None:
@@ -159,17 +189,19 @@ def _end(process: Any) -> None:
         process.join(5)  # one stuck in the kernel, as on a dead mount, must not hold up the run
 
 
-def _serve(
-    pipe: Connection, work: Work | bytes, imports: Sequence[tuple[str, str]], storage: StorageSettings
-) -> None:
+def _serve(pipe: Connection, setup: tuple[Any, ...] | None) -> None:
     """Threads do the jobs, so that this one is free to end the process as soon as its parent is gone."""
     gc.freeze()  # the parent's garbage may hold CUDA objects, which abort when a fork frees them
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the parent decides when to stop
         signal.signal(number, signal.SIG_IGN)
+    if setup is None:
+        pipe.send("started")
+    imports, storage, work = setup or pipe.recv()
     storage.use_in_this_thread()
     import_all(imports)
     do, lock = pickle.loads(work) if isinstance(work, bytes) else work, threading.Lock()
     parent: Any = multiprocessing.parent_process()
+    pipe.send("ready")
 
     def answer(job: Any) -> None:
         try:
