@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 
 import pyarrow as pa
@@ -80,6 +81,16 @@ def test_a_new_first_shard_costs_only_itself(tmp_path, private_cache, scanned, n
     shutil.rmtree(private_cache)
     cold = build(tmp_path)
     assert grown == (cold.fingerprint(), [cold[i].source for i in range(4)])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_nothing_in_the_cache_is_unpickled(tmp_path, monkeypatch, name):
+    """Whoever else can write to a shared cache could have code run."""
+    kind, build = FORMATS[name]
+    monkeypatch.setattr(pickle, "loads", None)
+    for number in range(3):
+        write_shard(tmp_path, kind, number)
+        assert len(build(tmp_path)) == len(build(tmp_path)) == number + 1
 
 
 def test_a_line_index_that_has_gone_stale_is_found(tmp_path):

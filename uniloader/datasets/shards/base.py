@@ -30,7 +30,7 @@ _FORMATS = {
 }
 
 
-def shard_files(files: str | Sequence[str], suffix: str) -> list[str]:
+def shard_files(files: str | Sequence[str], suffix: str) -> storage.Files:
     """The files of a `FILES` option. A folder stands for its files that end in `suffix`."""
     listed = [files] if isinstance(files, str | os.PathLike) else files
     patterns = [paths.absolute(item) for item in listed]
@@ -91,7 +91,7 @@ class ShardedDataset(IndexedDataset):
     The index has the column `shard`, with equal values for records that are stored together.
     """
 
-    files: list[str]
+    files: storage.Files
 
     def stamp(self, file: int) -> storage.Stamp:
         """What `files[file]` was when it was indexed. A read that is given this stops if it has changed."""

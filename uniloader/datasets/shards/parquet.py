@@ -3,7 +3,6 @@
 import bisect
 import functools
 import json
-import pickle
 import posixpath
 from collections import Counter
 from collections.abc import Iterator
@@ -68,7 +67,6 @@ _SCHEMA = pa.schema(
     }
 )
 _PART, _KIND = pa.schema(field for field in _SCHEMA if field.name not in ("file", "shard")), "parquet-7"
-_FIRST_FILE = pa.schema({"schema": pa.binary(), "cells": pa.large_binary()})
 
 
 @DATASETS.register(built_in=True)
@@ -113,24 +111,16 @@ class ParquetDataset(GroupedDataset):
         mapping = functools.partial(Fields, fields, _ORDER, older, any_case=True, finds_turns=True)
         self._classless, self._bad_rows = mapping(), BadRows(skip_bad_rows)
         self._footers: RecentValues[Any] = RecentValues(_FOOTERS_KEPT)
-        schema, self._usual = (
-            self._first_file()
-        )  # files of one schema are read alike, whatever their first rows
+        schema = self._first_schema()
         self._classes = classes_in(schema, self._classless.given)
         self._fields = mapping(classes=self._classes)
         if self._classes:
             self.metadata = self._classes.metadata(self._fields.given)
         options: dict[str, Any] = {"fields": self._fields.options, "skip": skip_bad_rows}
-        form = [
-            self._usual.form(),
-            self._classes,
-            self._fields.options,
-            sorted(fields or ()),
-            bool(skip_bad_rows),
-        ]
-        tars = self._tar_stamps() if self._looks_in_tar(self._usual) else None
+        self._stated = sorted(fields or ())
+        tars = self._tar_stamps() if self._looks_in_tar(schema) else None
         options |= {"tars": [[*map(str, own.values())] for own in tars]} if tars and any(tars) else {}
-        self._scans = ShardScans(_KIND, _PART, self._scan, self.files, form, tars)
+        self._scans = ShardScans(_KIND, _PART, self._scan, self.files, self._form, tars)
         self.index = open_index(
             _KIND, _SCHEMA, self._parse, containers=self.files, options=options, scans=self._scans
         )
@@ -188,17 +178,27 @@ class ParquetDataset(GroupedDataset):
                 page_checksum_verification=True,
             )
 
-    def _first_file(self) -> tuple[pa.Schema, Cells]:
-        """Its schema and cells are kept like an index, so that later starts need not read it."""
-        stamps = self.files.stamps if isinstance(self.files, storage.Files) else {}
-        containers = storage.Files(self.files[:1], stamps)
-        kept = open_index("parquet-schema-2", _FIRST_FILE, self._read_first_file, containers=containers)[0]
-        return pa.ipc.read_schema(pa.py_buffer(kept["schema"])), pickle.loads(kept["cells"])
+    def _first_schema(self) -> pa.Schema:
+        """It is kept like an index, so that a warm start reads no file."""
 
-    def _read_first_file(self) -> Iterator[dict[str, bytes]]:
+        def read() -> Iterator[dict[str, bytes]]:
+            with self._open(0) as table:
+                yield {"schema": table.schema_arrow.serialize().to_pybytes()}
+
+        first = storage.Files(self.files[:1], self.files.stamps)
+        kept = open_index("parquet-schema-1", pa.schema({"schema": pa.binary()}), read, containers=first)
+        return pa.ipc.read_schema(pa.py_buffer(kept[0]["schema"]))
+
+    @functools.cached_property
+    def _usual(self) -> Cells:
+        """The first file's. Those of one schema are read alike, whatever their first rows."""
         with self._open(0) as table:
-            schema, cells = table.schema_arrow.serialize().to_pybytes(), Cells.of_parquet(table)
-        yield {"schema": schema, "cells": pickle.dumps(cells)}
+            return Cells.of_parquet(table)
+
+    def _form(self) -> list[Any]:
+        """What a file's scan depends on, besides the file."""
+        skips = bool(self._bad_rows.allowance)
+        return [self._usual.form(), self._classes, self._fields.options, self._stated, skips]
 
     def _parse(self) -> Iterator[pa.RecordBatch]:
         counts: Counter[str] = Counter()
@@ -275,9 +275,9 @@ class ParquetDataset(GroupedDataset):
     def _other_classes(self) -> str:
         return f"its classes are not those of {redact(self.files[0])}"
 
-    def _looks_in_tar(self, cells: Cells) -> bool:
+    def _looks_in_tar(self, schema: pa.Schema) -> bool:
         """Whether a table has keys and no images, which the tar of its name may then hold."""
-        names, given = {name.lower() for name in cells.example}, self._fields.given
+        names, given = {name.lower() for name in schema.names}, self._fields.given
         has_key = given["key"] if "key" in given else names.intersection(KEY_COLUMNS)
         return bool(has_key) and not names & {*MEDIA_COLUMNS, "file_name"} and not given.keys() & MEDIA
 
@@ -289,7 +289,7 @@ class ParquetDataset(GroupedDataset):
 
     def _tar_images(self, table: str, cells: Cells) -> dict[Any, str]:
         """By key, the images in the shard that a `table` with none accompanies, relative to their folder."""
-        if not self._looks_in_tar(cells):
+        if not self._looks_in_tar(cells.schema):
             return {}
         tar = _tar_of(table)
         members = storage.list_files(f"{tar}@") if storage.exists(tar) else []

@@ -47,7 +47,7 @@ class ShardScans:
             serve any dataset that has this file, so they must not depend on `n`, or on other shards. Its
             notes are kept. It may run in another process: make it a method.
         files: The shards.
-        options: Whatever else a scan depends on, as JSON data.
+        options: Whatever else a scan depends on, as JSON data. Give a method if a warm start can spare it.
         companions: For each shard, the stamps of the other files that its scan reads.
         check: Raises what the joining would, before the shards are scanned in vain.
 
@@ -106,7 +106,8 @@ class ShardScans:
 
     @functools.cached_property
     def _places(self) -> Places:
-        identity = json.dumps([_VERSION, self._kind, str(self._schema), self._options], sort_keys=True)
+        options = self._options() if callable(self._options) else self._options
+        identity = json.dumps([_VERSION, self._kind, str(self._schema), options], sort_keys=True)
         stamps = (
             {file: self.stamps[file], **own} for file, own in zip(self._files, self._companions, strict=True)
         )
