@@ -1,9 +1,12 @@
 """A mixer that changes its weights all the time, for longer than a state or the memory keeps them."""
 
 import bisect
+import copy
 import gc
 import itertools
 import json
+import multiprocessing
+import pickle
 import random
 
 import pytest
@@ -89,21 +92,51 @@ def test_a_state_with_all_segments_as_the_first_release_wrote_reaches_every_step
 
 def test_steps_before_a_states_own_are_made_again_or_refused(run):
     make, steps, states = run
-    first = states[1200]["schedule"]["segments"][0]["start"]
+    first = states[1200]["schedule"]["segments"][0]["start"] + 1
     (loader := over(make())).load_state_dict(states[1200])
     loader.seek(first)
+    share = sum(name == "a" for name, _ in steps[:first]) / first
+    assert loader.progress()["a"]["delivered_share"] == share
     (other := over(make())).load_state_dict(saved(loader))
     assert next(other) == steps[first]
-    assert list(itertools.islice(loader, 200)) == steps[first:1200]
+    assert list(itertools.islice(loader, 1200 - first)) == steps[first:1200]
     if make is Wavering:
         loader.seek(400)
         assert saved(loader) == states[400] and list(itertools.islice(loader, 900)) == steps[400:]
         assert loader.steps_for_passes("c", 0.001) == steps.index(("c", 9)) + 1
         (loader := over(Wavering(extra=1))).load_state_dict(states[1200])
         assert loader.steps_for_passes("c", 0.03) > 1200
-    with pytest.raises(ConfigError, match=f"Step {first - 1} cannot be reached.*from step {first} on"):
+    with pytest.raises(ConfigError, match=f"Step {first - 1} cannot be reached.*from {first} on"):
         loader.seek(first - 1)
-        next(loader)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_copy_of_a_loader_outlives_it(run, copied):
+    make, steps, _ = run
+    train(loader := over(make()), 600)
+    loader = copied(loader)
+    gc.collect()
+    assert train(loader, 100) == steps[600:700]
+    loader.seek(3)
+    assert next(loader) == steps[3]
+
+
+def test_a_fork_and_its_parent_read_and_extend_a_paged_list_at_once():
+    paged, context = PagedList(abs, range(4 * PAGE)), multiprocessing.get_context("fork")
+    barrier = context.Barrier(2, timeout=60)
+
+    def use(sign):
+        plain = list(range(4 * PAGE))
+        barrier.wait()
+        for number in range(4 * PAGE, 100 * PAGE):
+            paged.append(sign * number)
+            plain.append(sign * number)
+            assert paged[number * 131 % len(plain)] == plain[number * 131 % len(plain)]
+
+    (child := context.Process(target=use, args=(-1,))).start()
+    use(1)
+    child.join()
+    assert child.exitcode == 0 and paged[:] == list(range(100 * PAGE))
 
 
 def test_a_paged_list_acts_as_a_list():

@@ -107,7 +107,7 @@ class Schedule:
         self.mixer, self.seed, self.accum_steps = mixer, seed, accum_steps
         self.segments: PagedList[Segment] = PagedList(attrgetter("start"))
         self.decided: float = 0
-        self._known_from = 0
+        self._known_from = 0  # the first step to stand at, for which the step before must be known too
         self._earlier: Schedule | None = None
 
     def holding(self, step: int) -> "Schedule":
@@ -121,19 +121,20 @@ class Schedule:
         if self._earlier is None:
             again = Schedule(self.mixer, self.seed, self.accum_steps)
             if not self.mixer.observe:
-                again.decide(self._known_from + 1)
+                again.decide(self._known_from)
             if again.segments[-1:] != self.segments[:1]:
                 raise ConfigError(
-                    f"Step {step} cannot be reached: the loaded state has the weights from step "
-                    f"{self._known_from} on, and the mixer cannot make the earlier ones again. Load a state "
-                    "from nearer that step, or see it with `uniloader replay`."
+                    f"Step {step} cannot be reached: the loaded state covers the steps from "
+                    f"{self._known_from} on, as it has only the last {SAVED_SEGMENTS} changes of the "
+                    "weights, and the mixer cannot make the earlier ones again. Load a state from nearer "
+                    "that step, or see the step with `uniloader replay`."
                 )
             self._earlier = again
         return self._earlier
 
     def block_at(self, step: int) -> Block:
         """The rest of the block that holds `step`."""
-        if step < self._known_from:
+        if step + 1 < self._known_from:
             return self.holding(step).block_at(step)
         self.decide(step + 1)
         number = self._segment_number(step)
@@ -149,7 +150,7 @@ class Schedule:
 
     def segment_at(self, step: int) -> Segment:
         """The segment that holds `step`, which must be decided."""
-        schedule = self.holding(step)
+        schedule = self.holding(step + 1)
         return schedule.segments[schedule._segment_number(step)]
 
     def steps_for_batches(self, task: str, batches: float) -> int:
@@ -159,7 +160,7 @@ class Schedule:
         ahead._known_from = self._known_from
 
         def is_enough(steps: int) -> bool:
-            if steps <= self._known_from and self.segments[0].batches.get(task, 0) < batches:
+            if steps < self._known_from and self.segments[0].batches.get(task, 0) < batches:
                 return False
             ahead.decide(steps)
             return ahead.segment_at(steps - 1).batches_before(steps, self.seed).get(task, 0) >= batches
@@ -186,7 +187,6 @@ class Schedule:
         decided = int(min(steps, self.decided))
         if decided < self._known_from:
             return self.holding(decided).state_dict(steps)
-        decided += 0 < decided == self._known_from  # a later step needs at least one segment
         count = self.segments.count_up_to(decided - 1)
         segments = [
             {field.name: copy.copy(getattr(segment, field.name)) for field in fields(segment)}
@@ -198,7 +198,8 @@ class Schedule:
         """Take on the decisions in a result of `state_dict`."""
         self.segments = PagedList(attrgetter("start"), (Segment(**saved) for saved in state["segments"]))
         self.seed, self.decided = state["seed"], state["decided"]
-        self._known_from, self._earlier = self.segments[0].start if self.segments else 0, None
+        first = self.segments[0].start if self.segments else 0
+        self._known_from, self._earlier = first + 1 if first else 0, None
 
     def _segment_number(self, step: int) -> int:
         return self.segments.count_up_to(step) - 1
