@@ -1,6 +1,7 @@
 """A step waits for its device once. Here that is `meta`, whose tensors have no values, so any read raises."""
 
 import contextlib
+import copy
 import sys
 from pathlib import Path
 
@@ -99,5 +100,20 @@ def test_a_host_copy_outlives_its_original_but_not_a_change_on_the_device():
         assert on_host(moved).tolist() == [3, 4] and not copies.waits
         moved[1:].add_(1)
         assert on_host(moved).tolist() == [1, 1] and len(copies.waits) == 1
+        assert on_host(copy.deepcopy(moved)).tolist() == [1, 1]  # which counts its changes anew
         with torch.inference_mode():  # where changes leave no trace
             assert on_host(to_device([3, 4], META)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("device", "waits"), [("cuda", False), ("mps", True)])
+def test_only_cuda_is_trusted_to_have_read_a_copys_source(device, waits):
+    class Sent(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is not Tensor.to:
+                return function(*args, **(kwargs or {}))
+            self.blocks = not kwargs["non_blocking"]
+            return args[0]
+
+    with Sent() as sent:
+        to_device([0.5], torch.device(device))
+    assert sent.blocks == waits
