@@ -194,6 +194,7 @@ def test_the_guard_tells_rounding_from_a_leak_and_leaves_no_trace(tmp_path, tiny
         load(tiny("llava"), dtype=weights).train(),
     )
     network.model.vision_tower.eval()
+    network.lm_head.train = lambda mode: pytest.fail("a layer that merges its LoRA here would round weights")
     before = [module.training for module in network.modules()], torch.get_rng_state()
     with torch.autocast("cpu", enabled=weights == torch.float32):
         check_packing(network, cfg)

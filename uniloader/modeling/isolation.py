@@ -19,7 +19,7 @@ from uniloader.processing.packed_rows import WITHOUT_PACKING, RowJoiner
 from uniloader.processing.prompts import PlainPrompter, has_chat_template
 from uniloader.structures import IGNORE_LABEL, Batch, Record, Sample
 from uniloader.structures.messages import text_part
-from uniloader.structures.modes import evaluating
+from uniloader.structures.modes import eval_flags
 from uniloader.utils import comm
 from uniloader.utils.errors import ConfigError
 from uniloader.utils.global_rng import preserved_globals
@@ -88,7 +88,7 @@ def require_isolation(setup: TaskSetup, model: Any, run: Callable[[Batch], torch
             f"flash attention, some need `sdpa` for their vision_config. Otherwise: {WITHOUT_PACKING}",
         )
 
-    mode = evaluating(model) if isinstance(model, torch.nn.Module) else torch.no_grad()
+    mode = eval_flags(model) if isinstance(model, torch.nn.Module) else torch.no_grad()
     try:
         with mode, preserved_globals(with_gpu=True), _in_most_bits(model) as limits:
             leak, drift = _errors(setup, model, run)
