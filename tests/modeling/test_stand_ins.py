@@ -20,6 +20,8 @@ def test_a_ready_mask_gives_what_transformers_own_does(tmp_path, kind):
     for mask in ((ids > 0).long(), torch.ones_like(ids)):
         assert encoder._ready(mask) is not mask
         assert torch.equal(encoder(ids, mask), encoder.model(ids, attention_mask=mask).last_hidden_state)
+    for mask in (None, torch.ones(2, 1, 4, 4, dtype=torch.bool).tril()):  # as a head of one's own may give
+        assert torch.equal(encoder(ids, mask), encoder.model(ids, attention_mask=mask).last_hidden_state)
 
 
 def test_the_giou_loss_and_its_gradient_are_torchvisions():

@@ -53,11 +53,11 @@ class TextEncoder(nn.Module):
             )
         return self.model(input_ids=input_ids, attention_mask=self._ready(attention_mask)).last_hidden_state
 
-    def _ready(self, mask: Tensor) -> Tensor | None:
+    def _ready(self, mask: Tensor | None) -> Tensor | None:
         """The mask that transformers would make, for which it waits for the GPU to tell of any padding."""
         config = self.model.config
         is_known = config.model_type in _TAKE_A_READY_MASK and config._attn_implementation == "sdpa"
-        if not is_known or getattr(config, "is_decoder", False):
+        if not is_known or getattr(config, "is_decoder", False) or mask is None or mask.ndim != 2:
             return mask
         return None if on_host(mask).all() else mask.bool()[:, None, None].expand(-1, -1, mask.shape[1], -1)
 

@@ -27,7 +27,7 @@ class TokenTally:
     def take_rates(self, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> dict[str, float]:
         """Return each `TASK/tokens_per_second` since the last call. `gather` may add other ranks' counts."""
         counts = gather({task: int(tokens) for task, tokens in self._tokens.items()})
-        rates = {task: sum(own[task] for own in counts) / spent for task, spent in self._seconds.items()}
+        rates = {task: sum(own.get(task, 0) for own in counts) / t for task, t in self._seconds.items()}
         self._tokens.clear()
         self._seconds.clear()
         return {f"{task}/tokens_per_second": rate for task, rate in rates.items() if rate}
