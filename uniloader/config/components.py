@@ -277,7 +277,10 @@ def _kept_for_built_ins(examine: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 @_kept_for_built_ins
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    is_plain_class = type(function) is type
+    if is_plain_class and function.__init__ is object.__init__ and function.__new__ is object.__new__:
+        return {}  # `inspect` would parse the text of `object`'s signature, which is slow
     return inspect.signature(function).parameters
 
 
