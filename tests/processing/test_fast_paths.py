@@ -344,6 +344,22 @@ def test_a_change_in_transformers_is_noticed(tmp_path, tiny, monkeypatch, caplog
     assert_agree(found, first_batch(cfg)["inputs"])
 
 
+@pytest.mark.parametrize("backend", ["torchvision", "pil"])
+@pytest.mark.parametrize("limit", [{"max_pixels": 100_000}, {"min_pixels": 8000}])
+def test_limits_that_were_saved_with_the_tokenizer_are_noticed(tmp_path, tiny, caplog, limit, backend):
+    """`from_pretrained` leaves its options there, and in a call they override the image processor's."""
+    limits = {"min_pixels": 784, "max_pixels": 200_000}
+    with_images("qwen_vl", hf.Qwen2VLImageProcessor(**limits), tmp_path, tiny)
+    options = {"backend": backend} if hasattr(hf, "PilBackend") else {"use_fast": backend != "pil"}
+    processor = HuggingFaceProcessor(tmp_path)
+    processor.image_processor = hf.AutoImageProcessor.from_pretrained(tmp_path, **options)
+    processor.processor.image_processor = processor.image_processor
+    assert fast_path_of(processor) is not None
+    processor.own_tokenizer.init_kwargs.update(limits | limit)
+    assert fast_path_of(processor) is None
+    assert "other image_grid_thw" in verdicts(caplog)[-1][1]
+
+
 def test_a_users_subclasses_see_the_processors_own_pixels(tmp_path, tiny):
     class Darker(HuggingFaceProcessor):
         def __call__(self, *arguments, **options):

@@ -18,6 +18,7 @@ class Backend:
     """Resizes and normalises as the image or video processor `own` does.
 
     Attributes:
+        is_pillow: Whether it is Pillow's, and not torchvision's.
         mean, std: For each channel, in levels of 255.
     """
 
@@ -25,10 +26,10 @@ class Backend:
         import torchvision
 
         bases = {base.__name__ for base in type(own).__mro__}
-        self._is_pillow = bases.isdisjoint({"TorchvisionBackend", "BaseImageProcessorFast"})
+        self.is_pillow = bases.isdisjoint({"TorchvisionBackend", "BaseImageProcessorFast"})
         self._filter, self._scale = FILTERS[own.resample], own.rescale_factor
         if self._filter == "lanczos" and TorchVersion(torchvision.__version__) < "0.27":
-            self._filter = "lanczos" if self._is_pillow else "bicubic"  # as transformers replaces it
+            self._filter = "lanczos" if self.is_pillow else "bicubic"  # as transformers replaces it
         self._statistics = np.array([np.broadcast_to(v, 3) for v in (own.image_mean, own.image_std)], "f")
         self.mean, self.std = (self._statistics * np.float32(1 / self._scale)).tolist()
 
@@ -38,7 +39,7 @@ class Backend:
 
         if pixels.shape[-3:-1] == size:
             return pixels
-        if self._is_pillow:  # which no video processor is
+        if self.is_pillow:  # which no video processor is
             return np.array(
                 Image.fromarray(pixels).resize(size[::-1], Image.Resampling[self._filter.upper()])
             )
@@ -50,6 +51,6 @@ class Backend:
 
     def tables(self) -> NDArray[np.float32]:
         """Return the (3, 256) floats that each channel's levels become."""
-        levels = (np.arange(256) * (self._scale if self._is_pillow else 1)).astype("f")
-        mean, std = self._statistics if self._is_pillow else np.array([self.mean, self.std], "f")
+        levels = (np.arange(256) * (self._scale if self.is_pillow else 1)).astype("f")
+        mean, std = self._statistics if self.is_pillow else np.array([self.mean, self.std], "f")
         return (levels - mean[:, None]) / std[:, None]

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from uniloader.processing.conversation import Video
 from uniloader.processing.fast.clip import Clip
 from uniloader.processing.fast.family import NoFastPathError
 from uniloader.processing.fast.idefics import Idefics
 from uniloader.processing.fast.path import FastPath
-from uniloader.processing.fast.qwen import Qwen, QwenClips
+from uniloader.processing.fast.qwen import Qwen, QwenClips, without_pixels
 from uniloader.processing.fast.unfinished import Shrunk, finished
 from uniloader.processing.huggingface import HuggingFaceProcessor
 from uniloader.structures.record import ClipTimes
@@ -89,6 +90,12 @@ def _compare(processor: HuggingFaceProcessor, path: FastPath) -> None:
         marked = [video._replace(frames=Shrunk.of(video.frames, path, True)) for video in videos]
         found = processor([Shrunk.of(picture, path, True) for picture in pictures], text, marked)
         _require_same(finished(found), expected)
+    for size in (family := path.family).extremes:
+        # Through the whole processor, whose tokenizer may bring limits that override the image processor's.
+        image = Image.new("RGB", size[::-1]) if family.backend.is_pillow else without_pixels(1, size)[0]
+        expected = own(images=[image], **({"text": [marker]} if marker else {}), return_tensors="pt")
+        found = family.beside_pixels(family.sizes(size)[-1:])
+        _require_same(found, {name: expected[name] for name in found})
 
 
 def _require_same(found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:

@@ -32,6 +32,8 @@ class Family:
     options: Collection[str]
     """Those that it follows, beside the ones of all families."""
     layout: Tiles
+    extremes: Collection[Size] = ()
+    """Sizes beyond its limits, which ordinary pictures do not reveal."""
 
     def __init__(self, own: Any) -> None:
         for name in own.valid_kwargs.__annotations__.keys() - {*_KNOWN_TO_ALL, *self.options}:

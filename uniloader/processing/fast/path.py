@@ -21,14 +21,14 @@ class FastPath:
     """Stands in for the `processor`, whose images are of this `family`, and whose videos are such `clips`."""
 
     def __init__(self, processor: HuggingFaceProcessor, family: Family, clips: QwenClips | None) -> None:
-        self._processor, self._family, self._clips = processor, family, clips
+        self._processor, self.family, self._clips = processor, family, clips
         self.takes_clips = clips is not None or not processor.takes_videos
         """If not, a sample with a clip has to take the general path."""
 
     def needed_size(self, size: Size, frames: int = 0) -> Size:
         """Return how far an image of `size`, or a clip of so many `frames`, may shrink beforehand."""
         try:
-            last = self._clips.size(frames, size) if self._clips and frames else self._family.sizes(size)[-1]
+            last = self._clips.size(frames, size) if self._clips and frames else self.family.sizes(size)[-1]
         except ValueError:  # the processor refuses it, and will say why
             return size
         return last if 0 < math.prod(last) < math.prod(size) else size
@@ -53,7 +53,7 @@ class FastPath:
         Raises:
             ValueError: The processor refuses them.
         """
-        family, steps = self._family, [self._family.sizes(image.full_size) for image in images]
+        family, steps = self.family, [self.family.sizes(image.full_size) for image in images]
         sizes = [own[-1] for own in steps]
         if not all(map(all, sizes)):
             raise ValueError("an image is too thin")
@@ -73,12 +73,12 @@ class FastPath:
     def _pictures(self, image: Shrunk, sizes: list[Size]) -> list[Pixels]:
         pixels = source = np.asarray(image)
         for size in sizes if image.exact else sizes[-1:]:
-            pixels = self._family.backend.resized(pixels, size)
-        return self._family.pictures(pixels, pixels if image.exact else source)
+            pixels = self.family.backend.resized(pixels, size)
+        return self.family.pictures(pixels, pixels if image.exact else source)
 
     @functools.cached_property
     def _tokens(self) -> Tokens:
-        return Tokens(self._processor, self._family)
+        return Tokens(self._processor, self.family)
 
 
 def _gathered(layout: Tiles, media: Sequence[Shrunk]) -> Pictures:

@@ -13,6 +13,8 @@ from uniloader.processing.fast.family import Family, backend_of, sides_of
 from uniloader.processing.fast.unfinished import Tiles, floats
 from uniloader.structures.arrays import Buffers
 
+_MOST_TRIED = 1 << 25  # pixels, for a processor whose limit is as good as none
+
 
 class Patches(Tiles):
     """The layout in which a row is one patch, flat. Those that the model merges follow each other.
@@ -64,6 +66,8 @@ class Qwen(Family):
         size = sides_of(own.size)
         self._limits = size["shortest_edge"], size["longest_edge"]
         self._factor, self.layout = own.patch_size * own.merge_size, Patches(own, of_clips=False)
+        side = math.isqrt(min(2 * self._limits[1], _MOST_TRIED))
+        self.extremes = (5, 7), (side, side)
 
     def sizes(self, size: Size) -> list[Size]:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
