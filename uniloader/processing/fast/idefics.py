@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from uniloader.io.images.pixels import Pixels, Size
 from uniloader.processing.fast.family import Family, sides_of, unknown
-from uniloader.processing.fast.unfinished import Tiles, floats
+from uniloader.processing.fast.unfinished import Tiles, empty
 from uniloader.structures.arrays import Buffers
 
 _LONGEST_SIDE = 4096  # past which the processor resizes in yet another way
@@ -18,15 +17,16 @@ class PaddedTiles(Tiles):
     """The layout (samples, tiles, 3, H, W), with zeros after a sample's own tiles, and a mask for that."""
 
     def finish(self, name: str, rows: Tensor, counts: Sequence[int], buffers: Buffers) -> dict[str, Tensor]:
-        values = floats((len(counts), max(counts), *self.row_shape), rows.device, buffers)
-        is_tile = torch.zeros((*values.shape[:2], 1, 1), dtype=torch.int64, device=rows.device)
+        values = empty((len(counts), max(counts), *self.row_shape), rows.device, buffers)
+        # Written out, as an expanded view could be neither pinned nor written to.
+        mask = empty((*values.shape[:2], *self.row_shape[1:]), rows.device, buffers, "int64")
         for number, own in enumerate(rows.split([*counts])):
             if len(own):
                 self.normalize(own, values[number, : len(own)])
             values[number, len(own) :].zero_()
-            is_tile[number, : len(own)].fill_(1)
-        # Written out, the mask would take two thirds as much memory as the pixels.
-        return {name: values, "pixel_attention_mask": is_tile.expand(-1, -1, *self.row_shape[1:])}
+            mask[number, : len(own)].fill_(1)
+            mask[number, len(own) :].zero_()
+        return {name: values, "pixel_attention_mask": mask}
 
 
 class Idefics(Family):

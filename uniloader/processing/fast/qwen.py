@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uniloader.io.images.pixels import Pixels, Size, copy_channel_first
 from uniloader.processing.fast.family import Family, backend_of, sides_of
-from uniloader.processing.fast.unfinished import Tiles, floats
+from uniloader.processing.fast.unfinished import Tiles, empty
 from uniloader.structures.arrays import Buffers
 
 _MOST_TRIED = 1 << 25  # pixels, for a processor whose limit is as good as none
@@ -45,7 +45,7 @@ class Patches(Tiles):
             target[...] = lines
 
     def finish(self, name: str, rows: Tensor, counts: Sequence[int], buffers: Buffers) -> dict[str, Tensor]:
-        self.normalize(rows, out := floats((len(rows), 3 * self._depth * self.side**2), rows.device, buffers))
+        self.normalize(rows, out := empty((len(rows), 3 * self._depth * self.side**2), rows.device, buffers))
         return {name: out}
 
     def _grid(self, picture: Pixels) -> tuple[int, int, int]:

@@ -35,7 +35,7 @@ class Tiles:
 
     def finish(self, name: str, rows: Tensor, counts: Sequence[int], buffers: Buffers) -> dict[str, Tensor]:
         """Return the inputs for a batch's `rows`, of which each sample has so many as `counts` says."""
-        self.normalize(rows, out := floats(rows.shape, rows.device, buffers))
+        self.normalize(rows, out := empty(rows.shape, rows.device, buffers))
         return {name: out}
 
     def normalize(self, rows: Tensor, out: Tensor) -> None:
@@ -124,11 +124,11 @@ class _Rows(LazyArray):
         return torch.from_numpy(np.asarray(self)).to(device, non_blocking=torch.device(device).type == "cuda")
 
 
-def floats(shape: Sequence[int], device: torch.device, buffers: Buffers) -> Tensor:
-    """Return an uninitialised `float32` tensor. On the CPU it is from the `buffers`."""
+def empty(shape: Sequence[int], device: torch.device, buffers: Buffers, dtype: str = "float32") -> Tensor:
+    """Return an uninitialised tensor. On the CPU it is from the `buffers`."""
     if device.type == "cpu":
-        return torch.from_numpy(buffers.take(tuple(shape), np.float32))
-    return torch.empty(tuple(shape), dtype=torch.float32, device=device)
+        return torch.from_numpy(buffers.take(tuple(shape), np.dtype(dtype).type))
+    return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=device)
 
 
 def finished(inputs: Mapping[str, Any], buffers: Buffers | None = None) -> dict[str, Any]:
