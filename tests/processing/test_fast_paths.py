@@ -1,5 +1,6 @@
 """The fast paths, held against the general one, which calls the real processor."""
 
+import copy
 import logging
 import pickle
 import re
@@ -134,7 +135,6 @@ def tiles(longest, side):
 
 
 def test_the_tokenizers_own_first_and_last_tokens_stay(tmp_path, tiny):
-
     own = hf.AutoProcessor.from_pretrained(tiny("llava"))
     own.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<|start|> $A <|end|>", special_tokens=[("<|start|>", 1), ("<|end|>", 2)]
@@ -270,12 +270,15 @@ def test_the_finish_reads_nothing_back_from_its_device(tmp_path, tiny, name):
     assert all(value.is_meta for value in found.values())
 
 
-def test_batches_that_are_kept_are_not_overwritten(tmp_path, tiny):
-    cfg = config(tmp_path, tiny("llava"), [ABOUT_A_PICTURE] * 6, task={"BATCH_SIZE": 1})
-    copies = [batch["inputs"]["pixel_values"].clone() for batch in build_test_loader(cfg, "t", "val")]
-    kept = [batch["inputs"]["pixel_values"] for batch in build_test_loader(cfg, "t", "val")]
+@pytest.mark.parametrize("name", CHAT_MODELS)
+def test_batches_that_are_kept_are_whole_and_not_overwritten(tmp_path, tiny, name):
+    cfg = config(tmp_path, tiny(name), [ABOUT_A_PICTURE] * 12, task={"BATCH_SIZE": 2})
+    copies = [copy.deepcopy(batch["inputs"]) for batch in build_test_loader(cfg, "t", "val")]
+    kept = [batch["inputs"] for batch in build_test_loader(cfg, "t", "val")]
     assert len(kept) == 6
-    assert all(map(torch.equal, kept, copies))
+    for inputs, expected in zip(kept, copies, strict=True):
+        assert_agree(inputs, expected)
+        assert all(value.is_contiguous() for value in inputs.values())  # pin_memory refuses an expanded one
 
 
 def verdicts(caplog):
@@ -358,6 +361,21 @@ def test_limits_that_were_saved_with_the_tokenizer_are_noticed(tmp_path, tiny, c
     processor.own_tokenizer.init_kwargs.update(limits | limit)
     assert fast_path_of(processor) is None
     assert "other image_grid_thw" in verdicts(caplog)[-1][1]
+
+
+def test_the_log_says_that_a_users_task_takes_the_general_path(tmp_path, tiny, caplog):
+    class Derived(Chat):
+        pass
+
+    class Own:
+        requires, encode, collate = ("messages",), Chat.encode, Chat.collate
+
+    for kind, decode, lines in ((Derived, "fast", 1), (Own, "fast", 1), (Own, "exact", 0)):
+        run = RunSetup(config(tmp_path, tiny("llava"), MIXED, kind, DATALOADER={"DECODE": decode}))
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "uniloader"):
+            assert [run.task("t").fast_path, run.task("t", "val").fast_path] == [None, None]
+        assert verdicts(caplog) == [("INFO", "the general path, as the task is not built in.")] * lines
 
 
 def test_a_users_subclasses_see_the_processors_own_pixels(tmp_path, tiny):

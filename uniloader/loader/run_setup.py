@@ -29,7 +29,7 @@ from uniloader.processing.packed_rows import WITHOUT_PACKING
 from uniloader.processing.spec import processor_spec
 from uniloader.structures import Dataset, Sampler, Task, Tokenizer, Transform
 from uniloader.structures.traits import DatasetTraits, TaskTraits
-from uniloader.tasks.processed import form_with_processor, may_take_fast_path
+from uniloader.tasks.processed import form_with_processor, is_built_in_form
 from uniloader.transforms.canvas import evaluation_forms, flattened
 from uniloader.transforms.live import build_transforms
 from uniloader.transforms.needed_size import sizing_for
@@ -202,7 +202,13 @@ class TaskSetup:
     @cached_property
     def fast_path(self) -> FastPath | None:
         """That of its `processor`, if it takes one."""
-        if self.run.decodes_exactly or not self._processed_form or not may_take_fast_path(self.task):
+        if self.run.decodes_exactly or self._processor_spec is None or not self.traits.uses_pixels:
+            return None
+        if not is_built_in_form(self.task):
+            remark = f"The processor of task {self.name} takes the general path, as the task is not built in."
+            self.run._log_once(Note(remark))
+            return None
+        if not self.processor.takes_images:
             return None
         return self.run.once(("fast path", id(self.processor)), lambda: fast_path_of(self.processor))
 

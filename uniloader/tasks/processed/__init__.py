@@ -3,7 +3,6 @@
 from typing import Any
 
 from uniloader.config.registry import BUILT_IN
-from uniloader.structures.traits import TaskTraits
 from uniloader.tasks.caption import Caption
 from uniloader.tasks.classification import Classification
 from uniloader.tasks.masked_lm import MaskedLM
@@ -28,9 +27,9 @@ _FORMS: dict[type, type[ProcessedTask]] = {
 }
 
 
-def may_take_fast_path(task: Any) -> bool:
-    """Whether `task` gives pixels to a processor and to nothing else. A user's subclass may look at them."""
-    return type(task) in _FORMS.values() and task.processor.takes_images and TaskTraits.of(task).uses_pixels
+def is_built_in_form(task: Any) -> bool:
+    """Whether `task` gives pixels to nothing but its processor. A user's subclass may look at them."""
+    return type(task) in _FORMS.values()
 
 
 def form_with_processor(task: Any) -> type[ProcessedTask] | None:
