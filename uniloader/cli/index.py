@@ -1,14 +1,16 @@
 """Index a config's datasets, and measure the lengths that packing or a sampler needs, ahead of the run.
 
-It writes into CACHE_DIR. It works with one process for each core, unless DATALOADER.NUM_WORKERS is among the
-overrides.
+It writes into CACHE_DIR, and if it is stopped, the next call goes on from there. It works with one process
+for each core, unless DATALOADER.NUM_WORKERS is among the overrides.
 """
 
 import argparse
+import logging
 import os
 
 from uniloader.config.arguments import add_config_arguments, load_config
 from uniloader.utils.errors import printable
+from uniloader.utils.logs import get_logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,5 +27,13 @@ def run(args: argparse.Namespace) -> None:
 
     from uniloader.inspection.indexing import build_indexes
 
-    for line in build_indexes(cfg, args.task, args.rebuild):
-        print(printable(line), flush=True)
+    progress, handler = get_logger("uniloader.io.index"), logging.StreamHandler()
+    level = progress.level
+    progress.addHandler(handler)
+    progress.setLevel(logging.INFO)
+    try:
+        for line in build_indexes(cfg, args.task, args.rebuild):
+            print(printable(line), flush=True)
+    finally:
+        progress.removeHandler(handler)
+        progress.setLevel(level)

@@ -234,8 +234,8 @@ def report(measurement: Measurement) -> str:
         f"{_table(tasks)}\n",
         f"{speed}, and the model takes {samples / model:,.0f}." if model else f"{speed}.",
         f"The stage that limits the run: {stage}.",
+        *(f"- {task.lanes_advice}" for task in tasks if task.lanes_advice),
         *(f"- {advice}" for advice in _advice(measurement, stage)),
-        *(task.lanes_advice for task in tasks if task.lanes_advice),
         *(
             f"Task {task.name} met {task.substitutes} unreadable sample(s), which took time too."
             for task in tasks

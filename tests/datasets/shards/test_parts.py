@@ -196,3 +196,15 @@ def test_a_run_indexes_with_its_workers_and_the_command_with_all_cores(
         assert len(found := scanned()) == 6
         assert len(set(found.values()) - {str(os.getpid())}) == processes
         shutil.rmtree(private_cache)
+
+
+def test_the_command_says_how_many_shards_it_was_spared(tmp_path, capsys):
+    task = {"TYPE": "Caption", "TEST": {"val": {"NAME": "WebDataset", "FILES": str(tmp_path)}}}
+    (file := tmp_path / "c.yaml").write_text(json.dumps({"TASKS": {"t": task}}))
+    said = []
+    for new in ([0, 1, 2], [], [3]):
+        for number in new:
+            write_shard(tmp_path, "tar", number)
+        assert main(["index", "--config-file", str(file)]) == 0
+        said.append([line for line in capsys.readouterr().err.splitlines() if "the cache has" in line])
+    assert said == [[], [], [f"Indexing {tmp_path}: the cache has 3 of 4 shards already."]]

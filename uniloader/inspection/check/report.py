@@ -245,7 +245,7 @@ def _memory(memory: dict[str, Any]) -> Iterator[str]:
     free = f" {folder} has {_size(memory['shared_free'])} free here." if folder else ""
     yield (
         f"Shared memory per machine: {_size(ranks * memory['shared'])}, for batches of "
-        f"{_size(memory['batch'])}.{free}"
+        f"{_size(memory['batch'])}. DATALOADER.PREFETCH_MB bounds a rank's part.{free}"
     )
 
 

@@ -71,6 +71,8 @@ def _progress(title: str, total: int, count: Callable[[], int], shown: bool) -> 
     """Give the block a function to call often. It moves a bar on a terminal, or else logs at times."""
     has_bar, started = shown and shows_bars(), time.monotonic()
     due, drawn = started + (0 if has_bar else _FIRST_LINE_SECONDS), 0
+    if shown and (kept := count()):
+        logger.info(f"{title}: the cache has {kept:,} of {total:,} shards already.")
 
     def show() -> None:
         nonlocal due, drawn

@@ -180,9 +180,7 @@ class Prefetcher:
             if outcome is not None and kind.refusals < _MAX_REFUSALS:
                 kind.refusals = _MAX_REFUSALS if isinstance(outcome, Spoiled) else kind.refusals + 1
                 if kind.refusals == _MAX_REFUSALS:
-                    logger.info(
-                        "From %s on, each batch of its kind has one worker: %s.", job.request, outcome
-                    )
+                    logger.info(f"At {job.request}, workers stop sharing the task's batches, as {outcome}.")
             self._send(job, 1)
         else:
             job.outcome = outcome
