@@ -309,8 +309,8 @@ def test_what_the_fast_path_does_not_know_takes_the_general_one(tiny, caplog, na
     with caplog.at_level(logging.INFO, "uniloader"):
         assert fast_path_of(HuggingFaceProcessor(tiny(name), options)) is None
     ((level, verdict),) = verdicts(caplog)
-    assert level == "INFO"
-    assert re.match(f"the general path, as .*{reason}", verdict)
+    assert level == ("WARNING" if options else "INFO")  # only a setting has cost the user something
+    assert re.match(f"the general path, .*{reason}", verdict)
 
 
 @pytest.mark.parametrize(

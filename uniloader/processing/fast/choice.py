@@ -1,6 +1,5 @@
 """Whether a processor gets a fast path: by its classes, its settings, and a comparison with what it gives."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from PIL import Image
 
 from uniloader.processing.conversation import Video
 from uniloader.processing.fast.clip import Clip
-from uniloader.processing.fast.family import NoFastPathError
+from uniloader.processing.fast.family import Family, NoFastPathError
 from uniloader.processing.fast.idefics import Idefics
 from uniloader.processing.fast.path import FastPath
 from uniloader.processing.fast.qwen import Qwen, QwenClips, without_pixels
@@ -21,6 +20,7 @@ from uniloader.processing.huggingface import HuggingFaceProcessor
 from uniloader.structures.record import ClipTimes
 from uniloader.utils import comm
 from uniloader.utils.errors import DataError
+from uniloader.utils.first_warning import warn_once
 from uniloader.utils.logs import get_logger
 
 logger = get_logger(__name__)
@@ -33,41 +33,44 @@ _CLIP = 3, 45, 75
 _FAILURES = (DataError, AttributeError, LookupError, TypeError, ValueError, RuntimeError, ImportError)
 
 
-class _MismatchError(Exception):
-    """The fast path does not give what the processor does."""
-
-
 def fast_path_of(processor: HuggingFaceProcessor) -> FastPath | None:
     """Return the processor's fast path, or None if it must take the general one. The log says which.
 
     That depends on nothing but its files and the libraries, so the ranks of a run need not confer.
     """
-    path, level, verdict = None, logging.INFO, "the fast path, which matches it on drawn pictures"
+    path, takes = None, f"The processor of {processor.path} takes"
     try:
-        with _unheard():
-            _compare(processor, candidate := _known_path(processor))
-        path = candidate
-    except NoFastPathError as error:
-        verdict = f"the general path, as {error}"
-    except (_MismatchError, *_FAILURES) as error:
-        reason = error if isinstance(error, _MismatchError) else f"the fast one fails ({error!r})"
-        level, verdict = logging.WARNING, f"the general path, which is slower, as {reason}"
-    if comm.is_main_process() or level > logging.INFO:
-        logger.log(level, "The processor of %s takes %s.", processor.path, verdict)
+        if isinstance(family := _family_of(processor), str):
+            verdict = f"the general path, as {family}"
+        else:
+            with _unheard():
+                _compare(processor, path := _path_of(processor, family))
+            verdict = "the fast path, which matches it on drawn pictures"
+    except (NoFastPathError, *_FAILURES) as error:
+        reason = error if isinstance(error, NoFastPathError) else f"the fast one fails ({error!r})"
+        warn_once(f"{takes} the general path, which is slower, as {reason}.")
+        return None
+    if comm.is_main_process():
+        logger.info(f"{takes} {verdict}.")
     return path
 
 
-def _known_path(processor: HuggingFaceProcessor) -> FastPath:
+def _family_of(processor: HuggingFaceProcessor) -> type[Family] | str:
+    """The processor's family, or why it has none."""
     if type(processor) is not HuggingFaceProcessor:
-        raise NoFastPathError(f"{type(processor).__name__} may treat pixels in a way of its own")
+        return f"{type(processor).__name__} may treat pixels in a way of its own"
     own, images = processor.processor, processor.image_processor
     for family in FAMILIES:
         if _kind(images) in family.image_processors and (own is images or _kind(own) in family.processors):
-            has_clips = processor.takes_videos and _kind(own.video_processor) in QwenClips.video_processors
-            clips = QwenClips(own.video_processor, images) if has_clips else None
-            return FastPath(processor, family(images), clips)
+            return family
     names = dict.fromkeys(type(part).__name__ for part in (own, images))
-    raise NoFastPathError(f"there is no fast one for {' with '.join(names)}")
+    return f"there is no fast one for {' with '.join(names)}"
+
+
+def _path_of(processor: HuggingFaceProcessor, family: type[Family]) -> FastPath:
+    own, images = processor.processor, processor.image_processor
+    has_clips = processor.takes_videos and _kind(own.video_processor) in QwenClips.video_processors
+    return FastPath(processor, family(images), QwenClips(own.video_processor, images) if has_clips else None)
 
 
 def _kind(part: Any) -> str:
@@ -102,15 +105,15 @@ def _require_same(found: Mapping[str, Any], expected: Mapping[str, Any]) -> None
     for name in sorted({*found, *expected}):
         ours, theirs = (_form(inputs.get(name)) for inputs in (found, expected))
         if ours != theirs:
-            raise _MismatchError(f"it gives {theirs} as {name}, and the fast path {ours}")
+            raise NoFastPathError(f"it gives {theirs} as {name}, and the fast path {ours}")
         if not name.startswith("pixel_values"):
             if not torch.equal(torch.as_tensor(found[name]), torch.as_tensor(expected[name])):
-                raise _MismatchError(f"it gives other {name} than the fast path")
+                raise NoFastPathError(f"it gives other {name} than the fast path")
             continue
         error = torch.nn.functional.mse_loss(found[name], expected[name]).sqrt()
         span = expected[name].max() - expected[name].min()  # noise reaches from black to white
         if not (decibels := 20 * torch.log10(span / error)) >= LEAST_DECIBELS:
-            raise _MismatchError(f"its {name} are only {decibels:.0f} dB from the fast path's")
+            raise NoFastPathError(f"its {name} are only {decibels:.0f} dB from the fast path's")
 
 
 def _form(value: Any) -> str:
