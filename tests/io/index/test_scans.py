@@ -100,7 +100,11 @@ def check(folder, **options):
 
 
 def start(folder, daemon=False, **options):
-    (process := FORK.Process(target=check, args=(folder,), kwargs=options, daemon=daemon)).start()
+    def build():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+        check(folder, **options)
+
+    (process := FORK.Process(target=build, daemon=daemon)).start()
     return process
 
 
