@@ -25,6 +25,7 @@ from uniloader.processing import HuggingFaceProcessor
 from uniloader.processing.fast.backends import Backend
 from uniloader.processing.fast.choice import fast_path_of
 from uniloader.processing.fast.unfinished import Shrunk, finished
+from uniloader.structures.arrays import Buffers
 from uniloader.tasks.processed.chat import Chat
 
 CHAT_MODELS = ["llava", "smolvlm", "qwen_vl"]
@@ -394,3 +395,11 @@ def test_a_users_subclasses_see_the_processors_own_pixels(tmp_path, tiny):
     for kind, more in ((Measuring, {}), ("Chat", {"PROCESSOR": {"NAME": Darker, "PATH": tiny("llava")}})):
         cfg = config(tmp_path, tiny("llava"), [ABOUT_A_PICTURE], kind, **more)
         assert torch.equal(first_batch(cfg)["inputs"]["pixel_values"], plain - 1)
+
+
+@pytest.mark.parametrize("name", CHAT_MODELS)
+def test_the_quicker_floats_of_training_differ_only_by_rounding(tiny, name):
+    layout = fast_path_of(HuggingFaceProcessor(tiny(name))).family.layout
+    rows = torch.randint(256, (700, *layout.row_shape), generator=torch.Generator().manual_seed(0)).byte()
+    exact, quick = (own.finish("x", rows, [300, 400], Buffers()) for own in (layout, layout.inexact()))
+    torch.testing.assert_close(quick, exact, rtol=0, atol=1e-6)

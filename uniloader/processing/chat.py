@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from uniloader.processing.answer_spans import AnswerFinder, is_answer
@@ -218,25 +219,27 @@ class ChatEncoder:
             return self._labelled(conversation.first(len(messages) - 1), trained)
         layout = self._finder(messages, conversation.tools, others=others)
         inputs = self._processed(conversation, layout.text)
-        ids = inputs["input_ids"][0]
+        ids = inputs["input_ids"][0].numpy()  # on so few values, NumPy is several times as fast as torch
         encoding = self.processor.encoding(layout.text)
         places = TokenPlaces(layout, encoding, ids.tolist(), self._markers, self._added)
         frame = self.processor.tokenizer.prefix_ids + self.processor.tokenizer.suffix_ids
-        of_media = [*self._markers, *(places.grown & self._added.keys()).difference(frame)]
-        is_media = torch.isin(ids, torch.tensor(of_media, dtype=ids.dtype))
-        is_media &= bool(conversation.images or conversation.videos)
-        is_trained, turns = torch.full_like(is_media, is_all), torch.full_like(ids, -1)
+        is_media = np.zeros(len(ids), bool)
+        if conversation.images or conversation.videos:
+            for token in {*self._markers, *places.grown.difference(frame)}:
+                is_media |= ids == token
+        is_trained, turns = np.full_like(is_media, is_all), np.full_like(ids, -1)
         for number in layout.spans.keys() & {*trained, *left_out}:
             for run in places.of(number):
                 is_trained[run], turns[run] = number in trained, number
         is_trained &= ~is_media | (turns >= 0)
-        inputs["labels"] = torch.where(is_trained, ids, IGNORE_LABEL)[None]
-        noted = {"turns": turns[None], "media": is_media[None]}
-        inputs = self._literal.unwedged(inputs | noted, layout.text)
-        turns, is_media = (inputs.pop(name)[0] for name in noted)
-        ends = {number: place + 1 for place, number in enumerate(turns.tolist())}
+        noted = {"labels": np.where(is_trained, ids, IGNORE_LABEL), "turns": turns, "media": is_media}
+        inputs |= {name: torch.from_numpy(values[None]) for name, values in noted.items()}
+        inputs = self._literal.unwedged(inputs, layout.text)
+        turns, is_media = (inputs.pop(name).numpy()[0] for name in ("turns", "media"))
+        lasts = np.flatnonzero(np.diff(turns, append=-1))
+        ends = dict(zip(turns[lasts].tolist(), (lasts + 1).tolist(), strict=True))
         # One more, for a token with which the template closes an image.
-        return _Labelled(inputs, ends, int(is_media.nonzero()[-1]) + 2 if is_media.any() else 0)
+        return _Labelled(inputs, ends, int(np.flatnonzero(is_media)[-1]) + 2 if is_media.any() else 0)
 
 
 def _has_loss(message: Message) -> bool:

@@ -1,6 +1,6 @@
 """From the characters of a conversation's text to the tokens of its inputs."""
 
-from collections import Counter
+import itertools
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -19,17 +19,18 @@ class TokenPlaces:
     that some tokens occur in the text is also the n-th in the result.
 
     Attributes:
-        grown: The tokens that the processor has added to.
+        grown: Those of the tokenizer's `added` tokens of which the processor has put in more.
     """
 
     def __init__(
         self, layout: Layout, encoding: Any, expanded: list[int], markers: list[int], added: Container[int]
     ) -> None:
         self._layout, self._markers, self._added = layout, markers, added
-        self._offsets = np.array(encoding.offsets).reshape(-1, 2)
+        self._offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
         self._ids = encoding.ids
         self._plain, self._expanded = searchable(self._ids), searchable(expanded)
-        self.grown = set(Counter(expanded) - Counter(self._ids))
+        special = (token for token in set(expanded) if token in added)
+        self.grown = {n for n in special if self._expanded.count(chr(n)) > self._plain.count(chr(n))}
 
     def of(self, number: int) -> Iterator[slice]:
         """Yield the runs of tokens that the turn `number` has, around any images in it."""

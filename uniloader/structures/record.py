@@ -89,10 +89,11 @@ def split_media(record: Record) -> list[Record]:
     """A record for each image and then each video of `record`, which holds it as its `image` or `video`."""
     if not record.has_lists:
         return [] if record.image is None and record.video is None else [record]
-    bare = replace(record, image=None, video=None, images=None, videos=None)
+    bare: dict[str, Any] = {"image": None, "video": None, "images": None, "videos": None}
     images = record.images or ([] if record.image is None else [record.image])
     videos = record.videos or ([] if record.video is None else [record.video])
-    return [replace(bare, image=image) for image in images] + [replace(bare, video=video) for video in videos]
+    singles = [{"image": image} for image in images] + [{"video": video} for video in videos]
+    return [replace(record, **bare | single) for single in singles]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,4 +82,5 @@ class FastPath:
 
 
 def _gathered(layout: Tiles, media: Sequence[Shrunk]) -> Pictures:
-    return Pictures(layout, [picture for own in media for picture in own.made or ()])
+    pictures = [picture for own in media for picture in own.made or ()]
+    return Pictures(layout if media[0].exact else layout.inexact(), pictures)

@@ -1,8 +1,9 @@
 """Pixels on their way to becoming `pixel_values`: resized in a worker, and made floats on the device."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -24,7 +25,7 @@ class Tiles:
 
     def __init__(self, size: Size, backend: Backend) -> None:
         self.row_shape: tuple[int, ...] = (3, *size)
-        self.backend = backend
+        self.backend, self._is_exact = backend, True
 
     def cut(self, picture: Pixels, out: Pixels) -> None:
         """Write the rows of `picture` into `out`."""
@@ -47,11 +48,23 @@ class Tiles:
                 targets[:, channel].copy_(sources[:, channel, None]).sub_(mean).div_(std)
             return
         step, tables = max(1, _VALUES_AT_ONCE // sources.shape[2]), self.backend.tables()
-        for source, target in zip(sources.split(step), targets.split(step), strict=True):
-            planes, results = source.numpy().swapaxes(0, 1), target.numpy().transpose(1, 2, 0, 3)
+        all_planes, all_results = sources.numpy().swapaxes(0, 1), targets.numpy().transpose(1, 2, 0, 3)
+        for start in range(0, len(rows), step):
+            planes, results = all_planes[:, start : start + step], all_results[:, :, start : start + step]
             for plane, copies, table in zip(planes, results, tables, strict=True):
-                cv2.LUT(plane, table, copies[0])  # one pass, where torch needs three
-                copies[1:] = copies[0]
+                if self._is_exact:  # either takes one pass, where torch needs three
+                    cv2.LUT(plane, table, copies[0])
+                    copies[1:] = copies[0]
+                    continue
+                gain, offset = float(table[-1] - table[0]) / 255, float(table[0])
+                for result in copies:
+                    cv2.addWeighted(plane, gain, plane, 0.0, offset, result, cv2.CV_32F)
+
+    def inexact(self) -> Self:
+        """Return a copy whose floats are made faster on the CPU, and may differ in their last bits."""
+        layout = copy.copy(self)
+        layout._is_exact = False
+        return layout
 
     def rows_in(self, picture: Pixels) -> int:
         """Return how many rows `picture` has."""
