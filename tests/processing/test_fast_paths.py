@@ -24,6 +24,7 @@ from uniloader.loader.run_setup import RunSetup
 from uniloader.processing import HuggingFaceProcessor
 from uniloader.processing.fast.backends import Backend
 from uniloader.processing.fast.choice import fast_path_of
+from uniloader.processing.fast.qwen import Patches
 from uniloader.processing.fast.unfinished import Shrunk, finished
 from uniloader.structures.arrays import Buffers
 from uniloader.tasks.processed.chat import Chat
@@ -403,3 +404,23 @@ def test_the_quicker_floats_of_training_differ_only_by_rounding(tiny, name):
     rows = torch.randint(256, (700, *layout.row_shape), generator=torch.Generator().manual_seed(0)).byte()
     exact, quick = (own.finish("x", rows, [300, 400], Buffers()) for own in (layout, layout.inexact()))
     torch.testing.assert_close(quick, exact, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,)], ids=["image", "frame", "clip"])
+def test_patches_do_not_depend_on_how_the_pixels_lie_in_memory(tiny, shape):
+    processor = hf.AutoProcessor.from_pretrained(tiny("qwen_vl"))
+    layout = Patches(processor.image_processor, of_clips=bool(shape))
+    pixels = np.random.default_rng(0).integers(
+        0, 256, (*shape, 4 * layout.side, 6 * layout.side, 3), np.uint8
+    )
+    planar = np.moveaxis(np.moveaxis(pixels, -1, -3).copy(), -3, -1)
+    mirrored, upside_down = (np.flip(np.flip(pixels, axis).copy(), axis) for axis in (-2, -3))
+    cropped = np.concatenate([pixels, pixels], -2)[..., : pixels.shape[-2], :]
+    found = np.zeros((5, layout.rows_in(pixels), *layout.row_shape), np.uint8)
+    for form, out in zip((pixels, planar, mirrored, upside_down, cropped), found, strict=True):
+        layout.cut(form, out)
+    assert (found == found[0]).all()
+    assert np.array_equal(
+        found[0, 0, :, 0],
+        np.moveaxis(pixels, -1, 0).reshape(3, -1, *pixels.shape[-3:-1])[:, 0, : layout.side, : layout.side],
+    )

@@ -33,16 +33,23 @@ class Patches(Tiles):
         return math.prod(self._grid(picture))
 
     def cut(self, picture: Pixels, out: Pixels) -> None:
-        (steps, rows, _), frames, merged = self._grid(picture), self.row_shape[1], self._merged
-        clip = picture if picture.ndim > 3 else picture[None]
-        planes = np.empty((frames, 3, *clip.shape[1:3]), np.uint8)
-        line = f"V{self.side}"  # a patch's line as one item, which is three times as fast to move
-        lines = planes.view(line).reshape(frames, 3, rows // merged, merged, self.side, -1, merged)
-        lines = lines.transpose(2, 5, 3, 6, 1, 0, 4)
-        for step, target in enumerate(out.view(line).reshape(steps, *lines.shape)):
-            for number, plane in enumerate(planes, step * frames):
-                copy_channel_first(clip[min(number, len(clip) - 1)], plane)  # the last frame fills up
-            target[...] = lines
+        clip, frames = picture if picture.ndim > 3 else picture[None], self.row_shape[1]
+        steps = out.reshape(self._grid(picture)[0], -1, 3, frames, self.side**2).transpose(0, 3, 2, 1, 4)
+        for number, target in enumerate(target for step in steps for target in step):
+            frame = clip[min(number, len(clip) - 1)]  # the last fills up
+            if frame.strides[1:] == (3, 1):  # with the channels together, there are a third as many lines
+                copy_channel_first(self._patches(frame), target)
+                continue
+            copy_channel_first(frame, planes := np.empty((3, *frame.shape[:2]), np.uint8))
+            for plane, channel in zip(planes, target, strict=True):
+                channel[...] = self._patches(plane)
+
+    def _patches(self, frame: Pixels) -> Pixels:
+        """From (H, W, ...) to (patches, pixels, ...). A patch's line is moved as one item, which is fast."""
+        (height, _, *channels), side, merged = frame.shape, self.side, self._merged
+        lines = frame.reshape(height, -1).view(f"V{side * math.prod(channels)}")
+        lines = lines.reshape(height // (merged * side), merged, side, -1, merged).transpose(0, 3, 1, 4, 2)
+        return np.ascontiguousarray(lines).view(np.uint8).reshape(-1, side**2, *channels)
 
     def finish(self, name: str, rows: Tensor, counts: Sequence[int], buffers: Buffers) -> dict[str, Tensor]:
         self.normalize(rows, out := empty((len(rows), 3 * self._depth * self.side**2), rows.device, buffers))
