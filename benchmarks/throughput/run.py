@@ -94,6 +94,8 @@ def measure(
                 running.callback(candidate.end)
             for candidate in candidates:
                 candidate.answer()
+            for candidate in candidates if len(candidates) > 1 else ():
+                candidate.rate(args.seconds)  # this turn has what was prefetched, and so favours more workers
             contenders.append(
                 max(candidates, key=lambda c: c.rate(args.seconds) if len(candidates) > 1 else 0)
             )
