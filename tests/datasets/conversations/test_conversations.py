@@ -333,7 +333,7 @@ def test_only_a_label_that_is_false_rejects_an_answer(read):
         (b'[{"messages": [', "broken JSON"),
         (b'[{"id": 1, "image": NaN}]', "broken JSON.* has no NaN or Infinity: write null"),
         (b'[{"id": 18446744073709551611}]', "broken JSON.* over 64 bits: write it as text"),
-        (gzip.compress(b"{}\n" * 9000)[:-20], "broken gzip"),
+        (gzip.compress(b"{}\n" * 9000, mtime=0)[:-20], "broken gzip"),
     ],
 )
 def test_a_file_without_conversations_is_refused(tmp_path, content, problem):
